@@ -54,12 +54,13 @@ def test_too_few_nodes_are_refused_with_the_remedy(flower_env):
 
 def test_the_launcher_gives_the_same_bits_and_leaves_no_process(flower_env):
     name = 'it\'s a "run", ü'
-    arguments = ["run", *SMALL, "strategy=fedavg", "engine=flower", f"out={name}"]
+    words = ("strategy=fedavg", "train.native=true")
+    arguments = ["run", *SMALL, *words, "engine=flower", f"out={name}"]
     done = fedweave(*arguments, env=flower_env | {"PATH": "/usr/bin:/bin"})
     assert done.returncode == 0, done.stderr
     assert not started_with(flower_env)
     assert [line.split()[1] for line in done.stdout.splitlines()[1:4]] == ["1/3", "2/3", "3/3"]
-    assert outcome(name) == outcome(run("local", "strategy=fedavg"))
+    assert outcome(name) == outcome(run("local", *words))
 
 
 def test_the_launcher_fails_when_the_run_does(flower_env):

@@ -31,6 +31,7 @@ def test_metrics_and_summary():
     assert result["versions"]["torch"] == torch.__version__.split("+")[0]
     assert yaml.safe_load((folder / "config.yaml").read_text())["eval"] == {
         "every": 3,
+        "after_training": False,
         "sign_stability": False,
     }
 

@@ -51,7 +51,7 @@ class Seat:
 
 def make_learner(model: Model, recipe: Recipe, device: torch.device) -> Learner:
     if model.settings.name in ARCHITECTURES:
-        speed_up(model.network)
+        speed_up(model.network, recipe.native)
     return Learner(model.network.to(device), recipe, model.initial)
 
 

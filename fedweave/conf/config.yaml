@@ -27,9 +27,11 @@ train:
   augment: false      # random crop and horizontal flip
   precision: float32  # or bf16
   compile: false      # torch.compile, which each worker pays for once
+  native: false       # C kernels for lenet5 and cnn4 on a CPU; needs a C compiler
 
 eval:
   every: 1
+  after_training: false  # also score each network as its latest local training left it
   sign_stability: false  # the share of filters whose signs differ from those at the end
 
 privacy:

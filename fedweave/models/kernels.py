@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedweave.models.native import ConvPoolRelu, fits, library_for
+
 LANES = 8  # floats in an AVX2 register, below which pooling is not vectorized
 LARGEST_SMALL_MAP = 8
 # With fewer, preparing the matrices costs more than they save.
@@ -22,12 +24,14 @@ TILE = 4
 POINTS = (0, 1, -1, 2, -0.5)
 
 
-def speed_up(network: nn.Module) -> None:
+def speed_up(network: nn.Module, native: bool = False) -> None:
     """For networks that call their layers only as they are nested, in each `Sequential`'s order."""
     for module in network.modules():
         if _is_plain(module):
             module.__class__ = SmallMapConv
     for sequence in (module for module in network.modules() if type(module) is nn.Sequential):
+        if native:
+            _fuse_natively(sequence)
         for (name, layer), (next_name, pool) in list(pairwise(sequence.named_children())):
             if type(pool) is not nn.MaxPool2d:
                 continue
@@ -38,6 +42,14 @@ def speed_up(network: nn.Module) -> None:
                 layer.__class__ = PoolingConv  # type: ignore[assignment]
                 layer.pool = pool
                 sequence.add_module(next_name, nn.Identity())
+
+
+def _fuse_natively(sequence: nn.Sequential) -> None:
+    layers = list(sequence)
+    for at, (conv, pool, relu) in enumerate(zip(layers, layers[1:], layers[2:], strict=False)):
+        if isinstance(conv, SmallMapConv) and fits(conv, pool, relu):
+            conv.__class__ = NativeStage  # type: ignore[assignment]
+            sequence[at + 1] = sequence[at + 2] = nn.Identity()
 
 
 class SmallMapConv(nn.Conv2d):
@@ -94,6 +106,17 @@ class PoolingConv(nn.Conv2d):
         if self.bias is not None:
             pixels = pixels + self.bias  # it commutes with the maximum
         return pixels.permute(0, 3, 1, 2)
+
+
+class NativeStage(nn.Conv2d):
+    """A convolution with the 2×2 max-pooling and the ReLU after it, as one compiled function."""
+
+    bias: Tensor
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if _is_float32_on_cpu(maps) and (library := library_for(maps, self.weight)):
+            return ConvPoolRelu.apply(maps, self.weight, self.bias, library)  # type: ignore[no-any-return]
+        return functional.max_pool2d(super().forward(maps), 2).relu()
 
 
 def _is_plain(layer: nn.Module) -> bool:

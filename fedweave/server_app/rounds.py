@@ -58,6 +58,8 @@ class RoundLoop:
         self._settings, self._strategy = plan.settings, plan.strategy
         on_devices, privacy = plan.settings.dataset.is_on_devices, plan.settings.privacy
         self._nodes = Devices(grid, folder, plan) if on_devices else SimulatedNodes(grid, plan)
+        if plan.settings.eval.after_training:
+            self._nodes.config[wire.AFTER_TRAINING] = True
         self._ledger = Ledger(folder, privacy) if privacy.noise_multiplier else None
         self._checkpoints = Checkpoints(folder, plan)
         # The round that both the state and the log are at; None while the state is ahead.

@@ -41,6 +41,7 @@ def write_summary(folder: RunFolder, plan: Plan, status: str, error: str | None 
             "scored": scored_label(plan),
             "accuracy": last.get("accuracy"),
             "validation_accuracy": last.get("validation_accuracy"),
+            **{key: value for key, value in last.items() if key.startswith("trained_")},
             "unscored_clients": sorted(map(int, last.get("unscored", ()))),
             "selected_round": selected.get("round"),
             "selected_accuracy": selected.get("accuracy"),

@@ -49,10 +49,12 @@ class Recipe(Section):
     augment: bool = False
     precision: Literal["float32", "bf16"] = "float32"
     compile: bool = False
+    native: bool = False
 
 
 class EvalSettings(Section):
     every: Count
+    after_training: bool = False
     sign_stability: bool = False
 
 

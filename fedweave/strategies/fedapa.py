@@ -17,7 +17,7 @@ from fedweave.settings.values import NonNegative
 from fedweave.strategies.base.bank import ModelBank
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.base.server import Upload
-from fedweave.tensors import Bundle, Tensors
+from fedweave.tensors import Bundle, Tensors, pick
 from fedweave.training.learner import Learner
 
 # Below this mean share of peers, for this many rounds on end, FedAPA is local training.
@@ -30,11 +30,15 @@ log = logging.getLogger(__name__)
 @dataclass(kw_only=True, eq=False)
 class FedAPA(ModelBank):
     lr: NonNegative = 0.01
-    self_weight: Annotated[float, Gt(0), Le(1)] = 0.5
+    self_weight: Annotated[float, Gt(0), Le(1)] | None = 0.5
     sign: Literal["corrected", "as_printed"] = "corrected"
+    clip: bool = True
+    normalize: bool = True
+    share_head: bool = False
+    predicts_with: Literal["trained", "mix"] = "trained"
 
     def shared(self) -> tuple[str, ...]:
-        return self.layout.body
+        return self.layout.names if self.share_head else self.layout.body
 
     def initial_state(self) -> Bundle:
         learned = {"weights": torch.eye(self.clients), "collapsed_rounds": torch.tensor(0)}
@@ -44,7 +48,7 @@ class FedAPA(ModelBank):
         return self.mix(self.mixing()[list(clients)])  # Eq. 5
 
     def send_for_scoring(self, client: int) -> Bundle:
-        return {}
+        return self.send(client) if self.predicts_with == "mix" else {}
 
     def update(self, uploads: Sequence[Upload]) -> None:
         for block in self.in_blocks(uploads):
@@ -60,9 +64,12 @@ class FedAPA(ModelBank):
         return self.mixing()[[upload.client for upload in uploads]] + rate * descent
 
     def constrain(self, weights: Tensor, clients: list[int]) -> Tensor:
-        weights = weights.nan_to_num().clamp(0, 1)
-        weights[range(len(clients)), clients] = self.self_weight
-        return weights / weights.sum(dim=1, keepdim=True)
+        weights = weights.nan_to_num()
+        if self.clip:
+            weights = weights.clamp(0, 1)
+        if self.self_weight is not None:
+            weights[range(len(clients)), clients] = self.self_weight
+        return weights / weights.sum(dim=1, keepdim=True) if self.normalize else weights
 
     def mixing(self) -> Tensor:
         return self.state["server"]["weights"]
@@ -72,7 +79,7 @@ class FedAPA(ModelBank):
 
     def _peer_weight(self) -> float:
         """The share of a mix that comes from other clients, averaged over all clients."""
-        return float((1 - self.mixing().diagonal()).mean())
+        return float((self.mixing().sum(dim=1) - self.mixing().diagonal()).mean())
 
     def _watch_for_collapse(self) -> None:
         collapsed = self.clients > 1 and self._peer_weight() < COLLAPSED_PEER_WEIGHT
@@ -88,15 +95,16 @@ class FedAPA(ModelBank):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAPAClient(ClientHalf):
-    """Predicts with the model that it held after its latest local training."""
+    """Predicts with the model that it held after its latest local training, unless it is sent
+    a mix to predict with."""
 
     private = ("head",)
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
-        learner.load(received["model"] | state.get("head", {}))
+        learner.load(state.get("head", {}) | received["model"])
         learner.fit()
         body, head = learner.weights(learner.layout.body), learner.weights(learner.layout.head)
-        return {"model": body}, {"body": body, "head": head}
+        return {"model": pick(body | head, received["model"])}, {"body": body, "head": head}
 
     def model(self, learner: Learner, received: Bundle, state: Bundle) -> Tensors:
-        return state.get("body", {}) | state.get("head", {})
+        return state.get("body", {}) | state.get("head", {}) | received.get("model", {})

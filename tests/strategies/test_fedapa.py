@@ -81,6 +81,32 @@ def test_a_round_follows_the_papers_four_steps():
         assert_close(server.send(1)["model"][name], mix)
 
 
+@pytest.mark.parametrize(
+    ("ablation", "expected"),
+    [
+        ({}, [0.5 / 1.5, 0, 1 / 1.5]),
+        ({"clip": False}, [0.5 / 1.8, -0.2 / 1.8, 1.5 / 1.8]),
+        ({"self_weight": None}, [0.9 / 1.9, 0, 1 / 1.9]),
+        ({"normalize": False}, [0.5, 0, 1]),
+    ],
+)
+def test_each_step_of_the_post_processing_can_be_left_out(ablation, expected):
+    server = opened(FedAPA, [1, 1, 1], **ablation)
+    assert_close(server.constrain(torch.tensor([[0.9, -0.2, 1.5]]), [0]), torch.tensor([expected]))
+
+
+def test_a_shared_head_is_mixed_and_trained_like_the_body():
+    server = opened(FedAPA, [1, 1], share_head=True, lr=0)
+    play_round(server, {client: {"model": random_weights(client + 1)} for client in (0, 1)})
+    server.mixing().fill_(0.5)
+    mix = {
+        name: (tensor + random_weights(2)[name]) / 2 for name, tensor in random_weights(1).items()
+    }
+    own = {name: t for name, t in random_weights(4).items() if name.startswith("head")}
+    learner = learner_for(tiny_network(), random_examples(9), lr=1e-9)
+    assert_close(FedAPAClient().train(learner, server.send(0), {"head": own})[0], {"model": mix})
+
+
 def test_the_client_trains_the_mix_under_its_own_head():
     own = {name: t for name, t in random_weights(4).items() if name.startswith("head")}
     mix = {name: t for name, t in random_weights(5).items() if name.startswith("body")}

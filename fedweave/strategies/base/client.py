@@ -11,6 +11,8 @@ from fedweave.strategies.base import wire
 from fedweave.tensors import Bundle, Tensors
 from fedweave.training.learner import Learner
 
+TRAINED = "after-training"  # a part of the state that no half sees, for `eval.after_training`
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClientHalf(ABC):
@@ -43,15 +45,13 @@ def respond(
 ) -> tuple[Message, Bundle]:
     """The reply to a query, train or evaluate message, and the client's state after it."""
     kind = request.metadata.message_type
+    keeps_trained = wire.AFTER_TRAINING in request.content["config"]
     if kind == wire.SCORE:
         weights = predicting_weights(request, half, learner, data, client, state)
-        learner.load(learner.initial | weights)
-        counts: dict[str, int | float] = {
-            "test-correct": int(learner.count_correct(data.test)),
-            "validation-correct": int(learner.count_correct(data.validation)),
-            "test-examples": len(data.test),
-            "validation-examples": len(data.validation),
-        }
+        counts = _count_correct(learner, weights, "")
+        if keeps_trained:
+            counts |= _count_correct(learner, state.get(TRAINED, {}), "trained-")
+        counts |= {"test-examples": len(data.test), "validation-examples": len(data.validation)}
         return wire.reply_to(request, {}, counts), state
     received, state = _begin(kind, request, learner, data, client, state)
     if kind == wire.DESCRIBE:
@@ -65,6 +65,8 @@ def respond(
         reply.content["about"] = ConfigRecord({"device": learner.device.type})
         return reply, state
     upload, state = half.train(learner, received, state)
+    if keeps_trained:
+        state = state | {TRAINED: learner.weights()}
     counts = {
         "num-examples": len(data.train),
         "train-loss": float(learner.mean_loss),
@@ -85,6 +87,12 @@ def predicting_weights(
     return half.model(learner, *_begin(wire.SCORE, request, learner, data, client, state))
 
 
+def _count_correct(learner: Learner, weights: Tensors, prefix: str) -> dict[str, int | float]:
+    learner.load(learner.initial | weights)
+    splits = {"test": learner.data.test, "validation": learner.data.validation}
+    return {f"{prefix}{name}-correct": int(learner.count_correct(splits[name])) for name in splits}
+
+
 def _begin(
     task: str, request: Message, learner: Learner, data: ClientData, client: int, state: Bundle
 ) -> tuple[Bundle, Bundle]:
@@ -95,4 +103,5 @@ def _begin(
     def on_device(bundle: Bundle) -> Bundle:
         return {part: learner.to_device(tensors) for part, tensors in bundle.items()}
 
-    return on_device(wire.read_bundle(request, config.get(wire.TRANSFER))), on_device(state)
+    own = {part: tensors for part, tensors in state.items() if part != TRAINED}
+    return on_device(wire.read_bundle(request, config.get(wire.TRANSFER))), on_device(own)

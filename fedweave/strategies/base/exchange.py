@@ -221,20 +221,29 @@ class Scoring(Exchange[MetricRecord]):
     def collect(self, replies: Iterable[Message]) -> MetricRecord:
         """Accuracy pooled over the clients, and for each client, with NaN where there is none."""
 
+        reported = {"accuracy": ("", "test"), "validation_accuracy": ("", "validation")}
+        if wire.AFTER_TRAINING in self._config:
+            reported |= {
+                f"trained_{name}": ("trained-", each[1]) for name, each in reported.items()
+            }
+
         def parse(client: int, reply: Message) -> dict[str, tuple[int, int]]:
             member = self._half.members[client]
             sizes = {"test": member.test, "validation": member.validation}
             if any(wire.read_count(reply, f"{split}-examples") != sizes[split] for split in sizes):
                 raise wire.BadReplyError("its data has changed since it joined")
             return {
-                split: (wire.read_count(reply, f"{split}-correct", most=size), size)
-                for split, size in sizes.items()
+                name: (
+                    wire.read_count(reply, f"{point}{split}-correct", most=sizes[split]),
+                    sizes[split],
+                )
+                for name, (point, split) in reported.items()
             }
 
         scores = self._accept(replies, parse)
         metrics = MetricRecord()
-        for split, name in (("test", "accuracy"), ("validation", "validation_accuracy")):
-            counts = [scores[c][split] if c in scores else (0, 0) for c in self._clients]
+        for name in reported:
+            counts = [scores[c][name] if c in scores else (0, 0) for c in self._clients]
             correct, sizes = zip(*counts, strict=True)
             metrics[name] = _share(sum(correct), sum(sizes))
             metrics[f"client_{name}"] = [_share(*count) for count in counts]

@@ -32,6 +32,7 @@ STATE_VERSION = "state-version"
 COMMITTED_VERSION = "committed-version"
 ATTEMPT = "attempt"
 TRANSFER = "transfer"
+AFTER_TRAINING = "score-after-training"
 SETTINGS = "fedweave-settings"
 
 TOO_LATE = "no reply by the deadline"

@@ -1,0 +1,203 @@
+"""In C: a convolution, its 2×2 max-pooling and its ReLU in one pass, and their gradients.
+
+It is compiled for each layer with the sizes as macros, so that the inner loops unroll and their
+sums stay in registers: CHANNELS, HEIGHT and WIDTH of the input, FILTERS and SIDE of the kernel.
+Maps are channels-last, and kernels are [FILTERS][SIDE][SIDE][CHANNELS].
+
+It is a string because Flower's bundles cannot hold a .c file.
+"""
+
+SOURCE = r"""
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LANES 8
+#define ROWS ((HEIGHT - SIDE + 1) / 2)  // of the pooled map
+#define COLUMNS ((WIDTH - SIDE + 1) / 2)
+#define LINE (WIDTH * CHANNELS)
+#define INPUTS (HEIGHT * LINE)  // per image
+#define OUTPUTS (ROWS * COLUMNS * FILTERS)
+#define SPAN (SIDE * CHANNELS)  // a row of a kernel, which meets a contiguous stretch of the input
+#define TAPS (SIDE * SPAN)
+#define SPAN_VECTORS ((SPAN + LANES - 1) / LANES)
+#define UNROLLED _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#define AT(pointer) (*(Floats *)(pointer))
+#define CHOOSE(mask, yes, no) (((mask) & (Ints)(yes)) | (~(mask) & (Ints)(no)))
+#define SHUFFLE __builtin_shufflevector
+
+// Rows of `from` become columns of `to`.
+static inline void transpose_tile(const float *from, long from_step, float *to, long to_step) {
+    Floats pairs[LANES], quads[LANES];
+    UNROLLED for (int i = 0; i < LANES; i += 2) {
+        Floats a = AT(from + i * from_step), b = AT(from + (i + 1) * from_step);
+        pairs[i] = SHUFFLE(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
+        pairs[i + 1] = SHUFFLE(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    UNROLLED for (int i = 0; i < LANES; i += 2) {
+        Floats a = pairs[i / 4 * 4 + i / 2 % 2], b = pairs[i / 4 * 4 + i / 2 % 2 + 2];
+        quads[i] = SHUFFLE(a, b, 0, 1, 8, 9, 4, 5, 12, 13);
+        quads[i + 1] = SHUFFLE(a, b, 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+    UNROLLED for (int i = 0; i < 4; i++) {
+        AT(to + i * to_step) = SHUFFLE(quads[i], quads[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        AT(to + (i + 4) * to_step) = SHUFFLE(quads[i], quads[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+}
+
+static void transpose(const float *from, long from_step, float *to, long to_step, long rows,
+                      long columns) {
+    long tiled_rows = rows / LANES * LANES, tiled_columns = columns / LANES * LANES;
+    for (long row = 0; row < tiled_rows; row += LANES)
+        for (long column = 0; column < tiled_columns; column += LANES)
+            transpose_tile(from + row * from_step + column, from_step, to + column * to_step + row,
+                           to_step);
+    for (long row = 0; row < rows; row++)
+        for (long column = row < tiled_rows ? tiled_columns : 0; column < columns; column++)
+            memcpy(to + column * to_step + row, from + row * from_step + column, sizeof(float));
+}
+
+// One pooled pixel of some filters. A lane holds an image, so no lane is idle, however few the
+// channels. `winners` gets the offset in the input of the window that won, or -1 under the ReLU.
+#define FILTERS_AT_ONCE 3  // × 4 windows: 12 of AVX2's 16 registers
+static inline __attribute__((always_inline)) void pool_pixel(
+    const Floats *images, int corner, const float *kernels, const float *biases, const int filters,
+    Floats *pooled, Ints *winners) {
+    const int windows[4] = {0, CHANNELS, LINE, LINE + CHANNELS};
+    Floats sums[FILTERS_AT_ONCE][4] = {0};
+    for (int row = 0; row < SIDE; row++)
+        _Pragma("GCC unroll 3") for (int tap = 0; tap < SPAN; tap++) {
+            // Volatile, or GCC reads a pixel again for each filter, and the loads set the pace.
+            const volatile Floats *pixel = images + corner + row * LINE + tap;
+            const float *weight = kernels + row * SPAN + tap;
+            UNROLLED for (int window = 0; window < 4; window++) {
+                const Floats value = pixel[windows[window]];
+                UNROLLED for (int f = 0; f < filters; f++)
+                    sums[f][window] += value * weight[f * TAPS];
+            }
+        }
+    UNROLLED for (int f = 0; f < filters; f++) {
+        Floats best = sums[f][0];
+        Ints winner = (Ints){0} + corner;
+        UNROLLED for (int window = 1; window < 4; window++) {
+            Floats sum = sums[f][window];
+            Ints wins = (sum > best) | (sum != sum);  // as in torch: the first of equals, or a NaN
+            best = (Floats)CHOOSE(wins, sum, best);
+            winner = CHOOSE(wins, (Ints){0} + corner + windows[window], winner);
+        }
+        best += biases[f];
+        Ints dead = best <= 0;
+        pooled[f] = (Floats)(~dead & (Ints)best);
+        winners[f] = dead | winner;
+    }
+}
+
+// Returns 0, or 1 if memory is short.
+int forward(long count, const float *maps, const float *kernels, const float *biases, float *pooled,
+            int32_t *winners) {
+    Floats *images = aligned_alloc(sizeof(Floats), (INPUTS + 2L * OUTPUTS) * sizeof(Floats));
+    if (!images) return 1;
+    Floats *values = images + INPUTS;
+    Ints *places = (Ints *)(values + OUTPUTS);
+    for (long first = 0; first < count; first += LANES) {
+        long lanes = MIN(LANES, count - first);
+        if (lanes < LANES) memset(images, 0, INPUTS * sizeof(Floats));
+        transpose(maps + first * INPUTS, INPUTS, (float *)images, LANES, lanes, INPUTS);
+        for (int pixel = 0; pixel < ROWS * COLUMNS; pixel++) {
+            int corner = 2 * (pixel / COLUMNS * LINE + pixel % COLUMNS * CHANNELS), f = 0;
+#define POOL(filters)                                                                       \
+    pool_pixel(images, corner, kernels + f * TAPS, biases + f, filters,                     \
+               values + pixel * FILTERS + f, places + pixel * FILTERS + f)
+            // A last filter on its own would have too few sums to keep the core busy.
+            for (; FILTERS - f == 3 || FILTERS - f > 4; f += 3) POOL(3);
+            for (; FILTERS - f >= 2; f += 2) POOL(2);
+            if (f < FILTERS) POOL(1);
+        }
+        long start = first * OUTPUTS;
+        transpose((float *)values, LANES, pooled + start, OUTPUTS, OUTPUTS, lanes);
+        transpose((float *)places, LANES, (float *)winners + start, OUTPUTS, OUTPUTS, lanes);
+    }
+    free(images);
+    return 0;
+}
+
+// After pooling and the ReLU, about one window in eight has a gradient. The backward pass visits
+// only those, and a lane now holds a tap.
+typedef struct {
+    int32_t offset;
+    float slope;
+} Window;
+
+static inline int live_windows(const int32_t *winners, const float *slopes, Window *live) {
+    int found = 0;
+    for (int output = 0; output < OUTPUTS; output += FILTERS) {
+        live[found] = (Window){winners[output], slopes[output]};
+        found += winners[output] >= 0;
+    }
+    return found;
+}
+
+// A kernel with its rows filled up to whole vectors, so that it reaches a little past its window.
+#define WIDE_TAPS (SIDE * SPAN_VECTORS)
+#define WIDE_OFFSET(vector) ((vector) / SPAN_VECTORS * LINE + (vector) % SPAN_VECTORS * LANES)
+#define VECTORS_AT_ONCE 10
+
+static void add_to_kernel(const float *image, const Window *live, int found, Floats *kernel) {
+    UNROLLED for (int first = 0; first < WIDE_TAPS; first += VECTORS_AT_ONCE) {
+        const int vectors = MIN(VECTORS_AT_ONCE, WIDE_TAPS - first);
+        Floats sums[VECTORS_AT_ONCE] = {0};
+        for (int i = 0; i < found; i++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[v] += AT(image + live[i].offset + WIDE_OFFSET(first + v)) * live[i].slope;
+        UNROLLED for (int v = 0; v < vectors; v++) kernel[first + v] += sums[v];
+    }
+}
+
+static void add_to_image(const Floats *kernel, const Window *live, int found, float *image) {
+    for (int i = 0; i < found; i++) {
+        const Window window = live[i];
+        _Pragma("GCC unroll 32") for (int v = 0; v < WIDE_TAPS; v++)
+            AT(image + window.offset + WIDE_OFFSET(v)) += kernel[v] * window.slope;
+    }
+}
+
+// `slopes` is the gradient of the pooled maps. `of_maps` may be null. Returns as `forward` does.
+int backward(long count, const float *maps, const float *kernels, const int32_t *winners,
+             const float *slopes, float *of_maps, float *of_kernels, float *of_biases) {
+    struct {
+        Floats kernels[FILTERS][WIDE_TAPS], of_kernels[FILTERS][WIDE_TAPS];
+        float image[INPUTS + LANES], of_image[INPUTS + LANES];
+        Window live[ROWS * COLUMNS];
+    } *wide = calloc(1, sizeof *wide);
+    if (!wide) return 1;
+    for (int row = 0; row < FILTERS * SIDE; row++)
+        memcpy((Floats *)wide->kernels + row * SPAN_VECTORS, kernels + row * SPAN, SPAN * 4);
+    memset(of_biases, 0, FILTERS * 4);
+    for (long n = 0; n < count; n++) {
+        const float *image = maps + n * INPUTS;
+        if ((count - 1 - n) * INPUTS < LANES)  // the reach past a window must not leave `maps`
+            image = memcpy(wide->image, image, INPUTS * 4);
+        for (int f = 0; f < FILTERS; f++) {
+            long start = n * OUTPUTS + f;
+            int found = live_windows(winners + start, slopes + start, wide->live);
+            float total = 0;
+            for (int i = 0; i < found; i++) total += wide->live[i].slope;
+            of_biases[f] += total;
+            add_to_kernel(image, wide->live, found, wide->of_kernels[f]);
+            if (of_maps) add_to_image(wide->kernels[f], wide->live, found, wide->of_image);
+        }
+        if (of_maps) {
+            memcpy(of_maps + n * INPUTS, wide->of_image, INPUTS * 4);
+            memset(wide->of_image, 0, sizeof wide->of_image);
+        }
+    }
+    for (int row = 0; row < FILTERS * SIDE; row++)
+        memcpy(of_kernels + row * SPAN, (Floats *)wide->of_kernels + row * SPAN_VECTORS, SPAN * 4);
+    free(wide);
+    return 0;
+}
+"""
