@@ -59,7 +59,7 @@ from tests.support.runs import SMALL, metrics, outcome, refusal, run, summary
         ("dataset=hub dataset.path=uoft-cs/cifar10", "goes in dataset.repo"),
         ("dataset=npz dataset.pixel_range=[1,0]", "should be [black,white]"),
         ("partition=natural", "needs data that names its clients"),
-        ("partition.groups=9", "more than the 8 turns and colourings"),
+        ("partition.groups=9", "more than the 8 looks"),
         ("partition.groups=4 clients=3", "more than the 3 clients"),
         ("model.mean=[0,0]", "model.mean has 2 values for 1 channels"),
         ("engine=flower engine.workers=0", "engine.workers=0 is refused"),
@@ -89,9 +89,10 @@ def test_every_choice_composes(choice):
     }.get(choice, [])
     group, name = choice.split("=")
     settings = compose_settings([choice, *needs])
-    assert (
-        getattr(settings, group).name == name if group != "experiment" else settings.clients == 20
-    )
+    if group == "experiment":
+        assert settings.train.batch_size == 64
+    else:
+        assert getattr(settings, group).name == name
 
 
 def test_a_recipe_has_the_same_defaults_in_python_and_yaml():
@@ -101,7 +102,12 @@ def test_a_recipe_has_the_same_defaults_in_python_and_yaml():
 def test_cfg_job_prints_the_papers_setting(capsys):
     assert main(["run", "experiment=fedapa_paper", "--cfg", "job", "seed=4"]) == 0
     printed = yaml.safe_load(capsys.readouterr().out)
-    assert printed["partition"] == {"name": "dirichlet", "groups": 1, "alpha": 0.1}
+    assert printed["partition"] == {
+        "name": "dirichlet",
+        "groups": 1,
+        "shift": "turn_invert",
+        "alpha": 0.1,
+    }
     assert (printed["participation"], printed["rounds"], printed["seed"]) == ([0.6, 1.0], 50, 4)
     assert not list(Path().iterdir())
 

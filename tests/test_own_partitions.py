@@ -11,6 +11,7 @@ import torch
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.datasets.examples import Examples
+from fedweave.datasets.groups import look_of
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.resident import ResidentData
 from fedweave.datasets.sources import load_dataset
@@ -79,12 +80,47 @@ def test_each_group_sees_its_images_turned_and_odd_ones_inverted():
             np.testing.assert_allclose(seen.permute(0, 2, 3, 1), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("words", "turns", "inverted"),
+    [
+        ("partition.groups=[3,1,2]", [0, 0, 0, 1, 2, 2], [0, 0, 0, 1, 0, 0]),
+        ("partition.groups=[1,2] partition.shift=turn", [0, 0, 1, 1, 1, 1], [0] * 6),
+        ("partition.groups=2 partition.shift=colour", [0] * 6, [0, 0, 0, 1, 1, 1]),
+    ],
+)
+def test_groups_of_other_sizes_and_shifts(words, turns, inverted):
+    data, partition, settings = dealt("partition=iid", "clients=6", *words.split())
+    resident = ResidentData(data, partition, settings, ([0.0], [1 / 255]), torch.device("cpu"))
+    for client, rows in enumerate(partition.test):
+        turned = np.rot90(data.test.images[rows], turns[client], (1, 2))
+        ((seen, _),) = resident.of_client(client).test.batches(1000)
+        expected = 255 - turned if inverted[client] else turned
+        np.testing.assert_allclose(seen.permute(0, 2, 3, 1), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("partition.groups=[]", "or their sizes"),
+        ("partition.groups=[2,0]", "or their sizes"),
+        ("partition.groups=[0.5,0.5]", "or their sizes"),
+        ("partition.groups=[99,1]", "leaves a group without any of the 10 clients"),
+        ("partition.groups=5 partition.shift=turn", "more than the 4 looks"),
+        ("partition.groups=3 partition.shift=colour", "more than the 2 looks"),
+    ],
+)
+def test_groups_that_cannot_be_are_refused(capsys, words, cause):
+    assert cause in refusal(capsys, "partition", *words.split())
+
+
 @pytest.mark.parametrize("shape", [(4, 4, 1), (4, 4, 3), (3, 5, 3)])
-def test_all_groups_look_different_and_keep_the_shape(shape):
+@pytest.mark.parametrize(("shift", "per_channel"), [("turn_invert", 8), ("colour", 2)])
+def test_all_groups_look_different_and_keep_the_shape(shape, shift, per_channel):
     image = torch.arange(np.prod(shape), dtype=torch.uint8).view(1, *shape)
     examples = Examples.of(image, torch.zeros(1))
-    looks = [replace(examples, group=g).pixels(examples.rows) for g in range(8 * shape[2])]
-    assert len(torch.cat(looks).unique(dim=0)) == 8 * shape[2]
+    looks = [look_of(group, shift) for group in range(per_channel * shape[2])]
+    seen = [replace(examples, look=look).pixels(examples.rows) for look in looks]
+    assert len(torch.cat(seen).unique(dim=0)) == len(looks)
 
 
 def by_flower(name, *overrides):

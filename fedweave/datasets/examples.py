@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from fedweave.datasets.groups import look_of
+from fedweave.datasets.groups import Look
 
 Batch = tuple[Tensor, Tensor]
 
 # Bytes of pixels prepared at a time: enough to spread the cost of a call, and still in cache.
-BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2**18
 CROP_PADDING = 4
+AS_THEY_ARE = Look()
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Examples:
     rows: Tensor
     scale: Tensor
     shift: Tensor
-    group: int = 0  # whose look the images take on
+    look: Look = AS_THEY_ARE
 
     @classmethod
     def of(
@@ -70,7 +71,7 @@ class Examples:
     def pixels(self, rows: Tensor) -> Tensor:
         """These rows of the data set as the client sees them, in bytes on its device."""
         pixels = self.images.index_select(0, rows.to(self.images.device)).to(self.labels.device)
-        return in_look(pixels, self.group) if self.group else pixels
+        return pixels if self.look == AS_THEY_ARE else in_look(pixels, self.look)
 
     def _normalize(self, pixels: Tensor) -> Tensor:
         count, height, width, channels = pixels.shape
@@ -86,8 +87,8 @@ class Examples:
         return torch.from_numpy(numbers).to(self.labels.device)
 
 
-def in_look(pixels: Tensor, group: int) -> Tensor:
-    turns, inverted, colour_steps = look_of(group)
+def in_look(pixels: Tensor, look: Look) -> Tensor:
+    turns, inverted, colour_steps = look
     if turns % 2 and pixels.shape[1] != pixels.shape[2]:
         pixels = pixels.flip(2 if turns == 1 else 1)  # a quarter turn would change the shape
     else:

@@ -1,27 +1,50 @@
 """Feature shift: hidden groups of clients, each of which sees its images in its own way."""
 
+from bisect import bisect_right
+from itertools import accumulate
+from typing import NamedTuple
+
 from fedweave.datasets.images import ImageShape
 from fedweave.errors import UsageError
+from fedweave.settings.inputs import Scheme, Shift
 
 TURNS = 4
 GREY_LOOKS = 2 * TURNS
 
 
-def group_of(client: int, clients: int, groups: int) -> int:
+class Look(NamedTuple):
+    turns: int = 0  # quarter turns
+    inverted: bool = False
+    colour_steps: int = 0  # how far the channels are rotated
+
+
+def group_of(client: int, clients: int, scheme: Scheme) -> int:
     """Groups are runs of neighbours, so they show as blocks in a picture of the mixing weights."""
-    return client * groups // clients
+    ends = list(accumulate(scheme.group_sizes))
+    return bisect_right(ends, client * ends[-1] // clients)
 
 
-def look_of(group: int) -> tuple[int, bool, int]:
-    """Quarter turns, whether to invert, and how far to rotate the colour channels."""
-    return group % TURNS, (group + group // TURNS) % 2 == 1, group // GREY_LOOKS
+def look_of(group: int, shift: Shift) -> Look:
+    match shift:
+        case "turn_invert":
+            return Look(group % TURNS, (group + group // TURNS) % 2 == 1, group // GREY_LOOKS)
+        case "turn":
+            return Look(turns=group)
+        case "colour":
+            return Look(inverted=group % 2 == 1, colour_steps=group // 2)
 
 
-def check_groups(groups: int, clients: int, shape: ImageShape) -> None:
+def check_groups(scheme: Scheme, clients: int, shape: ImageShape) -> None:
+    groups, channels = len(scheme.group_sizes), shape[2]
     if groups > clients:
-        raise UsageError(f"partition.groups={groups} is more than the {clients} clients.")
-    if groups > (looks := GREY_LOOKS * shape[2]):
+        raise UsageError(f"partition.groups={scheme.groups} is more than the {clients} clients.")
+    looks = {"turn_invert": GREY_LOOKS * channels, "turn": TURNS, "colour": 2 * channels}
+    if groups > looks[scheme.shift]:
         raise UsageError(
-            f"partition.groups={groups} is more than the {looks} turns and colourings that "
-            f"{'grey' if shape[2] == 1 else 'colour'} images have."
+            f"partition.groups={scheme.groups} is more than the {looks[scheme.shift]} looks that "
+            f"partition.shift={scheme.shift} gives {'grey' if channels == 1 else 'colour'} images."
+        )
+    if len({group_of(client, clients, scheme) for client in range(clients)}) < groups:
+        raise UsageError(
+            f"partition.groups={scheme.groups} leaves a group without any of the {clients} clients."
         )

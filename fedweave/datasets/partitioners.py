@@ -44,7 +44,7 @@ def make_partition(data: ImageSet, settings: Settings) -> Partition:
     check_clients(settings.clients)
     if settings.dataset.is_on_devices:
         return Partition(*[[np.empty(0, np.int64)] * settings.clients] * 3)
-    check_groups(scheme.groups, settings.clients, data.shape)
+    check_groups(scheme, settings.clients, data.shape)
     train = data.train.first(settings.dataset.train_limit)
     test = data.test.first(settings.dataset.test_limit)
     if settings.dataset.name in OWN_SOURCES:

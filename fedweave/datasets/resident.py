@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from fedweave.datasets.examples import ClientData, Examples
-from fedweave.datasets.groups import group_of
+from fedweave.datasets.groups import group_of, look_of
 from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.partition import Partition
 from fedweave.settings.run import Settings
@@ -26,7 +26,7 @@ class ResidentData:
         normalization: tuple[Sequence[float], Sequence[float]],
         device: torch.device,
     ) -> None:
-        self._partition, self._groups = partition, settings.partition.groups
+        self._partition, self._scheme = partition, settings.partition
         self._train = examples_on(
             device, data.train.first(settings.dataset.train_limit), *normalization
         )
@@ -35,8 +35,9 @@ class ResidentData:
         )
 
     def of_client(self, client: int) -> ClientData:
-        group = group_of(client, len(self._partition.train), self._groups)
-        train, test = replace(self._train, group=group), replace(self._test, group=group)
+        group = group_of(client, len(self._partition.train), self._scheme)
+        look = look_of(group, self._scheme.shift)
+        train, test = replace(self._train, look=look), replace(self._test, look=look)
         return ClientData(
             train=train.select(self._partition.train[client]),
             validation=train.select(self._partition.validation[client]),

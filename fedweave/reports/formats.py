@@ -7,6 +7,7 @@ from typing import Any
 
 from fedweave.reports.entries import Entry
 from fedweave.reports.results import Section, client_mean, client_worst_tenth, has_result
+from fedweave.reports.sharing import in_group_share, peer_weight
 from fedweave.reports.tables import Table, notes, tables_of, verdict
 
 LATEX_ESCAPES = str.maketrans(
@@ -108,6 +109,9 @@ def _record(section: Section, entry: Entry) -> dict[str, Any]:
             key: summary.get(key)
             for key in ("validation_accuracy", "selected_round", "selected_accuracy")
         },
+        "trained_accuracy": summary.get("trained_accuracy"),
+        "peer_weight": peer_weight(entry) if done else None,
+        "in_group_share": in_group_share(entry) if done else None,
         "client_mean": client_mean(entry) if done else None,
         "worst_tenth": client_worst_tenth(entry) if done else None,
         "beat_local": section.better_than_alone(entry) if done else None,

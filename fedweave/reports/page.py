@@ -61,7 +61,8 @@ def _introduction(section: Section) -> list[str]:
     lines = []
     if runs := [run for row in section.rows for run in row.runs.values()]:
         used = runs[0].folder.read_settings()
-        split = ", ".join(f"{key} {value}" for key, value in used.partition if key != "name")
+        unsaid = ("name", "groups", "shift") if used.partition.groups == 1 else ("name",)
+        split = ", ".join(f"{key} {value}" for key, value in used.partition if key not in unsaid)
         about = (
             f"{used.model.name} on {used.dataset.name}, {used.clients} clients, "
             f"{used.rounds} rounds, {used.partition.name} partition{split and f' ({split})'}."

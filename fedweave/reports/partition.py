@@ -35,8 +35,8 @@ class Holdings:
         notes: dict[str, Sequence[object]] = {}
         if isinstance(scheme, Natural):
             notes["site"] = data.sites
-        if scheme.groups > 1:
-            notes["group"] = [group_of(client, clients, scheme.groups) for client in range(clients)]
+        if len(scheme.group_sizes) > 1:
+            notes["group"] = [group_of(client, clients, scheme) for client in range(clients)]
         return cls(data.classes, partition, counts, notes)
 
     def table(self) -> str:

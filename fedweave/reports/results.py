@@ -35,8 +35,9 @@ class Row:
     def label(self) -> str:
         return f"{self.strategy} ({self.scored})"
 
-    def accuracies(self) -> dict[int, float]:
-        return {seed: run.summary["accuracy"] for seed, run in self.runs.items()}
+    def accuracies(self, key: str = "accuracy") -> dict[int, float]:
+        found = {seed: run.summary.get(key) for seed, run in self.runs.items()}
+        return {seed: value for seed, value in found.items() if value is not None}
 
     def over_seeds(self, figure: Callable[[Entry], float | None]) -> Estimate | None:
         return estimate([x for x in map(figure, self.runs.values()) if x is not None])
@@ -57,10 +58,10 @@ class Section:
     def alone(self) -> Row | None:
         return next((row for row in self.rows if row.strategy == ALONE), None)
 
-    def difference(self, row: Row) -> Estimate | None:
+    def difference(self, row: Row, key: str = "accuracy") -> Estimate | None:
         if self.baseline is None or row is self.baseline:
             return None
-        return paired_difference(row.accuracies(), self.baseline.accuracies())
+        return paired_difference(row.accuracies(key), self.baseline.accuracies(key))
 
     def better_than_alone(self, run: Entry) -> float | None:
         """The share of clients whose accuracy is strictly above theirs under `local`."""

@@ -6,9 +6,11 @@ from statistics import fmean
 
 from fedweave.reports.entries import Entry
 from fedweave.reports.results import Row, Section, client_mean, client_worst_tenth
+from fedweave.reports.sharing import in_group_share, peer_weight
 from fedweave.reports.statistics import Estimate, paired_difference
 
 NOTHING = "–"
+TRAINED = "trained_accuracy"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,33 @@ def accuracy_table(section: Section) -> Table:
     columns["Worst tenth %"] = lambda row: _percent(row.over_seeds(client_worst_tenth))
     if section.alone and len(section.rows) > 1:
         columns["Beat local %"] = lambda row: _percent(row.over_seeds(section.better_than_alone))
-    return _table(columns, section)
+    return _table(columns, section.rows)
+
+
+def after_training_table(section: Section) -> Table:
+    """For `eval.after_training`, which scores every strategy at the same point of the round."""
+    columns: dict[str, Callable[[Row], str]] = {
+        "Strategy": lambda row: row.strategy,
+        "After local training %": lambda row: with_interval(
+            row.over_seeds(lambda run: run.summary.get(TRAINED))
+        ),
+    }
+    if section.baseline and len(section.rows) > 1:
+        columns[f"vs {section.baseline.strategy}"] = lambda row: as_difference(
+            section.difference(row, TRAINED)
+        )
+    return _table(columns, [row for row in section.rows if row.accuracies(TRAINED)], 1)
+
+
+def sharing_table(section: Section) -> Table:
+    mixers = [row for row in section.rows if row.over_seeds(peer_weight)]
+    columns: dict[str, Callable[[Row], str]] = {
+        "Strategy": lambda row: row.strategy,
+        "Weight on peers %": lambda row: _percent(row.over_seeds(peer_weight)),
+    }
+    if any(row.over_seeds(in_group_share) for row in mixers):
+        columns["Of it, in the own group %"] = lambda row: _percent(row.over_seeds(in_group_share))
+    return _table(columns, mixers, 1)
 
 
 def cost_table(section: Section) -> Table:
@@ -64,7 +92,7 @@ def cost_table(section: Section) -> Table:
         row.over_seeds(lambda run: run.evaluations[-1]["bytes"] / 1e6)
     )
     columns["Seconds"] = lambda row: mean(row.over_seeds(lambda run: run.summary["seconds"]))
-    return _table(columns, section)
+    return _table(columns, section.rows)
 
 
 def tuning_table(section: Section) -> Table:
@@ -83,8 +111,8 @@ def tuning_table(section: Section) -> Table:
 
 
 def tables_of(section: Section) -> list[Table]:
-    tables = (accuracy_table(section), cost_table(section), tuning_table(section))
-    return [table for table in tables if table.rows]
+    makers = (accuracy_table, after_training_table, cost_table, sharing_table, tuning_table)
+    return [table for make in makers if (table := make(section)).rows]
 
 
 def verdict(section: Section) -> str:
@@ -140,8 +168,11 @@ def _troubles(entry: Entry) -> Iterator[str]:
         yield f"warned: {first}" + (" Its warnings.log has more." if more else "")
 
 
-def _table(columns: dict[str, Callable[[Row], str]], section: Section) -> Table:
-    return Table(list(columns), [[cell(row) for cell in columns.values()] for row in section.rows])
+def _table(
+    columns: dict[str, Callable[[Row], str]], rows: list[Row], text_columns: int = 2
+) -> Table:
+    cells = [[cell(row) for cell in columns.values()] for row in rows]
+    return Table(list(columns), cells, text_columns)
 
 
 def _count(done: int, planned: int) -> str:

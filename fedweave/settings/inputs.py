@@ -8,6 +8,9 @@ from pydantic import JsonValue, SerializerFunctionWrapHandler, field_validator, 
 from fedweave.settings.values import BelowOne, Count, Positive, Section
 
 LONGEST_SIDE = 2048
+LARGEST_GROUP = 20_000
+
+Shift = Literal["turn_invert", "turn", "colour"]
 
 KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels")
 KEYS_OF_OWN = (*KEYS_OF_ALL, "test_share", "skip_corrupt", "exact_names")
@@ -93,7 +96,20 @@ class DatasetSettings(Section):
 
 class Scheme(Section):
     name: str
-    groups: Count = 1
+    groups: int | list[int] = 1  # how many, or their relative sizes
+    shift: Shift = "turn_invert"
+
+    @property
+    def group_sizes(self) -> list[int]:
+        return [1] * self.groups if isinstance(self.groups, int) else self.groups
+
+    @field_validator("groups", mode="before")
+    @classmethod
+    def _check_groups(cls, value: Any) -> Any:
+        numbers = value if isinstance(value, list) else [value]
+        if not numbers or not all(type(n) is int and 0 < n <= LARGEST_GROUP for n in numbers):
+            raise ValueError("should be a number of groups, or their sizes, as in [8,6,4,2]")
+        return value
 
 
 class Dirichlet(Scheme):

@@ -47,6 +47,21 @@ def results(folder):
         return list(csv.DictReader(file))
 
 
+def test_the_tables_of_one_point_of_the_round_and_of_sharing(capsys):
+    grouped = DEFAULTS.partition.model_copy(update={"groups": [2, 1]})
+    for name, after_training in (("local", [0.6, 0.62]), ("fedapa", [0.7, 0.74])):
+        for seed, accuracy in enumerate(after_training):
+            folder = made_up(f"all/{name}{seed}", name, seed, [0.5] * 3, partition=grouped)
+            folder.write_summary(folder.read_summary() | {"trained_accuracy": accuracy})
+            if name == "fedapa":
+                np.save(folder.mixing, [[0.5, 0.4, 0.1], [0.5, 0.5, 0], [0.1, 0.1, 0.8]])
+    _, lines = report(capsys, "all", "baseline=local", "out=out")
+    # t(0.975, 1) = 12.706. The peers hold 1.2 of 3, and 0.9 of that is between clients 0 and 1.
+    assert ["fedapa", "72.0 ± 25.4", "+11.0 ± 12.7"] in lines
+    assert ["fedapa", "40.0", "75.0"] in lines
+    assert [row["in_group_share"][:4] for row in results("out")] == ["0.75", "0.75", "", ""]
+
+
 def test_every_figure(capsys):
     for seed, bonus in enumerate([0.0, 0.02, 0.04]):
         made_up(f"all/a{seed}", "fedavg", seed, [0.4 + bonus, 0.6 + bonus, None])

@@ -1,3 +1,4 @@
 name: file
 path: null
 groups: 1
+shift: turn_invert

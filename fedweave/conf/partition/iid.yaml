@@ -1,2 +1,3 @@
 name: iid
 groups: 1
+shift: turn_invert

@@ -1,2 +1,3 @@
 name: natural
 groups: 1
+shift: turn_invert
