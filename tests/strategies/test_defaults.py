@@ -17,6 +17,7 @@ SWITCHES = {
     "fedala": ["blend_lr=0"],
     "fedamp": ["lam=0", "sigma=1e9"],
     "fedapa": ["lr=0"],
+    "fedapa_plus": ["lr=0", "threshold=0", "boost=0"],
     "fedavgm": ["momentum=0"],
     "fedgh": ["lr=0"],
     "fedpac": ["lam=0"],
