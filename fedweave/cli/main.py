@@ -17,9 +17,11 @@ INTERRUPTED = 130
 COMPARE_HELP = """\
 Takes the keys of `fedweave run`, and:
   strategies=[fedavg,local,fedapa] seeds=[0,1,2]
+  preset=dirichlet           one of the published comparisons; further words override it
   partition.alpha=0.1,0.5    several values make an axis, with a table for each
   fedprox.mu=0.01,0.1        candidates for one strategy, chosen on validation data
   tune.train.lr=0.01,0.05    candidates for every strategy
+  strategies=[fedapa,fedapa@slow] fedapa@slow.lr=0.001    a variant, in a row of its own
   baseline=NAME              for the paired differences; the first strategy by default
   target=0.8                 the accuracy that rounds and bytes are counted to
   jobs=N                     runs at a time; one per core by default"""

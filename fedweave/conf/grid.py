@@ -9,11 +9,14 @@ import yaml
 from annotated_types import Gt, Le, MinLen
 from pydantic import ValidationError
 
+from fedweave.conf.compose import CONFIG_DIR
 from fedweave.conf.overrides import expand_sweeps, key_of
+from fedweave.conf.presets import expand_preset
 from fedweave.errors import UsageError
 from fedweave.settings.values import Count, Section, explain
 
 EVERY_STRATEGY = "tune"
+VARIANT = "@"  # as in fedapa@printed, a row of its own for a strategy with other keys
 
 
 class GridOptions(Section):
@@ -25,7 +28,24 @@ class GridOptions(Section):
 
     @classmethod
     def take_from(cls, words: Sequence[str]) -> tuple[Self, list[str]]:
-        """The options among `words`, and the other words."""
+        """The options among `words`, and the other words. Both include those of a preset."""
+        of_preset, words = expand_preset(words)
+        chosen = cls._parse_all([*of_preset, *words])
+        words = [*(word for word in of_preset if not chosen._is_about_another(word)), *words]
+        others = [word for word in words if key_of(word) not in cls.model_fields]
+        return cls._parse_all(words), others
+
+    def _is_about_another(self, word: str) -> bool:
+        """Whether a preset's word is for a strategy that the user has left out."""
+        key, _, value = word.partition("=")
+        if key == "baseline":
+            return value not in self.strategies
+        owner = key.partition(".")[0]
+        is_strategy = (CONFIG_DIR / "strategy" / f"{_strategy_of(owner)}.yaml").exists()
+        return is_strategy and owner not in _owners(self.strategies)
+
+    @classmethod
+    def _parse_all(cls, words: Sequence[str]) -> Self:
         given = {
             key_of(word): word.partition("=")[2]
             for word in words
@@ -38,7 +58,7 @@ class GridOptions(Section):
         for key, values in (("strategies", options.strategies), ("seeds", options.seeds)):
             if len(set(values)) < len(values):
                 raise UsageError(f"{key}={given[key]} names one twice.")
-        return options, [word for word in words if key_of(word) not in given]
+        return options
 
 
 def _parse(key: str, text: str) -> Any:
@@ -73,7 +93,7 @@ def expand_grid(options: GridOptions, words: Sequence[str]) -> Iterator[Cell]:
             raise UsageError(f"{min(clash)} is both an axis and set for {strategy}. Choose one.")
         for choice in expand_sweeps(own[strategy]):
             tried = (word.removeprefix("strategy.") for word in choice if word not in own[strategy])
-            overrides = [*setting, f"strategy={strategy}", *choice, f"seed={seed}"]
+            overrides = [*setting, f"strategy={_strategy_of(strategy)}", *choice, f"seed={seed}"]
             yield Cell(strategy, seed, axes, " ".join(tried), overrides)
 
 
@@ -82,7 +102,7 @@ def _sort_words(
 ) -> tuple[list[str], dict[str, list[str]]]:
     """The words for all runs, and each strategy's own, such as `fedprox.mu=0.1`."""
     common = []
-    own: dict[str, dict[str, str]] = {name: {} for name in (EVERY_STRATEGY, *strategies)}
+    own: dict[str, dict[str, str]] = {name: {} for name in _owners(strategies)}
     for word in words:
         owner, dot, rest = word.partition(".")
         if key_of(word) in ("strategy", "seed"):
@@ -98,4 +118,16 @@ def _sort_words(
                 "or their runs could not be paired."
             )
         own[owner][key_of(override)] = override
-    return common, {name: list((own[EVERY_STRATEGY] | own[name]).values()) for name in strategies}
+    return common, {
+        name: list((own[EVERY_STRATEGY] | own[_strategy_of(name)] | own[name]).values())
+        for name in strategies
+    }
+
+
+def _owners(strategies: list[str]) -> set[str]:
+    """What may stand before the first dot of a word that is not for all runs."""
+    return {EVERY_STRATEGY, *strategies, *map(_strategy_of, strategies)}
+
+
+def _strategy_of(row: str) -> str:
+    return row.partition(VARIANT)[0]

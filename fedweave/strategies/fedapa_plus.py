@@ -1,4 +1,4 @@
-"""FedAPA+, this project's own: FedAPA's messages, and a server that finds each client's peers.
+"""FedAPA Plus, this project's own: FedAPA's messages, and a server that finds a client's peers.
 
 Client i is sent the mix θ̄_i = Θ A_i, and trains it into θ̄_i + Δ_i. The server goes by angles alone,
 so that one setting suits networks of any size:

@@ -1,0 +1,45 @@
+# The comparisons of docs/comparison.md, as words for `fedweave compare`. One may extend another.
+
+dirichlet: >
+  strategies=[fedavg,fedavg_ft,local,fedper,fedapa,fedapa_plus] baseline=fedapa_plus seeds=[0,1,2]
+  experiment=fedapa_paper train.native=true
+  eval.every=5 eval.after_training=true fedapa.predicts_with=mix
+
+pathological: preset=dirichlet partition=pathological
+fashion_mnist: preset=dirichlet dataset=fashion_mnist seeds=[0]
+cifar100: preset=dirichlet dataset=cifar100 seeds=[0]
+
+# As much as half an hour on one core allows.
+squeezenet: preset=dirichlet model=squeezenet seeds=[0]
+resnet18: preset=dirichlet model=resnet18 seeds=[0] dataset.train_limit=10000
+
+every_strategy: >
+  preset=dirichlet seeds=[0]
+  strategies=[fedavg,fedprox,scaffold,moon,fedavgm,fedadam,fedyogi,fedmedian,fedtrimmedavg,multikrum,local,fedavg_ft,fedper,fedrep,fedbn,ditto,fedamp,fedphp,apple,pfedla,pfedhn,fedproto,fedpac,fedgh,fedala,dbe,fedapa,fedapa_plus]
+
+groups: >
+  preset=dirichlet strategies=[fedper,fedapa,fedapa_plus]
+  dataset.train_limit=10000 rounds=40 eval.every=10 partition=iid partition.groups=4
+
+unequal_groups: preset=groups partition.groups=[8,6,4,2]
+other_shifts: preset=groups partition.shift=turn,colour
+
+weight_decay: >
+  preset=dirichlet strategies=[local,fedapa,fedapa_plus]
+  model=resnet18 train.weight_decay=0.0005
+  dataset.train_limit=3000 dataset.test_limit=3000 clients=8 rounds=12 eval.every=12
+
+ablations: >
+  preset=dirichlet baseline=fedapa seeds=[0]
+  strategies=[fedapa,fedapa@printed_sign,fedapa@shared_head,fedapa@no_clip,fedapa@no_self_weight,fedapa@no_normalizing]
+  fedapa@printed_sign.sign=as_printed
+  fedapa@shared_head.share_head=true
+  fedapa@no_clip.clip=false
+  fedapa@no_self_weight.self_weight=null
+  fedapa@no_normalizing.normalize=false
+
+self_weight: >
+  preset=dirichlet strategies=[fedapa] baseline=fedapa seeds=[0] validation=0.1
+  fedapa.predicts_with=trained fedapa.self_weight=0.1,0.3,0.5,1
+
+niid_bench: strategies=[fedavg] seeds=[0] experiment=niid_bench train.native=true
