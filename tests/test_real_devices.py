@@ -118,6 +118,16 @@ def test_every_strategy_gives_on_devices_what_it_gives_in_simulation(sites, stra
     assert not list(Path("run").rglob("client*"))
 
 
+def test_devices_are_scored_after_training_as_in_simulation(sites):
+    words = ("strategy=fedavg", "rounds=2", "train.epochs=1", "eval.after_training=true")
+    simulated, real = (
+        run("simulated", *words, base=in_simulation(sites)),
+        deploy(Fleet(sites), *words),
+    )
+    assert figures(real) == figures(simulated)
+    assert summary(real)["trained_accuracy"] != summary(real)["accuracy"]
+
+
 def test_a_round_is_one_message_and_a_device_keeps_two_states(sites):
     fleet = Fleet(sites)
     deploy(fleet, "rounds=4")
