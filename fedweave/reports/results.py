@@ -58,7 +58,7 @@ class Section:
     def alone(self) -> Row | None:
         return next((row for row in self.rows if row.strategy == ALONE), None)
 
-    def difference(self, row: Row, key: str = "accuracy") -> Estimate | None:
+    def difference(self, row: Row, key: str) -> Estimate | None:
         if self.baseline is None or row is self.baseline:
             return None
         return paired_difference(row.accuracies(key), self.baseline.accuracies(key))

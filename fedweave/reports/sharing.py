@@ -15,8 +15,11 @@ def peer_weight(run: Entry) -> float | None:
 
 def in_group_share(run: Entry) -> float | None:
     """Of all the weight on peers, the share on those of a client's own hidden group."""
-    peers, scheme = _peer_weights(run), run.folder.read_settings().partition
-    if peers is None or len(scheme.group_sizes) == 1 or not peers.sum():
+    peers = _peer_weights(run)
+    if peers is None or not peers.sum():
+        return None
+    scheme = run.folder.read_settings().partition
+    if len(scheme.group_sizes) == 1:
         return None
     groups = np.array([group_of(client, len(peers), scheme) for client in range(len(peers))])
     return float(peers[groups[:, None] == groups].sum() / peers.sum())

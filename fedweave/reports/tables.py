@@ -31,10 +31,7 @@ def accuracy_table(section: Section) -> Table:
             else row.entries[0].summary["status"]
         ),
     }
-    if section.baseline and len(section.rows) > 1:
-        columns[f"vs {section.baseline.strategy}"] = lambda row: as_difference(
-            section.difference(row)
-        )
+    columns |= _against_baseline(section, "accuracy")
     columns["Client mean %"] = lambda row: _percent(row.over_seeds(client_mean))
     columns["Worst tenth %"] = lambda row: _percent(row.over_seeds(client_worst_tenth))
     if section.alone and len(section.rows) > 1:
@@ -50,10 +47,7 @@ def after_training_table(section: Section) -> Table:
             row.over_seeds(lambda run: run.summary.get(TRAINED))
         ),
     }
-    if section.baseline and len(section.rows) > 1:
-        columns[f"vs {section.baseline.strategy}"] = lambda row: as_difference(
-            section.difference(row, TRAINED)
-        )
+    columns |= _against_baseline(section, TRAINED)
     return _table(columns, [row for row in section.rows if row.accuracies(TRAINED)], 1)
 
 
@@ -166,6 +160,14 @@ def _troubles(entry: Entry) -> Iterator[str]:
     if entry.folder.warnings.exists():
         first, _, more = entry.folder.warnings.read_text(encoding="utf-8").partition("\n")
         yield f"warned: {first}" + (" Its warnings.log has more." if more else "")
+
+
+def _against_baseline(section: Section, key: str) -> dict[str, Callable[[Row], str]]:
+    """The column of paired differences, if there is anything to compare."""
+    if not section.baseline or len(section.rows) == 1:
+        return {}
+    heading = f"vs {section.baseline.strategy}"
+    return {heading: lambda row: as_difference(section.difference(row, key))}
 
 
 def _table(
