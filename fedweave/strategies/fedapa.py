@@ -64,11 +64,13 @@ class FedAPA(ModelBank):
         return self.mixing()[[upload.client for upload in uploads]] + rate * descent
 
     def constrain(self, weights: Tensor, clients: list[int]) -> Tensor:
-        weights = weights.nan_to_num()
+        weights, own = weights.nan_to_num(), (range(len(clients)), clients)
         if self.clip:
             weights = weights.clamp(0, 1)
-        if self.self_weight is not None:
-            weights[range(len(clients)), clients] = self.self_weight
+        if self.self_weight is None:
+            weights[own] += weights.sum(dim=1) == 0  # with nothing left, a client keeps its body
+        else:
+            weights[own] = self.self_weight
         return weights / weights.sum(dim=1, keepdim=True) if self.normalize else weights
 
     def mixing(self) -> Tensor:
@@ -78,7 +80,7 @@ class FedAPA(ModelBank):
         return {"peer_weight": self._peer_weight()}
 
     def _peer_weight(self) -> float:
-        """The share of a mix that comes from other clients, averaged over all clients."""
+        """The sum of a mix's weights on other clients, averaged over all clients."""
         return float((self.mixing().sum(dim=1) - self.mixing().diagonal()).mean())
 
     def _watch_for_collapse(self) -> None:

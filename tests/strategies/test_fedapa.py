@@ -95,6 +95,13 @@ def test_each_step_of_the_post_processing_can_be_left_out(ablation, expected):
     assert_close(server.constrain(torch.tensor([[0.9, -0.2, 1.5]]), [0]), torch.tensor([expected]))
 
 
+@pytest.mark.parametrize("normalize", [True, False])
+def test_a_client_whose_weights_are_all_clipped_away_keeps_its_own_body(normalize):
+    server = opened(FedAPA, [1, 1, 1], self_weight=None, normalize=normalize)
+    stepped = torch.tensor([[-0.3, -0.2, -0.1], [0.25, 0.75, -0.1]])
+    assert server.constrain(stepped, [1, 2]).tolist() == [[0, 1, 0], [0.25, 0.75, 0]]
+
+
 def test_a_shared_head_is_mixed_and_trained_like_the_body():
     server = opened(FedAPA, [1, 1], share_head=True, lr=0)
     play_round(server, {client: {"model": random_weights(client + 1)} for client in (0, 1)})
