@@ -36,8 +36,7 @@ class Run:
     @property
     def mixing(self) -> NDArray[np.floating] | None:
         """Clients × clients weights, if the strategy has them."""
-        file = RunFolder(self.path).mixing
-        return np.load(file) if file.exists() else None
+        return RunFolder(self.path).read_mixing()
 
     def model(self, client: int | None = None, trust: str | None = None) -> Classifier:
         """The global model, or that of `client`. See `load_model`."""

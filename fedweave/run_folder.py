@@ -1,4 +1,4 @@
-"""Where a run keeps each of its files, and how the plain-text ones are read and written."""
+"""Where a run keeps each of its files, and how the small ones are read and written."""
 
 import json
 import os
@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import yaml
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
 from fedweave.errors import UsageError
 from fedweave.settings.run import Settings
-from fedweave.storage import FORMAT, check_format, write_text
+from fedweave.storage import FORMAT, check_format, replacing, write_text
 
 RoundRecord = dict[str, Any]
 """One line of `metrics.jsonl`."""
@@ -130,6 +132,19 @@ class RunFolder:
 
     def write_holdings(self, classes: Sequence[str], counts: list[list[int]]) -> None:
         write_text(self.holdings, json.dumps({"classes": classes, "train": counts}) + "\n")
+
+    def read_mixing(self) -> NDArray[np.floating] | None:
+        """None if the strategy has no such weights."""
+        if not self.mixing.exists():
+            return None
+        try:
+            return np.asarray(np.load(self.mixing))
+        except (OSError, ValueError, EOFError) as error:
+            raise UsageError(f"{self.mixing} is damaged. Delete it and resume the run.") from error
+
+    def write_mixing(self, weights: NDArray[np.floating]) -> None:
+        with replacing(self.mixing) as scratch, scratch.open("wb") as file:
+            np.save(file, weights)
 
     def read_metrics(self) -> Iterator[RoundRecord]:
         """The logged rounds, without a last line that a kill cut short."""

@@ -191,6 +191,17 @@ def test_a_damaged_or_edited_folder_is_refused_and_left_as_it_is(capsys, file, d
     assert contents() == before
 
 
+@pytest.mark.parametrize("size", [0, 40, 140])
+def test_damaged_mixing_weights_are_named_and_a_resume_writes_them_again(capsys, size):
+    file = run("run") / "mixing.npy"
+    whole = file.read_bytes()
+    os.truncate(file, size)
+    assert "mixing.npy is damaged" in refusal(capsys, "report", "run", "out=report")
+    file.unlink()
+    assert main(["resume", "run"]) == 0
+    assert file.read_bytes() == whole
+
+
 def test_a_folder_of_format_1_opens_whole():
     shutil.copytree(PROJECT / "tests" / "formats" / "1", "run")
     logged = metrics("run")

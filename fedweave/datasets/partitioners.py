@@ -20,6 +20,7 @@ from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
 from fedweave.seeding import random_stream
 from fedweave.settings.inputs import (
+    MOST_CLIENTS,
     OWN_SOURCES,
     Dirichlet,
     FromFile,
@@ -33,7 +34,6 @@ from fedweave.settings.run import Settings
 Table = NDArray[np.int64]
 """Row counts, classes × clients."""
 
-MOST_CLIENTS = 20_000
 MOST_NAMED_SKIPS = 20
 
 log = logging.getLogger(__name__)

@@ -6,6 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fedweave.errors import UsageError
 from fedweave.run_folder import RoundRecord, RunFolder
 from fedweave.storage import FORMAT, check_format, write_text
@@ -45,6 +48,10 @@ class Entry:
             if record.get("accuracy") is not None:
                 records.append(record | {"bytes": total})
         return records
+
+    @cached_property
+    def mixing(self) -> NDArray[np.floating] | None:
+        return self.folder.read_mixing()
 
 
 @dataclass(frozen=True)

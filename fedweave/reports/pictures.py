@@ -9,7 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
 
+from fedweave.reports.entries import Entry
 from fedweave.reports.partition import holdings_picture
 from fedweave.reports.results import Row, Section, client_accuracies
 from fedweave.reports.statistics import estimate
@@ -66,7 +68,8 @@ def pictures_of(section: Section) -> Iterator[Picture]:
     first = next(iter(rows[0].runs.values()))
     caption = f"Who holds which labels, at seed {first.seed}."
     yield Picture("labels", caption, holdings_picture(*first.folder.read_holdings()))
-    if mixers := [row for row in rows if next(iter(row.runs.values())).folder.mixing.exists()]:
+    firsts = (next(iter(row.runs.values())) for row in rows)
+    if mixers := [(run, run.mixing) for run in firsts if run.mixing is not None]:
         caption = "How much of each column's model goes into each row's, after the last round."
         yield Picture("mixing", caption, _mixing(mixers))
 
@@ -165,19 +168,17 @@ def _spread(rows: list[Row]) -> Figure:
     return figure
 
 
-def _mixing(rows: list[Row]) -> Figure:
-    figure, panels = make_panels(len(rows), 2, height=3.4)
+def _mixing(mixers: list[tuple[Entry, NDArray[np.floating]]]) -> Figure:
+    figure, panels = make_panels(len(mixers), 2, height=3.4)
     figure.set_layout_engine("compressed")  # keeps square panels together
-    for row, axes in zip(rows, panels, strict=True):
-        run = next(iter(row.runs.values()))
-        weights = np.load(run.folder.mixing)
+    for (run, weights), axes in zip(mixers, panels, strict=True):
         # Scaled to the peers, which a client's own weight would otherwise wash out.
         top = (weights - np.diag(weights.diagonal())).max() or 1
         cells = axes.imshow(weights, cmap="Blues", vmin=0, vmax=top)
         figure.colorbar(
             cells, ax=axes, shrink=0.85, extend="max" if weights.max() > top else "neither"
         )
-        axes.set(title=f"{row.strategy}, seed {run.seed}", xlabel="from client", ylabel="to client")
+        axes.set(title=f"{run.strategy}, seed {run.seed}", xlabel="from client", ylabel="to client")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(6, integer=True))
     return figure

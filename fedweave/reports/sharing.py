@@ -8,7 +8,7 @@ from fedweave.reports.entries import Entry
 
 
 def peer_weight(run: Entry) -> float | None:
-    """The share of a mix that comes from other clients, averaged over the clients."""
+    """The sum of a mix's weights on other clients, averaged over the clients."""
     peers = _peer_weights(run)
     return None if peers is None else float(peers.sum(axis=1).mean())
 
@@ -26,8 +26,8 @@ def in_group_share(run: Entry) -> float | None:
 
 
 def _peer_weights(run: Entry) -> NDArray[np.float64] | None:
-    if not run.folder.mixing.exists():
+    if run.mixing is None:
         return None
-    weights: NDArray[np.float64] = np.load(run.folder.mixing).astype(np.float64)
+    weights = run.mixing.astype(np.float64)
     np.fill_diagonal(weights, 0)
     return weights

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
-from flwr.app import MetricRecord
+from flwr.app import ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
 from fedweave.run_folder import RoundRecord, RunFolder
@@ -22,7 +21,6 @@ from fedweave.server_app.progress import show_result, showing_progress
 from fedweave.server_app.summary import scored_label, write_summary
 from fedweave.server_app.survey import complete_settings
 from fedweave.server_app.tracking import Tracker
-from fedweave.storage import replacing
 from fedweave.strategies.base import wire
 from fedweave.strategies.base.exchange import Exchange, NoQuorumError, Saving, Scoring, Training
 from fedweave.training.devices import using_threads
@@ -58,8 +56,6 @@ class RoundLoop:
         self._settings, self._strategy = plan.settings, plan.strategy
         on_devices, privacy = plan.settings.dataset.is_on_devices, plan.settings.privacy
         self._nodes = Devices(grid, folder, plan) if on_devices else SimulatedNodes(grid, plan)
-        if plan.settings.eval.after_training:
-            self._nodes.config[wire.AFTER_TRAINING] = True
         self._ledger = Ledger(folder, privacy) if privacy.noise_multiplier else None
         self._checkpoints = Checkpoints(folder, plan)
         # The round that both the state and the log are at; None while the state is ahead.
@@ -134,8 +130,7 @@ class RoundLoop:
             as_scored = wire.as_received(model, strategy.transfer)
             self._plan.model.save(as_scored, self._folder.global_model, server_round)
         if (mixing := strategy.mixing()) is not None:
-            with replacing(self._folder.mixing) as scratch, scratch.open("wb") as file:
-                np.save(file, mixing.numpy())
+            self._folder.write_mixing(mixing.numpy())
         if strategy.personal or isinstance(self._nodes, Devices):
             self._carry_out(saving := self._next(Saving, server_round))
             for client in saving.failures:  # or an earlier round's would pass for this one's
@@ -146,7 +141,9 @@ class RoundLoop:
         if isinstance(ahead, kind):
             return ahead
         self._nodes.look_around()
-        return kind(self._strategy, server_round, self._nodes.config)
+        scoring_points = {wire.AFTER_TRAINING: True} if self._settings.eval.after_training else {}
+        config = ConfigRecord({**self._nodes.config, **scoring_points})
+        return kind(self._strategy, server_round, config)
 
     def _carry_out(self, exchange: Exchange[Outcome]) -> Outcome:
         while True:

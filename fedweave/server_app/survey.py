@@ -7,10 +7,10 @@ from flwr.serverapp import Grid
 
 from fedweave.datasets.assembly import MOST_CLASSES
 from fedweave.datasets.names import name_key, number_names
-from fedweave.datasets.partitioners import MOST_CLIENTS
 from fedweave.errors import RunError
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.devices import DEADLINE_SECONDS, ask_devices, label_for, wait_for_devices
+from fedweave.settings.inputs import MOST_CLIENTS
 from fedweave.settings.run import Settings
 from fedweave.strategies.base import parcel, wire
 from fedweave.strategies.base.roster import rival_claims

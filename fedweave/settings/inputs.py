@@ -8,7 +8,7 @@ from pydantic import JsonValue, SerializerFunctionWrapHandler, field_validator, 
 from fedweave.settings.values import BelowOne, Count, Positive, Section
 
 LONGEST_SIDE = 2048
-LARGEST_GROUP = 20_000
+MOST_CLIENTS = 20_000
 
 Shift = Literal["turn_invert", "turn", "colour"]
 
@@ -107,7 +107,7 @@ class Scheme(Section):
     @classmethod
     def _check_groups(cls, value: Any) -> Any:
         numbers = value if isinstance(value, list) else [value]
-        if not numbers or not all(type(n) is int and 0 < n <= LARGEST_GROUP for n in numbers):
+        if not numbers or not all(type(n) is int and 0 < n <= MOST_CLIENTS for n in numbers):
             raise ValueError("should be a number of groups, or their sizes, as in [8,6,4,2]")
         return value
 

@@ -22,6 +22,16 @@ if TYPE_CHECKING:
 Parsed = TypeVar("Parsed")
 Outcome = TypeVar("Outcome")
 
+# Each metric, with the count in a reply that it comes from, and the split that was counted.
+ACCURACIES = {
+    "accuracy": ("test-correct", "test"),
+    "validation_accuracy": ("validation-correct", "validation"),
+}
+TRAINED_ACCURACIES = {
+    "trained_accuracy": ("trained-test-correct", "test"),
+    "trained_validation_accuracy": ("trained-validation-correct", "validation"),
+}
+
 log = logging.getLogger(__name__)
 
 
@@ -220,12 +230,7 @@ class Scoring(Exchange[MetricRecord]):
 
     def collect(self, replies: Iterable[Message]) -> MetricRecord:
         """Accuracy pooled over the clients, and for each client, with NaN where there is none."""
-
-        reported = {"accuracy": ("", "test"), "validation_accuracy": ("", "validation")}
-        if wire.AFTER_TRAINING in self._config:
-            reported |= {
-                f"trained_{name}": ("trained-", each[1]) for name, each in reported.items()
-            }
+        reported = ACCURACIES | (TRAINED_ACCURACIES if wire.AFTER_TRAINING in self._config else {})
 
         def parse(client: int, reply: Message) -> dict[str, tuple[int, int]]:
             member = self._half.members[client]
@@ -233,11 +238,8 @@ class Scoring(Exchange[MetricRecord]):
             if any(wire.read_count(reply, f"{split}-examples") != sizes[split] for split in sizes):
                 raise wire.BadReplyError("its data has changed since it joined")
             return {
-                name: (
-                    wire.read_count(reply, f"{point}{split}-correct", most=sizes[split]),
-                    sizes[split],
-                )
-                for name, (point, split) in reported.items()
+                name: (wire.read_count(reply, count, most=sizes[split]), sizes[split])
+                for name, (count, split) in reported.items()
             }
 
         scores = self._accept(replies, parse)
