@@ -10,9 +10,13 @@ from pathlib import Path
 
 import pytest
 from flwr.app import Context, RecordDict
+from flwr.common.config import flatten_dict
+from safetensors.torch import load_file
 
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
+from fedweave.deployment.kit import ServerFolder
+from fedweave.device_folder import DeviceFolder
 from fedweave.engines.identity import assign_id
 from fedweave.engines.local import FIRST_NODE_ID, LocalGrid
 from fedweave.engines.pool import InProcess
@@ -22,6 +26,7 @@ from fedweave.run_folder import RunFolder
 from fedweave.server_app.app import app
 from fedweave.server_app.plan import create_run
 from fedweave.server_app.rounds import serve
+from tests.support.processes import PROJECT
 from tests.support.runs import SMALL, STRATEGIES, metrics, refusal, run, summary
 from tests.support.sites import RECIPE, SHAPE, give_data, in_simulation, write_sites
 
@@ -238,6 +243,24 @@ def test_a_resume_after_the_server_died_gives_the_same_bits(sites):
     simulated = run("simulated", "rounds=3", base=in_simulation(sites))
     assert figures("run") == figures(simulated)
     assert model_on(2).read_bytes() == (simulated / "models/client-2.safetensors").read_bytes()
+
+
+def test_devices_and_their_run_of_format_1_carry_on(sites):
+    shutil.copytree(PROJECT / "tests" / "formats" / "1-devices", ".", dirs_exist_ok=True)
+    assert ServerFolder(Path("server")).facts().address == "fl.example.org:9000"
+    fleet, logged = Fleet(sites), metrics("run")
+    devices = (DeviceFolder(Path(f"device{client}")) for client in range(3))
+    fleet.configs = [flatten_dict(device.read_tables()) for device in devices]
+    serve(fleet, folder := RunFolder.open("run"))
+    for client in range(3):
+        (state,) = Path(f"device{client}/runs").glob(f"[0-9]*/checkpoint/clients/{client}/14.*")
+        saved, kept = load_file(model_on(client)), load_file(state)
+        assert saved["fc3.weight"].equal(kept["own/head.weight"])
+    folder.write_settings(folder.read_settings().model_copy(update={"rounds": 15}))
+    serve(fleet, folder)
+    assert metrics("run")[:-1] == logged
+    assert metrics("run")[-1]["train_loss"] < 0.5  # one round from scratch ends above 1
+    assert not Path("run/warnings.log").exists()
 
 
 def test_two_devices_with_one_number_and_too_few_devices_are_refused(sites):

@@ -1,0 +1,74 @@
+strategy:
+  name: fedper
+  server: fedweave.strategies.fedper.FedPer
+  client: fedweave.strategies.fedper.FedPerClient
+dataset:
+  name: devices
+  size: 16
+  channels: 1
+  classes:
+  - five
+  - four
+  - one
+  - three
+  - two
+  - zero
+  devices: 3
+partition:
+  name: dirichlet
+  groups: 1
+  shift: turn_invert
+  alpha: 0.1
+model:
+  name: lenet5
+  pretrained: null
+  norm: null
+  mean: null
+  std: null
+  head: null
+  args: null
+engine:
+  name: local
+  workers: null
+clients: 3
+rounds: 14
+seed: 0
+participation: 1.0
+validation: 0.2
+deadline: null
+train:
+  epochs: 3
+  batch_size: 8
+  lr: 0.02
+  momentum: 0.9
+  weight_decay: 0.0
+  max_grad_norm: null
+  drop_last: false
+  augment: false
+  precision: float32
+  compile: false
+  native: false
+eval:
+  every: 7
+  after_training: false
+  sign_stability: false
+device: auto
+threads: 1
+quorum: 0.0
+transfer: float32
+privacy:
+  noise_multiplier: null
+  clip: 1.0
+  delta: 1.0e-05
+faults:
+  dropout: 0.0
+  corrupt: 0.0
+  kind: sign_flip
+  scale: 5.0
+wandb:
+  mode: disabled
+  project: fedweave
+  entity: null
+  group: null
+  name: null
+out: run
