@@ -35,7 +35,7 @@ class Turn:
     client: int
     proxy_loss: float
     true_loss: float
-    true_loss_after_step: float
+    step_helps: bool  # the true loss is lower than after the post-processing alone
     agreement: float  # the correlation, over the peers' weights, of the two losses' gradients
 
 
@@ -80,8 +80,11 @@ def _measure(server: FedAPA, upload: Upload, seat: Seat, head: Tensors) -> Turn:
     true = true_loss(weights)
     peers = torch.arange(server.clients) != client
     slopes = (torch.autograd.grad(loss, weights)[0][peers] for loss in (proxy, true))
-    after_step = true_loss(server.constrain(server.step([upload]), [client])[0])
-    return Turn(client, proxy.item(), true.item(), after_step.item(), pearsonr(*slopes).statistic)
+    stepped, unstepped = (
+        true_loss(server.constrain(row, [client])[0]).item()
+        for row in (server.step([upload]), server.mixing()[[client]])
+    )
+    return Turn(client, proxy.item(), true.item(), stepped < unstepped, pearsonr(*slopes).statistic)
 
 
 def summarize(turns: list[Turn]) -> dict[str, float]:
@@ -97,9 +100,7 @@ def summarize(turns: list[Turn]) -> dict[str, float]:
         "correlation of their gradients over peers, median turn": median(
             turn.agreement for turn in turns
         ),
-        "share of steps that lower the true loss": fmean(
-            turn.true_loss_after_step < turn.true_loss for turn in turns
-        ),
+        "share of steps that lower the true loss": fmean(turn.step_helps for turn in turns),
     }
 
 
