@@ -1,5 +1,7 @@
 import gc
 import json
+import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torchvision
 import yaml
 from safetensors.torch import load_file
 
+import fedweave
 from fedweave.datasets.sources import load_dataset
 from fedweave.settings.inputs import DatasetSettings
 from fedweave.strategies.base.roster import sample_clients
@@ -100,3 +103,14 @@ def test_nothing_piles_up_over_hundreds_of_rounds():
     folder = run_on(TappedGrid(2, count_objects), "run", *few, "rounds=250")
     assert objects[250] - objects[50] < 100  # one a round would make 200
     assert len(list((folder / "checkpoint" / "clients" / "0").iterdir())) == 1
+
+
+def test_a_program_without_logging_sees_each_warning_once_and_the_run_keeps_it(capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("fedweave"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("fedweave"), "propagate", False)
+    unwise = ("strategy.lr=0", "dataset.train_limit=8", "partition=iid")
+    fedweave.run("clients=2", "rounds=3", *unwise, "engine.workers=0", "device=cpu", "out=run")
+    before, during = Path("run/warnings.log").read_text().splitlines()
+    assert "no client trains on their class" in before
+    assert "collapsed" in during
+    assert capsys.readouterr().err == f"Warning: {before}\nWarning: {during}\n"

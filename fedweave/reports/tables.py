@@ -11,6 +11,7 @@ from fedweave.reports.statistics import Estimate, paired_difference
 
 NOTHING = "–"
 TRAINED = "trained_accuracy"
+MOST_WARNINGS = 3
 
 
 @dataclass(frozen=True)
@@ -142,11 +143,19 @@ def notes(section: Section) -> list[str]:
         lines.append(
             "A personal model gains from knowing its client's classes; a global one cannot."
         )
-    return lines + [
+    return lines + _troubles_of_all([entry for row in section.rows for entry in row.entries])
+
+
+def _troubles_of_all(entries: list[Entry]) -> list[str]:
+    """A warning about the data comes from every run, and is given once."""
+    troubles = [list(_troubles(entry)) for entry in entries]
+    first, *others = troubles
+    common = [each for each in first if others and all(each in theirs for theirs in others)]
+    return [f"Every run {trouble}" for trouble in common] + [
         f"{entry.strategy}, seed {entry.seed}, {trouble}"
-        for row in section.rows
-        for entry in row.entries
-        for trouble in _troubles(entry)
+        for entry, own in zip(entries, troubles, strict=True)
+        for trouble in own
+        if trouble not in common
     ]
 
 
@@ -158,8 +167,10 @@ def _troubles(entry: Entry) -> Iterator[str]:
     if unscored := entry.summary.get("unscored_clients"):
         yield f"leaves out clients {unscored}, which failed to be scored."
     if entry.folder.warnings.exists():
-        first, _, more = entry.folder.warnings.read_text(encoding="utf-8").partition("\n")
-        yield f"warned: {first}" + (" Its warnings.log has more." if more else "")
+        warnings = entry.folder.warnings.read_text(encoding="utf-8").splitlines()
+        yield from (f"warned: {warning}" for warning in warnings[:MOST_WARNINGS])
+        if len(warnings) > MOST_WARNINGS:
+            yield "has more in its warnings.log."
 
 
 def _against_baseline(section: Section, key: str) -> dict[str, Callable[[Row], str]]:

@@ -1,8 +1,10 @@
-"""Puts fedweave's warnings on the user's screen."""
+"""Puts fedweave's warnings on the user's screen, and into a run's log."""
 
 import logging
 import sys
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class ScreenHandler(logging.Handler):
@@ -23,3 +25,20 @@ def show_warnings() -> None:
     logger = logging.getLogger("fedweave")
     if not any(isinstance(handler, ScreenHandler) for handler in logger.handlers):
         logger.addHandler(ScreenHandler())
+
+
+@contextmanager
+def also_warning(handler: logging.Handler) -> Iterator[None]:
+    """Give the warnings to `handler` too, and close it afterwards."""
+    logger = logging.getLogger("fedweave")
+    # Python prints warnings by itself only while there is no handler at all.
+    added = [handler] if logger.hasHandlers() else [handler, ScreenHandler()]
+    handler.setLevel(logging.WARNING)
+    for each in added:
+        logger.addHandler(each)
+    try:
+        yield
+    finally:
+        for each in added:
+            logger.removeHandler(each)
+            each.close()

@@ -1,6 +1,7 @@
 """Everything that can be checked and built before a run touches its folder."""
 
 import hashlib
+import io
 import logging
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from fedweave.errors import UsageError, require_extra
 from fedweave.models.model import Model, build_model
 from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder
+from fedweave.server_app.console import also_warning
 from fedweave.settings.run import Settings
 from fedweave.storage import write_text
 from fedweave.strategies.base.loading import (
@@ -90,8 +92,11 @@ def vet(plan: Plan) -> None:
 
 
 def create_run(settings: Settings) -> RunFolder:
-    plan, partition = vet_new_run(settings)
+    with also_warning(logging.StreamHandler(warnings := io.StringIO())):
+        plan, partition = vet_new_run(settings)
     folder = RunFolder.create(settings)
+    if warnings.tell():  # a report shows them beside the result
+        folder.warnings.write_text(warnings.getvalue(), "utf-8", errors="backslashreplace")
     _record_partition(folder, plan, partition)
     return folder
 

@@ -3,8 +3,6 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from flwr.app import ConfigRecord, MetricRecord
@@ -13,6 +11,7 @@ from flwr.serverapp import Grid
 from fedweave.run_folder import RoundRecord, RunFolder
 from fedweave.server_app import sign_stability
 from fedweave.server_app.checkpoint import Checkpoints, check_resumable
+from fedweave.server_app.console import also_warning
 from fedweave.server_app.devices import Devices
 from fedweave.server_app.ledger import Ledger
 from fedweave.server_app.nodes import SimulatedNodes
@@ -35,7 +34,10 @@ log = logging.getLogger(__name__)
 
 def serve(grid: Grid, folder: RunFolder) -> None:
     """Carry the run in `folder` on to its last round."""
-    with folder.locked(), _recording_warnings(folder), using_threads(1):
+    into_log = logging.FileHandler(
+        folder.warnings, encoding="utf-8", delay=True, errors="backslashreplace"
+    )
+    with folder.locked(), also_warning(into_log), using_threads(1):
         plan = reopen_run(folder, complete_settings(grid, folder))
         check_resumable(folder, plan)
         try:
@@ -170,14 +172,3 @@ def _plain(metrics: MetricRecord) -> dict[str, Any]:
         key: list(map(or_none, value)) if isinstance(value, list) else or_none(value)
         for key, value in metrics.items()
     }
-
-
-@contextmanager
-def _recording_warnings(folder: RunFolder) -> Iterator[None]:
-    handler = logging.FileHandler(folder.warnings, encoding="utf-8", delay=True)
-    logging.getLogger("fedweave").addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.getLogger("fedweave").removeHandler(handler)
-        handler.close()

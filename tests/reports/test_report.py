@@ -11,7 +11,7 @@ from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.reports.entries import Entry, Manifest
 from fedweave.run_folder import RunFolder
-from tests.support.runs import refusal
+from tests.support.runs import refusal, run
 
 DEFAULTS = compose_settings([])
 
@@ -101,6 +101,27 @@ def test_a_single_run_shows_its_warnings_and_says_that_it_has_no_interval(capsys
     assert "With one seed there is no interval." in text
     assert "±" not in text
     assert Path("run/report.html").exists()
+
+
+@pytest.mark.usefixtures("_without_pictures")
+def test_a_warning_of_every_run_is_given_once_and_hides_no_other(capsys):
+    made_up("all/a", "fedavg", 0, [0.5]).warnings.write_text("Few classes.\n")
+    made_up("all/b", "fedapa", 0, [0.5]).warnings.write_text("Few classes.\nOne.\nTwo.\nThree.\n")
+    text, _ = report(capsys, "all")
+    assert [
+        line for line in text.splitlines() if line.startswith(("Every", "fedapa,", "fedavg,"))
+    ] == [
+        "Every run warned: Few classes.",
+        "fedapa, seed 0, warned: One.",
+        "fedapa, seed 0, warned: Two.",
+        "fedapa, seed 0, has more in its warnings.log.",
+    ]
+
+
+@pytest.mark.usefixtures("_without_pictures")
+def test_a_warning_from_before_the_first_round_reaches_the_report(capsys):
+    text, _ = report(capsys, str(run("run", "strategy=fedbn", "rounds=1")))
+    assert "fedbn, seed 0, warned: This model has no norm layers" in text
 
 
 @pytest.mark.usefixtures("_without_pictures")
