@@ -197,6 +197,8 @@ def test_a_killed_supernode_comes_back_with_its_head_and_a_killed_superlink_is_r
         site.wait_for(1, "Received successfully", times=3)  # the query, round 1 and round 2
         site.kill_program(1)
         site.wait_for(1, "SuperNode ID", times=2)
+        # A try before its old heartbeat expired would have been turned away, and ended too.
+        assert site.log(1).count("The SuperNode ended") == 1
         site.wait_for(0, "ROUND 3")
         family = site.kill_program("server")
         assert launcher.wait(PATIENCE) == 1

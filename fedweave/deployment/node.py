@@ -8,6 +8,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import tomli_w
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, HEARTBEAT_PATIENCE
 from flwr.supercore.constant import TASK_TYPE_TO_COMMAND, TaskType
 
 from fedweave.deployment.programs import running
@@ -16,7 +17,9 @@ from fedweave.engines.supervisor import free_port
 from fedweave.errors import UsageError
 from fedweave.storage import write_text
 
-PAUSE_SECONDS = 5
+# The server learns that a message died with a SuperNode only by seeing that node offline. So stay
+# away until its last heartbeat has expired, and then for several of the server's polls.
+PAUSE_SECONDS = HEARTBEAT_PATIENCE * HEARTBEAT_DEFAULT_INTERVAL + 5
 
 
 def run_device(folder: DeviceFolder) -> None:
@@ -35,8 +38,8 @@ def run_device(folder: DeviceFolder) -> None:
         with chdir(folder.path), running(command, programs.parent, programs) as supernode:
             code = supernode.wait()
         print(
-            f"The SuperNode ended with code {code}, and starts again. After a kill, the server "
-            "turns it away for a minute. If this goes on, run `fedweave deploy check`.",
+            f"The SuperNode ended with code {code}, and starts again in {PAUSE_SECONDS} seconds. "
+            "If this goes on, run `fedweave deploy check`.",
             flush=True,
         )
         time.sleep(PAUSE_SECONDS)
