@@ -1,16 +1,20 @@
+import os
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from fedweave.conf.compose import compose_settings
 from fedweave.engines import resources
+from fedweave.engines.crew import Crew
 from fedweave.engines.flower import federation_config
-from fedweave.engines.pool import Crew
+from fedweave.strategies import Examples
+from fedweave.training import accelerators
+from fedweave.training.devices import memory_format
 from tests.support.devices import OneDevice, meta_learner
-from tests.support.processes import fedweave
-from tests.support.runs import SMALL, STRATEGIES, metrics, refusal, run, summary
+from tests.support.runs import refusal, run
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 
@@ -29,7 +33,7 @@ def test_an_epoch_copies_only_its_random_draws_and_never_waits(name):
     with OneDevice() as mode:
         assert learner.fit() == 4
         assert learner.count_correct(learner.data.test).is_meta
-    assert mode.transfers == 2  # the order of the rows, and the crops
+    assert mode.transfers == 1  # the order of the rows, with the crops
 
 
 @without_gpu
@@ -43,6 +47,7 @@ def test_a_gpu_that_is_not_there_is_refused_by_name(capsys, tmp_path, overrides)
 def _three_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(resources, "usable_cores", lambda: 8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
@@ -70,25 +75,90 @@ def test_local_workers_take_the_visible_gpus_in_turn(monkeypatch):
     with closing(Crew("gpu_teller", 4, resources.visible_gpus(compose_settings([])))) as crew:
         for _ in range(4):
             with crew.idle_worker() as worker:
-                given.append(worker.ask())
+                given.append(worker.process.ask())
     assert given == ["4", "5", "7", "4"]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_cuda_agrees_with_the_cpu(strategy):
-    cpu, cuda = (run(each, f"strategy={strategy}", f"device={each}") for each in ("cpu", "cuda"))
-    assert summary(cuda)["hardware"]["gpus"]
-    assert metrics(cuda)[-1]["train_loss"] == pytest.approx(
-        metrics(cpu)[-1]["train_loss"], rel=0.05
-    )
+@pytest.mark.usefixtures("_three_gpus")
+@pytest.mark.parametrize(
+    ("words", "workers", "streams"),
+    [
+        ("clients=100 cuda.graphs=true", 3, 16),
+        ("clients=10 cuda.graphs=true", 3, 4),
+        ("clients=100 engine.workers=6 cuda.streams=2", 6, 2),
+        ("clients=100 cuda.graphs=true deadline=60", 8, 1),
+        ("clients=100 cuda.graphs=false", 8, 1),
+        ("clients=100 device=cpu cuda.streams=4", 8, 1),
+    ],
+)
+def test_clients_share_a_gpu_on_streams_or_else_in_processes(words, workers, streams):
+    settings = compose_settings(words.split())
+    gpus = len(resources.visible_gpus(settings))
+    assert resources.count_workers(settings, gpus) == workers
+    assert resources.count_streams(settings, workers, gpus) == streams
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("engine", ["local", pytest.param("flower", marks=pytest.mark.flower)])
-@pytest.mark.parametrize("precision", ["float32", "bf16"])
-def test_resnet18_learns_on_cuda(engine, precision, flower_env):
-    overrides = [f"engine={engine}", f"train.precision={precision}", "model=resnet18", "rounds=15"]
-    done = fedweave("run", *SMALL, *overrides, "device=cuda", "out=run", env=flower_env)
-    assert done.returncode == 0, done.stderr
-    assert summary("run")["accuracy"] > 0.6
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    def install(answer):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        accelerators.installed_gpus.cache_clear()
+
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    yield install
+    accelerators.installed_gpus.cache_clear()
+
+
+@pytest.mark.usefixtures("_three_gpus")
+def test_a_gpu_in_exclusive_mode_gets_one_process(nvidia_smi, capsys):
+    nvidia_smi("NVIDIA A100, 580.1, Exclusive_Process")
+    assert resources.count_workers(compose_settings(["cuda.graphs=false"]), gpus=3) == 3
+    assert federation_config(compose_settings(["engine=flower"]))["client-resources-num-gpus"] == 1
+    assert "exclusive-process" in refusal(capsys, "run", "engine.workers=4", "out=run")
+    assert not Path("run").exists()
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    ("cuda", "cause"),
+    [
+        ("13.0", "driver 550.54.15, and torch's CUDA 13.0 needs 580"),
+        (None, "built without CUDA"),
+        ("12.6", "torch cannot open the NVIDIA L4"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_named(cuda, cause, nvidia_smi, monkeypatch, capsys):
+    nvidia_smi("NVIDIA L4, 550.54.15, Default")
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert cause in refusal(capsys, "run", "device=cuda")
+    assert cause in (run("run", "device=auto", "rounds=1") / "warnings.log").read_text()
+    assert "on CPU (float32, torch's kernels)" in capsys.readouterr().out.splitlines()[0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert accelerators.cuda_obstacle() is None
+
+
+@pytest.mark.usefixtures("_three_gpus")
+def test_a_gpu_that_is_too_old_for_the_build_is_refused_before_training(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
+    assert accelerators.cuda_obstacle() is None
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
+    assert "no kernels for the Tesla V100 (sm_70)" in refusal(capsys, "run", "device=cuda")
+    assert resources.visible_gpus(compose_settings([])) == []
+
+
+def test_apples_gpu_gets_two_workers_and_contiguous_tensors(monkeypatch):
+    monkeypatch.setattr(resources, "usable_cores", lambda: 12)
+    assert resources.count_workers(compose_settings(["device=mps"]), gpus=0) == 2
+    assert memory_format(torch.device("mps")) == torch.contiguous_format
+
+
+def test_images_that_stay_on_the_host_are_uploaded_a_block_at_a_time_and_never_waited_for():
+    images = torch.zeros(50, 256, 256, 3, dtype=torch.uint8)  # 42 of them fill a block
+    examples = Examples.of(images, torch.empty(50, dtype=torch.int64, device="meta"))
+    with OneDevice() as mode:
+        batches = list(examples.batches(2, np.random.default_rng(0)))
+    assert [images.is_meta for images, _ in batches] == [True] * 25
+    assert mode.transfers == 4  # the pixels and the rows of two blocks

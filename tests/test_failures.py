@@ -1,5 +1,7 @@
 """Clients that send nonsense, stall, die or mistake who they are."""
 
+import re
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +9,8 @@ import pytest
 from flwr.app import Array, Error, Message
 
 from fedweave.cli.main import main
-from fedweave.engines.local import FIRST_NODE_ID
-from fedweave.engines.pool import InProcess
+from fedweave.engines.local import FIRST_NODE_ID, LocalGrid
+from fedweave.engines.pool import InProcess, WorkerPool
 from fedweave.errors import RunError
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.rounds import serve
@@ -102,6 +104,39 @@ def test_a_worker_that_dies_is_replaced_and_its_client_redone(caplog):
     assert Path("died").exists()
     assert "A worker died" in caplog.text
     assert outcome(folder) == outcome(run("unbroken"))
+
+
+BREAKING = "strategy.client=tests.support.faulty.BreaksItsProcess"
+
+
+def test_a_worker_with_a_lasting_gpu_error_is_replaced_by_one_with_fewer_streams(caplog):
+    Path("breakages").write_text("xx")
+    with closing(WorkerPool(1, [], streams=4)) as pool:
+        folder = run_on(LocalGrid(pool, 4), "run", BREAKING)
+    assert re.findall(r"cuda.streams=(\d): CUDA error: an illegal", caplog.text) == ["2", "1"]
+    assert outcome(folder) == outcome(run("unbroken"))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_gpu_error_that_no_new_worker_cures_stops_the_run_resumably(workers):
+    Path("breakages").write_text("x" * (1 + workers))
+    assert main(["run", *SMALL, BREAKING, f"engine.workers={workers}", "out=run"]) == 1
+    assert summary("run")["error"].endswith("an illegal memory access was encountered")
+    assert main(["resume", "run", "engine.workers=0"]) == 0
+    assert outcome("run") == outcome(run("unbroken"))
+
+
+def test_a_comparison_does_not_reuse_a_process_whose_run_failed():
+    Path("pids.py").write_text(
+        "import os\nfrom fedweave.strategies.fedavg import FedAvgClient\n"
+        "class Client(FedAvgClient):\n"
+        "    def train(self, learner, received, state):\n"
+        "        open(f'pid {os.getpid()}', 'w').close()\n"
+        "        raise RuntimeError('CUDA error: unspecified launch failure')\n"
+    )
+    grid = ["strategies=[fedavg]", "seeds=[0,1]", "jobs=1", "fedavg.client=pids.Client"]
+    assert main(["compare", *SMALL, *grid, "engine.workers=0", "out=both"]) == 1
+    assert len(list(Path().glob("pid *"))) == 2
 
 
 def test_a_client_that_cannot_be_scored_or_saved_is_named_and_leaves_no_older_model(capsys):

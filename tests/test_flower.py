@@ -10,6 +10,9 @@ import pytest
 import yaml
 
 from fedweave.cli.main import main
+from fedweave.conf.compose import compose_settings
+from fedweave.engines.flower import federation_config
+from fedweave.engines.launch import check_new
 from tests.support.processes import (
     PATIENCE,
     PROJECT,
@@ -59,8 +62,18 @@ def test_the_launcher_gives_the_same_bits_and_leaves_no_process(flower_env):
     done = fedweave(*arguments, env=flower_env | {"PATH": "/usr/bin:/bin"})
     assert done.returncode == 0, done.stderr
     assert not started_with(flower_env)
+    assert done.stdout.splitlines()[0].endswith("3 rounds, on CPU (float32, C kernels)")
     assert [line.split()[1] for line in done.stdout.splitlines()[1:4]] == ["1/3", "2/3", "3/3"]
     assert outcome(name) == outcome(run("local", *words))
+
+
+def test_a_ray_actor_that_dies_stops_the_run_and_loses_no_client(flower_env):
+    dying = "strategy.client=tests.support.faulty.DiesOnce"
+    environment = flower_env | {"PYTHONPATH": str(PROJECT)}
+    done = fedweave("run", *SMALL, dying, "engine=flower", "out=run", env=environment)
+    assert done.returncode == 1
+    assert "Round 2 stopped" in done.stderr
+    assert [record["failed"] for record in metrics("run")] == [0]
 
 
 def test_the_launcher_fails_when_the_run_does(flower_env):
@@ -97,6 +110,12 @@ def test_on_a_ray_cluster_a_clients_state_follows_it_between_nodes(flower_env):
         assert address.startswith("127.0.0.1:")
         arguments = ["run", *SMALL, *setting, telling, "engine=flower", "out=run"]
         done = fedweave(*arguments, env=environment | {"RAY_ADDRESS": address})
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (environment | {"RAY_ADDRESS": address}).items():
+                patch.setenv(name, value)
+            on_gpus = compose_settings(["engine=flower", "device=cuda"])
+            check_new(on_gpus)
+            assert federation_config(on_gpus)["client-resources-num-gpus"] == 0.25
         cluster.communicate()
     assert done.returncode == 0, done.stderr
     visited = [

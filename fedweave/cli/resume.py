@@ -11,7 +11,7 @@ from fedweave.errors import UsageError
 from fedweave.run_folder import RunFolder
 
 # These say how long and where a run goes on, not what its rounds compute.
-CHANGEABLE = ("rounds", "deadline", "quorum", "device", "engine", "wandb", "dataset.path")
+CHANGEABLE = ("rounds", "deadline", "quorum", "device", "cuda", "engine", "wandb", "dataset.path")
 
 
 def main(options: Namespace) -> None:

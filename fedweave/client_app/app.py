@@ -12,6 +12,7 @@ from fedweave.client_app.seat import read_number
 from fedweave.client_app.workspace import Workspace, open_workspace
 from fedweave.errors import FedweaveError
 from fedweave.strategies.base import wire
+from fedweave.training.accelerators import is_accelerator_fault
 from fedweave.training.devices import using_threads
 
 
@@ -48,6 +49,11 @@ def simulate(request: Message, context: Context) -> Message:
             return _answer(request, space, int(context.node_config["partition-id"]))
     except FedweaveError as error:
         return wire.refusal(request, str(error))
+    except RuntimeError as error:
+        if not is_accelerator_fault(error):
+            raise
+        cause = str(error).partition("\n")[0]  # the rest is advice on debugging CUDA
+        return wire.refusal(request, f"{wire.WORKER_FAILED}{cause}")
 
 
 def _answer(request: Message, space: Workspace, client: int) -> Message:

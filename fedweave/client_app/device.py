@@ -50,7 +50,8 @@ class Device:
     def seat(self, assignment: Assignment, pretrained: Message) -> Seat:
         self.config.check_allowed(assignment)
         client, run = self.config.client, RunFolder(self.folder.runs / assignment.run)
-        device, data = prepare_device(self.config.device), self.load(assignment.dataset)
+        device = prepare_device(self.config.device, assignment.train)
+        data = self.load(assignment.dataset)
         model = _build_model(assignment, data, run.path / "pretrained.safetensors", pretrained)
         return Seat(
             client=client,

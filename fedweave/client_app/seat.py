@@ -14,7 +14,8 @@ from fedweave.models.kernels import speed_up
 from fedweave.models.model import Model
 from fedweave.settings.run import Recipe
 from fedweave.strategies.base import wire
-from fedweave.strategies.base.client import ClientHalf, predicting_weights, respond
+from fedweave.strategies.base.client import ClientHalf, predicting_weights, respond, to_host
+from fedweave.training.graphs import Graphs
 from fedweave.training.learner import Learner
 
 
@@ -39,20 +40,22 @@ class Seat:
         state = self.store.load(start)
         if kind == wire.SAVE_MODEL:
             weights = predicting_weights(request, *turn, state)
-            self.model.save(weights, self.model_file, server_round)
+            self.model.save(to_host({"model": weights})["model"], self.model_file, server_round)
             self.store.prune(server_round, needed)
             return wire.reply_to(request, {}, {})
         reply, state = respond(request, *turn, state)
         if kind == wire.TRAIN and state:
             self.store.prune(server_round, needed)
-            self.store.save(state, server_round)
+            self.store.save(to_host(state), server_round)
         return reply
 
 
-def make_learner(model: Model, recipe: Recipe, device: torch.device) -> Learner:
+def make_learner(
+    model: Model, recipe: Recipe, device: torch.device, graphs: Graphs | None = None
+) -> Learner:
     if model.settings.name in ARCHITECTURES:
         speed_up(model.network, recipe.native)
-    return Learner(model.network.to(device), recipe, model.initial)
+    return Learner(model.network.to(device), recipe, model.initial, graphs)
 
 
 def read_number(request: Message, key: str) -> int:

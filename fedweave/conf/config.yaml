@@ -25,7 +25,7 @@ train:
   max_grad_norm: null
   drop_last: false    # skip the short batch at the end of an epoch, unless it is the only one
   augment: false      # random crop and horizontal flip
-  precision: float32  # or bf16
+  precision: float32  # or bf16; or tf32, on a GPU
   compile: false      # torch.compile, which each worker pays for once
   native: false       # C kernels for lenet5 and cnn4 on a CPU; needs a C compiler
 
@@ -47,6 +47,10 @@ faults:
 
 device: auto
 threads: 1  # per client; the last bits of a result depend on it
+
+cuda:
+  graphs: null   # replay each step as one CUDA graph
+  streams: null  # clients that a worker trains at the same time
 
 wandb:
   mode: disabled

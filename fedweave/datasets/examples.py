@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedweave.datasets.groups import Look
+from fedweave.transfers import move
 
 Batch = tuple[Tensor, Tensor]
 
-# Bytes of pixels prepared at a time: enough to spread the cost of a call, and still in cache.
-BLOCK_BYTES = 2**18
+# Bytes of pixels prepared at a time. On a CPU, enough to spread the cost of a call and still in
+# cache. On a GPU, where each call is a launch, a whole epoch of most clients.
+CPU_BLOCK_BYTES = 2**18
+GPU_BLOCK_BYTES = 2**23
 CROP_PADDING = 4
 AS_THEY_ARE = Look()
 
@@ -26,7 +29,7 @@ class Examples:
 
     images: Tensor  # bytes: count × height × width × channels; on the host if they are too many
     labels: Tensor
-    rows: Tensor
+    rows: Tensor  # where the images are
     scale: Tensor
     shift: Tensor
     look: Look = AS_THEY_ARE
@@ -41,36 +44,42 @@ class Examples:
     ) -> Self:
         """All rows, as (pixel / 255 − mean) / std. Grey images take as many channels as `mean`."""
         centre, spread = (torch.tensor(values, device=labels.device) for values in (mean, std))
-        rows = torch.arange(len(labels), device=labels.device)
+        rows = torch.arange(len(labels), device=images.device)
         return cls(images, labels, rows, scale=1 / (255 * spread), shift=-centre / spread)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def select(self, positions: NDArray[np.int64]) -> Self:
-        return replace(self, rows=self.rows[self._to_device(positions)])
+        (chosen,) = move([torch.from_numpy(positions)], self.rows.device)
+        return replace(self, rows=self.rows[chosen])
 
     def batches(
         self, size: int, shuffle: np.random.Generator | None = None, augment: bool = False
     ) -> Iterator[Batch]:
         """One pass, the last batch as small as it falls. `shuffle` also draws the augmentation."""
-        rows = self.rows if shuffle is None else self.select(shuffle.permutation(len(self))).rows
-        moves = None
-        if augment and shuffle is not None:
-            reach = 2 * CROP_PADDING + 1
-            moves = self._to_device(shuffle.integers((reach, reach, 2), size=(len(self), 3)))
-        step = size * max(1, BLOCK_BYTES // (size * self.images.shape[1:].numel()))
+        rows, moves = self.rows, None
+        if shuffle is not None:
+            # Drawn on the host, so that every kind of device sees the same batches.
+            drawn = [shuffle.permutation(len(self))]
+            if augment:
+                reach = 2 * CROP_PADDING + 1
+                drawn.append(shuffle.integers((reach, reach, 2), size=(len(self), 3)))
+            order, *rest = move(list(map(torch.from_numpy, drawn)), self.rows.device)
+            rows, moves = rows[order], rest[0] if augment else None
+        room = CPU_BLOCK_BYTES if self.labels.is_cpu else GPU_BLOCK_BYTES
+        step = size * max(1, room // (size * self.images.shape[1:].numel()))
         for start in range(0, len(self), step):
             block = slice(start, start + step)
             pixels = self.pixels(rows[block])
             if moves is not None:
-                pixels = crop_and_flip(pixels, moves[block])
-            labels = self.labels.index_select(0, rows[block])
+                pixels = crop_and_flip(pixels, self._on_device(moves[block]))
+            labels = self.labels.index_select(0, self._on_device(rows[block]))
             yield from zip(self._normalize(pixels).split(size), labels.split(size), strict=True)
 
     def pixels(self, rows: Tensor) -> Tensor:
         """These rows of the data set as the client sees them, in bytes on its device."""
-        pixels = self.images.index_select(0, rows.to(self.images.device)).to(self.labels.device)
+        pixels = self._on_device(self.images.index_select(0, rows.to(self.images.device)))
         return pixels if self.look == AS_THEY_ARE else in_look(pixels, self.look)
 
     def _normalize(self, pixels: Tensor) -> Tensor:
@@ -80,11 +89,11 @@ class Examples:
         lines = pixels.expand(-1, -1, -1, channels).reshape(count, height, -1).float()
         scale, shift = (part.expand(width, channels).flatten() for part in (self.scale, self.shift))
         # The permutation only renames axes: the memory is already channels-last.
-        return lines.mul_(scale).add_(shift).view(count, height, width, -1).permute(0, 3, 1, 2)
+        images = lines.mul_(scale).add_(shift).view(count, height, width, -1).permute(0, 3, 1, 2)
+        return images.contiguous() if images.is_mps else images
 
-    def _to_device(self, numbers: NDArray[np.int64]) -> Tensor:
-        # Drawn on the host, so that every kind of device sees the same batches.
-        return torch.from_numpy(numbers).to(self.labels.device)
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return move([tensor], self.labels.device)[0]
 
 
 def in_look(pixels: Tensor, look: Look) -> Tensor:

@@ -4,10 +4,12 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedweave.datasets.examples import ClientData, Examples
-from fedweave.datasets.groups import group_of, look_of
+from fedweave.datasets.groups import Look, group_of, look_of
 from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.partition import Partition
 from fedweave.settings.run import Settings
@@ -26,23 +28,30 @@ class ResidentData:
         normalization: tuple[Sequence[float], Sequence[float]],
         device: torch.device,
     ) -> None:
-        self._partition, self._scheme = partition, settings.partition
-        self._train = examples_on(
-            device, data.train.first(settings.dataset.train_limit), *normalization
-        )
-        self._test = examples_on(
-            device, data.test.first(settings.dataset.test_limit), *normalization
+        self._clients, self._scheme = len(partition.train), settings.partition
+        train = examples_on(device, data.train.first(settings.dataset.train_limit), *normalization)
+        test = examples_on(device, data.test.first(settings.dataset.test_limit), *normalization)
+        self._splits = (
+            PartitionedExamples(train, partition.train),
+            PartitionedExamples(train, partition.validation),
+            PartitionedExamples(test, partition.test),
         )
 
     def of_client(self, client: int) -> ClientData:
-        group = group_of(client, len(self._partition.train), self._scheme)
-        look = look_of(group, self._scheme.shift)
-        train, test = replace(self._train, look=look), replace(self._test, look=look)
-        return ClientData(
-            train=train.select(self._partition.train[client]),
-            validation=train.select(self._partition.validation[client]),
-            test=test.select(self._partition.test[client]),
-        )
+        look = look_of(group_of(client, self._clients, self._scheme), self._scheme.shift)
+        return ClientData(*(split.of_client(client, look) for split in self._splits))
+
+
+class PartitionedExamples:
+    """Keeps all clients' rows end to end beside the images, so that a message uploads none."""
+
+    def __init__(self, examples: Examples, rows: Sequence[NDArray[np.int64]]) -> None:
+        self._examples = examples.select(np.concatenate(rows))
+        self._starts = np.cumsum([0, *map(len, rows)])
+
+    def of_client(self, client: int, look: Look) -> Examples:
+        start, end = self._starts[client : client + 2]
+        return replace(self._examples, rows=self._examples.rows[start:end], look=look)
 
 
 def examples_on(

@@ -16,6 +16,7 @@ from fedweave.deployment.gateway import ABOUT
 from fedweave.device_folder import DeviceFolder
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DEVICE_CHANNELS, DEVICE_SIDE
+from fedweave.training.accelerators import cuda_obstacle
 from fedweave.training.devices import resolve_device
 
 PATIENCE_SECONDS = 10
@@ -48,7 +49,9 @@ class DeviceCheck:
         return f"{len(data.train)} training and {len(data.test)} test images of {shown}{skipped}"
 
     def processor(self) -> str:
-        return f"{resolve_device(self._config.device)}, with torch {version('torch')}"
+        device = resolve_device(self._config.device)
+        unused = cuda_obstacle() if self._config.device == "auto" else None
+        return f"{device}, with torch {version('torch')}" + (f", since {unused}" if unused else "")
 
     def key(self) -> str:
         read_public_key(self._folder.key)

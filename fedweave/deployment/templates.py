@@ -19,6 +19,9 @@ After=network-online.target time-sync.target
 [Service]
 User=fedweave
 Environment=PATH=/opt/fedweave/venv/bin:/usr/bin:/bin
+# NoNewPrivileges would keep CUDA from loading NVIDIA's modules. Without a GPU, these do nothing.
+ExecStartPre=-+/usr/bin/nvidia-smi --list-gpus
+ExecStartPre=-+/usr/bin/nvidia-modprobe --unified-memory --create-nvidia-device-file=0
 ExecStart=/opt/fedweave/{folder}/start.sh
 SuccessExitStatus=130
 Restart=always

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from fedweave import __version__
 from fedweave.datasets.partitioners import make_partition
+from fedweave.engines.crew import Crew
 from fedweave.engines.launch import check_engine, execute
-from fedweave.engines.pool import Crew
-from fedweave.engines.resources import room_for_workers, visible_gpus
+from fedweave.engines.resources import check_sharing, room_for_workers, visible_gpus
 from fedweave.engines.worker import answer_parent
 from fedweave.errors import FedweaveError, UsageError
 from fedweave.run_folder import RunFolder
-from fedweave.server_app.plan import create_run, make_plan, vet
+from fedweave.server_app.plan import create_run, make_plan, ray_cluster, vet
 from fedweave.settings.run import Settings
 
 
@@ -69,20 +69,21 @@ def run_side_by_side(
     """Start or resume each run, and yield it as it ends, with its error if it failed."""
     if not runs:
         return
-    gpus = visible_gpus(runs[0])
-    room = room_for_workers(max(settings.threads for settings in runs), len(gpus))
+    gpus = [] if ray_cluster(runs[0]) else visible_gpus(runs[0])
+    room = min(room_for_workers(settings, len(gpus)) for settings in runs)
     on_flower = any(settings.engine.name == "flower" for settings in runs)
     jobs = min(jobs or (1 if on_flower else room), len(runs))
+    check_sharing(f"jobs={jobs}", jobs, len(gpus))
     # With fewer runs than GPUs, each run spreads its own workers over all of them.
     crew = Crew("fedweave.engines.comparison", jobs, gpus if jobs >= len(gpus) else [])
 
     def run(settings: Settings) -> tuple[Settings, str]:
         with crew.idle_worker() as worker:
-            error = worker.ask(_with_workers(settings, room // jobs))
+            error = worker.process.ask(_with_workers(settings, room // jobs))
             if error is None and not crew.closed:
                 error = _record_failure(settings, "its process died; is memory short?")
-                worker.stop()
-                worker.start()
+            if error:  # a CUDA error would fail every later run of this process
+                worker.replace(worker.process)
         return settings, error
 
     with closing(crew):

@@ -15,12 +15,14 @@ from pathlib import Path
 import tomli_w
 
 import fedweave
+from fedweave.engines.cluster import cluster_gpus
 from fedweave.engines.connection import submitted
 from fedweave.engines.nursery import child_environment
-from fedweave.engines.resources import count_workers, gpu_share, visible_gpus
+from fedweave.engines.resources import WORKERS_PER_GPU, count_workers, gpu_share, visible_gpus
 from fedweave.engines.supervisor import flower_variables, free_port
-from fedweave.errors import RunError, require_extra
+from fedweave.errors import RunError, UsageError, require_extra
 from fedweave.run_folder import RunFolder
+from fedweave.server_app.plan import ray_cluster
 from fedweave.server_app.progress import show_result, showing_progress
 from fedweave.settings.run import FlowerEngine, Settings
 
@@ -33,17 +35,21 @@ def federation_config(settings: Settings) -> dict[str, int | float]:
     """Also refuses what this machine cannot give, since Flower would hang on it."""
     assert isinstance(settings.engine, FlowerEngine)
     require_extra("ray", "ray", "engine=flower")
-    gpus = len(visible_gpus(settings))
-    workers = count_workers(settings, gpus)
-    config = {
+    config: dict[str, int | float] = {
         "num-supernodes": settings.clients,
         "client-resources-num-cpus": settings.threads,
-        "client-resources-num-gpus": gpu_share(settings.engine, workers, gpus),
     }
-    if os.environ.get("RAY_ADDRESS", "local") == "local":
-        # Flower starts as many workers as Ray has room for.
+    # Flower starts as many workers as Ray has room for.
+    if address := ray_cluster(settings):
+        gpus = cluster_gpus(address) if settings.device in ("auto", "cuda") else 0
+        if settings.device == "cuda" and not gpus:
+            raise UsageError(f"device=cuda, but the Ray cluster at {address} has no GPU.")
+        workers = settings.engine.workers or WORKERS_PER_GPU * gpus
+    else:
+        gpus = len(visible_gpus(settings))
+        workers = count_workers(settings, gpus)
         config |= {"init-args-num-cpus": workers * settings.threads, "init-args-num-gpus": gpus}
-    return config
+    return config | {"client-resources-num-gpus": gpu_share(settings.engine, workers, gpus)}
 
 
 def run_on_flower(folder: RunFolder) -> None:
@@ -170,7 +176,10 @@ def _follow(folder: RunFolder, flower: subprocess.Popen[bytes]) -> None:
         print("Asking the devices which classes they hold.", flush=True)
         if all(folder.read_settings().awaits_survey for _ in ticks()):
             return
-    with showing_progress(folder.read_settings(), done=shown) as show:
+    # The start line names the clients' hardware, which the ServerApp learns from them.
+    if all(folder.read_summary()["status"] == "starting" for _ in ticks()):
+        return
+    with showing_progress(folder, done=shown) as show:
         for _ in ticks():
             for record in map(json.loads, metrics.new_lines()):
                 if record["round"] > shown:

@@ -11,7 +11,7 @@ from flwr.supercore.run import Run
 
 from fedweave.engines.identity import assign_id, assume_identity
 from fedweave.engines.pool import InProcess, WorkerPool
-from fedweave.engines.resources import count_workers, visible_gpus
+from fedweave.engines.resources import count_streams, count_workers, visible_gpus
 from fedweave.errors import UsageError
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.app import app
@@ -79,12 +79,14 @@ class LocalGrid(StreamingGrid):
 def check_local(settings: Settings) -> None:
     if settings.deadline and settings.engine.workers == 0:
         raise UsageError("deadline needs worker processes to stop. Raise engine.workers above 0.")
+    count_workers(settings, len(visible_gpus(settings)))
 
 
 def run_locally(folder: RunFolder) -> None:
     settings = folder.read_settings()
     gpus = visible_gpus(settings)
     workers = count_workers(settings, len(gpus))
-    with closing(WorkerPool(workers, gpus) if workers else InProcess()) as pool:
+    streams = count_streams(settings, workers, len(gpus))
+    with closing(WorkerPool(workers, gpus, streams) if workers else InProcess()) as pool:
         grid = LocalGrid(pool, settings.clients)
         app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {"resume": str(folder.path)}))

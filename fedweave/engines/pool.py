@@ -1,95 +1,30 @@
 """Worker processes that take messages from one queue."""
 
 import logging
-import pickle
-import queue
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from typing import Any
+from concurrent.futures import Future
+from weakref import WeakSet
 
-import psutil
 from flwr.app import Context, Message
 
-from fedweave.engines.broadcasts import Sender
-from fedweave.engines.nursery import nursery
+from fedweave.engines.crew import Crew, WorkerProcess
 from fedweave.engines.worker import handle
 from fedweave.strategies.base import wire
 
-EXIT_PATIENCE_SECONDS = 5
+TRIES = 2  # at a request that has a process to itself
+DIED = "its process ended; is memory short?"
 
 log = logging.getLogger(__name__)
-
-
-class Worker:
-    """A process that answers its parent through `worker.answer_parent`."""
-
-    def __init__(self, module: str, gpu: str | None) -> None:
-        self._module = module
-        self._variables = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
-        self.start()
-
-    def start(self) -> None:
-        self._child = nursery.start(self._module, self._variables)
-        self._sender = Sender(self._child.stdin)
-
-    def ask(self, *arguments: object) -> Any:
-        """The reply, or None if the process died."""
-        try:
-            self._sender.send(arguments)
-            return pickle.load(self._child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            return None
-
-    def kill(self) -> None:
-        with suppress(psutil.NoSuchProcess):
-            self._child.process.kill()
-
-    def stop(self) -> None:
-        self.kill()
-        with suppress(OSError), self._child.stdout:
-            self._child.stdin.close()
-        with suppress(psutil.TimeoutExpired):
-            self._child.process.wait(EXIT_PATIENCE_SECONDS)
-
-
-class Crew:
-    """Workers, and a thread for each to wait on it. Worker k gets GPU k modulo their number."""
-
-    def __init__(self, module: str, size: int, gpus: list[str]) -> None:
-        self._workers = [Worker(module, gpus[k % len(gpus)] if gpus else None) for k in range(size)]
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-        self.threads = ThreadPoolExecutor(size)
-        self.closed = False
-
-    @contextmanager
-    def idle_worker(self) -> Iterator[Worker]:
-        worker = self._idle.get()
-        try:
-            yield worker
-        finally:
-            self._idle.put(worker)
-
-    def close(self) -> None:
-        self.closed = True
-        for worker in self._workers:
-            worker.kill()
-        self.threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            worker.stop()
 
 
 class WorkerPool:
     """A crew that runs the ClientApp."""
 
-    def __init__(self, workers: int, gpus: list[str]) -> None:
-        self._crew = Crew("fedweave.engines.worker", workers, gpus)
+    def __init__(self, workers: int, gpus: list[str], streams: int = 1) -> None:
+        self._crew = Crew("fedweave.engines.worker", workers, gpus, streams)
         self._opening: tuple[Message, Context] | None = None
-        self._warm: set[Worker] = set()
-        self.appetite = 2 * workers
+        self._warm: WeakSet[WorkerProcess] = WeakSet()
+        self.appetite = workers * (streams + 1)
         """The requests to have submitted at a time, so that no worker waits for its next."""
         self.deadline: float | None = None
         """Seconds for each request from when a worker takes it, as if each client had a device."""
@@ -104,37 +39,41 @@ class WorkerPool:
 
     def _run(self, request: Message, context: Context) -> Message:
         with self._crew.idle_worker() as worker:
-            for consequence in ("Its client is redone.", "Its client is given up."):
-                reply, late = self._ask_in_time(worker, request, context)
-                if (reply is None or late) and not self._crew.closed:
-                    worker.stop()
-                    worker.start()
-                    self._warm.discard(worker)
+            failures = 0
+            while True:
+                process = worker.process
+                reply, late = self._ask_in_time(process, request, context)
                 if late or self._crew.closed:
+                    worker.replace(process)
                     return wire.refusal(request, wire.TOO_LATE)
-                if reply is not None:
+                cause = DIED if reply is None else wire.worker_failure(reply)
+                if reply is not None and cause is None:
                     return reply
-                log.warning("A worker died and is replaced. %s", consequence)
-            return wire.refusal(request, "its worker died twice; is memory short?")
+                failures += process.streams == 1
+                if failures == TRIES:
+                    return wire.refusal(request, f"{wire.WORKER_FAILED}{cause}")
+                if worker.replace(process):
+                    fewer = f", with cuda.streams={worker.process.streams}" * (process.streams > 1)
+                    log.warning("A worker died, and its work is redone%s: %s", fewer, cause)
 
     def _ask_in_time(
-        self, worker: Worker, request: Message, context: Context
+        self, process: WorkerProcess, request: Message, context: Context
     ) -> tuple[Message | None, bool]:
-        """The reply if there was one, and whether the worker was stopped for being late."""
+        """The reply if there was one, and whether the process was stopped for being late."""
         if self.deadline is None:
-            return worker.ask(request, context), False
-        if self._opening and worker not in self._warm:
-            worker.ask(*self._opening)  # starting up and loading the data are not the client's time
-            self._warm.add(worker)
+            return process.ask(request, context), False
+        if self._opening and process not in self._warm:
+            process.ask(*self._opening)  # starting up and loading data are not the client's time
+            self._warm.add(process)
         late = threading.Event()
 
         def stop_it() -> None:
             late.set()
-            worker.kill()
+            process.kill()
 
         timer = threading.Timer(self.deadline, stop_it)
         timer.start()
-        reply = worker.ask(request, context)
+        reply = process.ask(request, context)
         timer.cancel()
         timer.join()
         return reply, late.is_set()

@@ -7,10 +7,15 @@ import torch
 
 from fedweave.errors import UsageError
 from fedweave.settings.run import FlowerEngine, Settings
+from fedweave.training.accelerators import gpus_are_exclusive
 from fedweave.training.devices import resolve_device, usable_cores
+from fedweave.training.graphs import wants_graphs
 
-# Small clients leave a GPU idle between kernels, so several share one.
+# Without graphs, Python sets the pace of a small client, so several processes share a GPU.
 WORKERS_PER_GPU = 4
+WORKERS_WITH_STREAMS = 1
+STREAMS = 16
+WORKERS_ON_MPS = 2
 
 
 def visible_gpus(settings: Settings) -> list[str]:
@@ -22,16 +27,45 @@ def visible_gpus(settings: Settings) -> list[str]:
     return listed.split(",")[:count] if listed else list(map(str, range(count)))
 
 
-def room_for_workers(threads: int, gpus: int) -> int:
-    on_cores = max(1, usable_cores() // threads)
-    return min(max(on_cores, gpus), WORKERS_PER_GPU * gpus) if gpus else on_cores
+def room_for_workers(settings: Settings, gpus: int) -> int:
+    on_cores = max(1, usable_cores() // settings.threads)
+    if settings.device == "mps":
+        return min(on_cores, WORKERS_ON_MPS)
+    if not gpus:
+        return on_cores
+    return min(max(on_cores, gpus), gpus * (1 if gpus_are_exclusive() else WORKERS_PER_GPU))
 
 
 def count_workers(settings: Settings, gpus: int) -> int:
     wanted = settings.engine.workers
-    return min(
-        room_for_workers(settings.threads, gpus) if wanted is None else wanted, settings.clients
-    )
+    if wanted is None:
+        wanted = room_for_workers(settings, gpus)
+        if gpus and _wanted_streams(settings) > 1:
+            wanted = min(wanted, gpus * WORKERS_WITH_STREAMS)
+    check_sharing(f"engine.workers={wanted}", min(wanted, settings.clients), gpus)
+    return min(wanted, settings.clients)
+
+
+def check_sharing(setting: str, processes: int, gpus: int) -> None:
+    if processes > gpus > 0 and gpus_are_exclusive():
+        raise UsageError(
+            f"{setting} would put several processes on a GPU, and in exclusive-process mode it "
+            "admits one. Leave that out."
+        )
+
+
+def count_streams(settings: Settings, workers: int, gpus: int) -> int:
+    """For each of the local engine's workers."""
+    if not gpus or not workers:
+        return 1
+    return min(_wanted_streams(settings), math.ceil(settings.clients / workers))
+
+
+def _wanted_streams(settings: Settings) -> int:
+    # A deadline ends a late client's process, and Ray gives an actor one message at a time.
+    if settings.deadline or settings.engine.name != "local":
+        return 1
+    return settings.cuda.streams or (STREAMS if wants_graphs(settings) else 1)
 
 
 def gpu_share(engine: FlowerEngine, workers: int, gpus: int) -> float:

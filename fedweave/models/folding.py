@@ -33,6 +33,8 @@ class FoldedConv(nn.Module):
         order = [self.live_taps.index(tap) for taps in meetings for tap in taps]
         self.order: Tensor
         self.register_buffer("order", torch.tensor(order), persistent=False)
+        self.picks: Tensor
+        self.register_buffer("picks", functional.one_hot(self.order).float(), persistent=False)
         self.weight = nn.Parameter(_by_tap(conv.weight.detach())[:, self.live_taps].contiguous())
         self.bias = conv.bias
 
@@ -40,11 +42,17 @@ class FoldedConv(nn.Module):
         flat = maps.permute(0, 2, 3, 1).flatten(1)
         if self.output_size == (1, 1):
             return functional.linear(flat, self.weight.flatten(1), self.bias)[..., None, None]
-        dense = self.weight.index_select(1, self.order).view(-1, flat.shape[1])
+        dense = self._taps_in_order().view(-1, flat.shape[1])
         result = functional.linear(flat, dense).view(len(maps), -1, *self.output_size)
         if self.bias is not None:
             result = result + self.bias[:, None, None]
-        return result.contiguous(memory_format=torch.channels_last)
+        return result if result.is_mps else result.contiguous(memory_format=torch.channels_last)
+
+    def _taps_in_order(self) -> Tensor:
+        if self.weight.is_cpu:
+            return self.weight.index_select(1, self.order)
+        # A GPU would add up that selection's gradients in a different order each time.
+        return self.picks.expand(len(self.weight), -1, -1).bmm(self.weight)
 
     def unfold(self, folded: Tensor, original: Tensor) -> Tensor:
         """The whole kernel: live taps from `folded`, the others from `original`."""

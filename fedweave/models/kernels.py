@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedweave.models.native import ConvPoolRelu, fits, library_for
+from fedweave.models.native import ConvPoolRelu, fits, has_compiler, library_for
 
 LANES = 8  # floats in an AVX2 register, below which pooling is not vectorized
 LARGEST_SMALL_MAP = 8
@@ -42,6 +42,10 @@ def speed_up(network: nn.Module, native: bool = False) -> None:
                 layer.__class__ = PoolingConv  # type: ignore[assignment]
                 layer.pool = pool
                 sequence.add_module(next_name, nn.Identity())
+
+
+def runs_natively(network: nn.Module) -> bool:
+    return any(isinstance(layer, NativeStage) for layer in network.modules()) and has_compiler()
 
 
 def _fuse_natively(sequence: nn.Sequential) -> None:

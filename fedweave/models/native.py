@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 from functools import cache
@@ -35,6 +36,14 @@ def fits(conv: nn.Conv2d, pool: nn.Module, relu: nn.Module) -> bool:
     )
 
 
+def has_compiler() -> bool:
+    return shutil.which(_compiler()[0]) is not None
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
 def library_for(maps: Tensor, weight: Tensor) -> ctypes.CDLL | None:
     """None where torch has to do the work, or to name what is wrong with the shapes."""
     (_, channels, height, width), (filters, expected, side, _) = maps.shape, weight.shape
@@ -46,7 +55,7 @@ def library_for(maps: Tensor, weight: Tensor) -> ctypes.CDLL | None:
 @cache
 def _compile(**sizes: int) -> ctypes.CDLL | None:
     """It is built for this very CPU, and so is not kept where another machine might find it."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    compiler = _compiler()
     macros = [f"-D{name}={size}" for name, size in sizes.items()]
     with tempfile.TemporaryDirectory() as folder:
         file = str(Path(folder, "native.so"))

@@ -7,6 +7,7 @@ from typing import Any
 from flwr.app import ConfigRecord, Message
 from flwr.serverapp import Grid
 
+from fedweave.errors import RunError
 from fedweave.server_app.courier import deliver
 from fedweave.server_app.plan import Plan
 from fedweave.strategies.base import wire
@@ -24,7 +25,14 @@ class SimulatedNodes:
         self._plan.strategy.open(self._grid, self._plan.model.initial, self.config)
 
     def deliver(self, exchange: Exchange[Any]) -> Iterable[Message]:
-        return deliver(self._grid, exchange.requests(), self._plan.settings.deadline)
+        for reply in deliver(self._grid, exchange.requests(), self._plan.settings.deadline):
+            # To go on without its client would be another experiment.
+            if failure := wire.worker_failure(reply):
+                raise RunError(
+                    f"Round {exchange.server_round} stopped, and `fedweave resume` plays it again. "
+                    f"A worker failed: {failure}"
+                )
+            yield reply
 
     def look_around(self) -> None:
         """None comes or goes."""

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import logging
+import os
 from dataclasses import dataclass
 
 from fedweave.datasets.cache import CachedSet
@@ -22,8 +23,8 @@ from fedweave.strategies.base.loading import (
     check_all_keys_used,
 )
 from fedweave.strategies.base.server import ServerHalf
-from fedweave.training.devices import resolve_device
-from fedweave.training.learner import SMALLEST_BATCH_FOR_STATISTICS
+from fedweave.training.devices import resolve_device, warn_of_unused_gpu
+from fedweave.training.step import SMALLEST_BATCH_FOR_STATISTICS
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,16 @@ class Plan:
         return digests
 
 
+def ray_cluster(settings: Settings) -> str | None:
+    """The address of the cluster that the clients run on, if they do."""
+    address = os.environ.get("RAY_ADDRESS", "local")
+    return address if settings.engine.name == "flower" and address != "local" else None
+
+
 def make_plan(settings: Settings) -> Plan:
-    resolve_device(settings.device)
+    if not ray_cluster(settings) and not settings.dataset.is_on_devices:
+        resolve_device(settings.device)
+        warn_of_unused_gpu(settings.device)
     if settings.wandb.mode != "disabled":
         require_extra("wandb", "wandb", f"wandb.mode={settings.wandb.mode}")
     if settings.privacy.noise_multiplier:

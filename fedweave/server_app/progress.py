@@ -8,18 +8,19 @@ from datetime import timedelta
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from fedweave.run_folder import RoundRecord, RunFolder
-from fedweave.settings.run import Settings
 
 # The pace is a running mean that gives the latest round this weight.
 PACE_WEIGHT = 0.2
 
 
 @contextmanager
-def showing_progress(settings: Settings, done: int) -> Iterator[Callable[[RoundRecord], None]]:
+def showing_progress(folder: RunFolder, done: int) -> Iterator[Callable[[RoundRecord], None]]:
     """Yield a function to call with each finished round."""
+    settings, hardware = folder.read_settings(), folder.read_summary()["hardware"]["clients"]
     print(
         f"{settings.strategy.name}: {settings.model.name} on {settings.dataset.name}, "
         f"{settings.clients} clients, {settings.rounds} rounds"
+        + (f", on {hardware}" if hardware else "")
         + (f", resumed after round {done}" if done else ""),
         flush=True,
     )

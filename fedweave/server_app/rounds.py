@@ -84,7 +84,7 @@ class RoundLoop:
     def _play_all(self, tracker: Tracker) -> None:
         done, clock = self._checkpoints.committed, time.perf_counter()
         try:
-            with showing_progress(self._settings, done) as show:
+            with showing_progress(self._folder, done) as show:
                 for server_round in range(done + 1, self._settings.rounds + 1):
                     figures = self._train(server_round) | self._score(server_round)
                     started, clock = clock, time.perf_counter()

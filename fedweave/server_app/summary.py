@@ -62,12 +62,14 @@ def scored_label(plan: Plan) -> str:
 
 def _hardware(plan: Plan) -> dict[str, Any]:
     # The clients' own word, since Ray may hide from them a GPU that the server sees.
-    devices = sorted({member.device for member in plan.strategy.members if member.node != NO_NODE})
+    joined = [member for member in plan.strategy.members if member.node != NO_NODE]
+    devices = sorted({member.device for member in joined})
     gpus = range(torch.cuda.device_count() if "cuda" in devices else 0)
     return {
         "system": platform.platform(),
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "cores": os.cpu_count(),
         "device": "+".join(devices),
+        "clients": " and ".join(sorted({member.hardware for member in joined})),
         "gpus": [torch.cuda.get_device_name(index) for index in gpus],
     }

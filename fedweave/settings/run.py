@@ -47,7 +47,7 @@ class Recipe(Section):
     max_grad_norm: Positive | None = None
     drop_last: bool = False
     augment: bool = False
-    precision: Literal["float32", "bf16"] = "float32"
+    precision: Literal["float32", "tf32", "bf16"] = "float32"
     compile: bool = False
     native: bool = False
 
@@ -68,6 +68,11 @@ class FlowerEngine(Section):
     workers: Count | None
     gpu_share: Annotated[float, Gt(0), Le(1)] | None
     connection: str | None = None
+
+
+class CudaSettings(Section):
+    graphs: bool | None = None
+    streams: Annotated[Count, Le(32)] | None = None  # torch hands out 32, and then the same again
 
 
 class WandbSettings(Section):
@@ -94,6 +99,7 @@ class Settings(Section):
     eval: EvalSettings
     device: Literal["auto", "cpu", "cuda", "mps"]
     threads: Count
+    cuda: CudaSettings = CudaSettings()
     quorum: Share = 0.0
     transfer: Transfer = "float32"
     privacy: PrivacySettings = PrivacySettings()
@@ -134,7 +140,7 @@ class Settings(Section):
         """By dotted key, the settings that say what is computed, and not where."""
         flat: dict[str, Any] = {}
         for key, value in self.as_dict().items():
-            if key not in ("out", "engine", "wandb", "device"):
+            if key not in ("out", "engine", "wandb", "device", "cuda"):
                 parts = value.items() if isinstance(value, dict) else [(None, value)]
                 flat |= {f"{key}.{name}" if name else key: part for name, part in parts}
         flat.pop("dataset.path", None)

@@ -53,11 +53,12 @@ class DBEClient(ClientHalf):
             nonlocal running
             features = learner.network.body(images).float()
             mean = features.mean(dim=0)
-            running = torch.lerp(
-                (mean if running is None else running).detach(), mean, self.batch_weight
-            )
+            if running is None:
+                running = mean.detach().clone()
+            smoothed = torch.lerp(running, mean, self.batch_weight)
+            running.copy_(smoothed.detach())  # in place, for a CUDA graph to find it again
             fit = cross_entropy(learner.network.head(features + bias), labels)
-            return fit + self.kappa * mse_loss(running, consensus)
+            return fit + self.kappa * mse_loss(smoothed, consensus)
 
         learner.load(received["model"])
         learner.fit(loss, parameters=learner.parameters(learner.layout.names) | {"bias": bias})

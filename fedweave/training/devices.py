@@ -1,5 +1,6 @@
 """Chooses and prepares the device that a process computes on."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,29 +10,45 @@ from typing import TypeVar
 import torch
 
 from fedweave.errors import UsageError
+from fedweave.settings.run import Recipe
+from fedweave.training.accelerators import cuda_obstacle
 
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
+log = logging.getLogger(__name__)
+
 
 def resolve_device(setting: str) -> torch.device:
-    present = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
-        "cpu": True,
-    }
+    if setting == "cpu" or (setting == "mps" and torch.backends.mps.is_available()):
+        return torch.device(setting)
+    obstacle = None if setting == "mps" else cuda_obstacle()
+    if setting != "mps" and not obstacle and torch.cuda.is_available():
+        return torch.device("cuda")
     if setting == "auto":
-        return torch.device("cuda" if present["cuda"] else "cpu")
-    if not present[setting]:
-        raise UsageError(
-            f"device={setting}, but torch finds no such device here. Use device=cpu or device=auto."
-        )
-    return torch.device(setting)
+        return torch.device("cpu")
+    raise UsageError(
+        f"device={setting}, but {obstacle or 'torch finds no such device here'}. "
+        "Use device=cpu or device=auto."
+    )
 
 
-def prepare_device(setting: str) -> torch.device:
+def warn_of_unused_gpu(setting: str) -> None:
+    if setting == "auto" and (obstacle := cuda_obstacle()):
+        log.warning("Training runs on the CPU, since %s.", obstacle)
+
+
+def prepare_device(setting: str, recipe: Recipe) -> torch.device:
     torch.backends.cudnn.deterministic = True
+    # Left alone, torch would round the inputs of convolutions to TF32, but not those of products.
+    in_tf32 = recipe.precision == "tf32"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = in_tf32
     return resolve_device(setting)
+
+
+def memory_format(device: torch.device) -> torch.memory_format:
+    # On mps, channels-last breaks BatchNorm's backward pass in some versions of torch.
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 @contextmanager

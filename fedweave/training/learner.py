@@ -1,8 +1,8 @@
 """One client's network and data, for the length of one message."""
 
 import copy
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
@@ -12,31 +12,41 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedweave.datasets.examples import ClientData, Examples
+from fedweave.models.kernels import runs_natively
 from fedweave.models.network import Layout, Network
 from fedweave.seeding import derive_seed, random_stream
 from fedweave.settings.run import Recipe
 from fedweave.tensors import Tensors, pick
-from fedweave.training.devices import seed_device
+from fedweave.training.accelerators import name_of
+from fedweave.training.devices import memory_format, seed_device
+from fedweave.training.graphs import Graphs
 from fedweave.training.sgd import Correction, Sgd
+from fedweave.training.step import Loss as Loss
+from fedweave.training.step import Step, autocast
+from fedweave.training.streams import let_others_run
+from fedweave.transfers import copy_all, move
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""From a batch's images and labels to a scalar."""
-
-# On small maps, BatchNorm over fewer samples makes gradients up to thousands of times too large.
-SMALLEST_BATCH_FOR_STATISTICS = 8
+STEPS_AT_A_TIME = 32  # that a client queues on a GPU before the next has its turn
 SCORING_BATCH = 256
 
 
 class Learner:
     """Trains and scores `network`, which may be shared by clients that take turns."""
 
-    def __init__(self, network: Network, recipe: Recipe, initial: Tensors | None = None) -> None:
-        self.network = network.to(memory_format=torch.channels_last)
+    def __init__(
+        self,
+        network: Network,
+        recipe: Recipe,
+        initial: Tensors | None = None,
+        graphs: Graphs | None = None,
+    ) -> None:
+        self.device = network.head.weight.device
+        self.network = network.to(memory_format=memory_format(self.device))
         if recipe.compile:
             network.body.compile()
         self.layout = Layout.of(network)
         self.recipe = recipe
-        self.device = network.head.weight.device
+        self._graphs = graphs
         self._live: Tensors = dict(network.state_dict())
         self._parameters: Tensors = dict(network.named_parameters())
         self._layers = list(network.modules())
@@ -54,7 +64,7 @@ class Learner:
         self.load(self.initial)
 
     def to_device(self, tensors: Tensors) -> Tensors:
-        return {name: tensor.to(self.device) for name, tensor in tensors.items()}
+        return dict(zip(tensors, move(list(tensors.values()), self.device), strict=True))
 
     @torch.no_grad()
     def load(self, weights: Tensors) -> None:
@@ -62,12 +72,14 @@ class Learner:
         for name, tensor in weights.items():
             if tensor.shape != self._live[name].shape:
                 raise ValueError(f"{name} has shape {tensor.shape}, not {self._live[name].shape}")
-            self._live[name].copy_(tensor)
+        copy_all([self._live[name] for name in weights], list(weights.values()))
 
     def weights(self, names: Iterable[str] | None = None) -> Tensors:
         """A copy of the named tensors, or of all."""
         chosen = self._live if names is None else pick(self._live, names)
-        return {name: t.clone(memory_format=torch.contiguous_format) for name, t in chosen.items()}
+        copies = {name: tensor.new_empty(tensor.shape) for name, tensor in chosen.items()}
+        copy_all(list(copies.values()), list(chosen.values()))
+        return copies
 
     def parameters(self, names: Iterable[str]) -> Tensors:
         """The trainable tensors among `names`, themselves and not copies."""
@@ -88,25 +100,25 @@ class Learner:
         recipe says. It never waits for the device: `mean_loss` stays there.
         """
         recipe = self.recipe.model_copy(update=recipe_changes)
-        loss = loss or self.cross_entropy
         examples = self.data.train if examples is None else examples
         optimizer = Sgd(parameters or self._parameters, recipe, correction)
+        eager = Step(loss or self.cross_entropy, optimizer, self._batch_norms, self.device)
+        # A method's own loss or correction holds this client's tensors, and serves it alone.
+        reused_for = None if loss or correction else (self, examples.images.shape[1:])
+        step = self._graphs.graphed(eager, reused_for) if self._graphs else eager
         if not all(layer.training for layer in self._layers):  # setting it costs a tenth of a step
             self.network.train()
-        total, steps, seen = torch.zeros((), device=self.device), 0, 0
+        steps, seen = 0, 0
         whole_batches = len(examples) // recipe.batch_size
         per_epoch = whole_batches if recipe.drop_last and whole_batches else None
         for _ in range(recipe.epochs):
             batches = examples.batches(recipe.batch_size, self.random, recipe.augment)
             for images, labels in islice(batches, per_epoch):
-                too_few = self._set_norm_mode(len(labels))
-                with self._precision():
-                    value = loss(images, labels)
-                # Running statistics lag, so a step on them counts only as much as its batch.
-                optimizer.step(value * (len(labels) / recipe.batch_size) if too_few else value)
-                total.add_(value.detach(), alpha=len(labels))
+                step(images, labels)
                 steps, seen = steps + 1, seen + len(labels)
-        self.mean_loss = total / max(1, seen)
+                if steps % STEPS_AT_A_TIME == 0:
+                    let_others_run()
+        self.mean_loss = step.total_loss / max(1, seen)
         return steps
 
     def cross_entropy(
@@ -141,19 +153,19 @@ class Learner:
             correct += ((best.indices == labels) & best.values.isfinite()).sum()
         return correct
 
+    def hardware(self) -> str:
+        """The device and the kernels, as in "NVIDIA H200 (float32, CUDA graphs)"."""
+        precision, kernels = self.recipe.precision, "torch's kernels"
+        if precision == "tf32" and self.device.type != "cuda":
+            precision = "float32"
+        if self._graphs:
+            kernels = "CUDA graphs"
+        elif self.recipe.compile:
+            kernels = "torch.compile"
+        elif self.device.type == "cpu" and precision == "float32" and runs_natively(self.network):
+            kernels = "C kernels"
+        return f"{name_of(self.device)} ({precision}, {kernels})"
+
     def in_float32(self) -> AbstractContextManager[Any]:
         """For the part of a loss that bf16 must not round."""
-        return self._precision(enabled=False)
-
-    def _set_norm_mode(self, samples: int) -> bool:
-        """Put BatchNorm on its running statistics if `samples` are too few, and tell if so."""
-        too_few = samples < SMALLEST_BATCH_FOR_STATISTICS and bool(self._batch_norms)
-        for layer in self._batch_norms:
-            if layer.training == too_few:
-                layer.train(not too_few)
-        return too_few
-
-    def _precision(self, enabled: bool = True) -> AbstractContextManager[Any]:
-        if self.recipe.precision == "bf16":
-            return torch.autocast(self.device.type, torch.bfloat16, enabled)
-        return nullcontext()
+        return autocast(self.recipe, self.device, enabled=False)

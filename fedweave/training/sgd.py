@@ -24,33 +24,37 @@ class Sgd:
 
     def __init__(self, parameters: Tensors, recipe: Recipe, correction: Correction | None) -> None:
         self._names = list(parameters)
-        self._parameters = list(parameters.values())
+        self.parameters = list(parameters.values())
         self._velocities: list[Tensor | None] = [None] * len(parameters)
-        self._recipe = recipe
+        self.recipe = recipe
         self._correction = correction
 
     def step(self, loss: Tensor) -> None:
         # backward() lays each gradient out like its parameter, which the fused kernel relies on.
-        loss.backward(inputs=self._parameters)
+        loss.backward(inputs=self.parameters)
         with torch.no_grad():
-            if self._recipe.max_grad_norm:
-                torch.nn.utils.clip_grad_norm_(self._parameters, self._recipe.max_grad_norm)
-            gradients = [_take_gradient(parameter) for parameter in self._parameters]
+            if self.recipe.max_grad_norm:
+                torch.nn.utils.clip_grad_norm_(self.parameters, self.recipe.max_grad_norm)
+            gradients = [_take_gradient(parameter) for parameter in self.parameters]
             if self._correction:
-                for triple in zip(self._names, self._parameters, gradients, strict=True):
+                for triple in zip(self._names, self.parameters, gradients, strict=True):
                     self._correction(*triple)
             sgd(
-                self._parameters,
+                self.parameters,
                 gradients,
                 self._velocities,
                 fused=loss.device.type in ("cpu", "cuda"),
-                lr=self._recipe.lr,
-                momentum=self._recipe.momentum,
-                weight_decay=self._recipe.weight_decay,
+                lr=self.recipe.lr,
+                momentum=self.recipe.momentum,
+                weight_decay=self.recipe.weight_decay,
                 dampening=0.0,
                 nesterov=False,
                 maximize=False,
             )
+
+    def zero_momentum(self) -> None:
+        if velocities := [velocity for velocity in self._velocities if velocity is not None]:
+            torch._foreach_zero_(velocities)
 
 
 def _take_gradient(parameter: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from fedweave.strategies.fedapa import FedAPAClient
 
 
@@ -27,10 +29,47 @@ class DiesOnce(FedAPAClient):
 
 
 @dataclass(frozen=True, kw_only=True)
+class BreaksItsProcess(FedAPAClient):
+    """As after a CUDA error, all later training in the process fails. It does so as many times
+    as the file `breakages` in the working folder has bytes."""
+
+    def train(self, learner, received, state):
+        left = Path("breakages").read_bytes()
+        if left and (learner.client, learner.server_round) == (1, 2):
+            Path("breakages").write_bytes(left[1:])
+            learner.is_broken = True
+        if hasattr(learner, "is_broken"):
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nAdvice.")
+        return super().train(learner, received, state)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TellsItsRayNode(FedAPAClient):
     def train(self, learner, received, state):
         import ray
 
         with Path(os.environ["HOME"], f"nodes of {learner.client}").open("a") as file:
             print(ray.get_runtime_context().get_node_id(), file=file)
+        return super().train(learner, received, state)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpoilsCudaOnce(FedAPAClient):
+    """An index out of range, after which every CUDA call of the process fails."""
+
+    def train(self, learner, received, state):
+        if (learner.client, learner.server_round) == (1, 2) and not Path("spoiled").exists():
+            Path("spoiled").touch()
+            torch.zeros(2, device=learner.device)[torch.tensor([5], device=learner.device)]
+        return super().train(learner, received, state)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadsItsLoss(FedAPAClient):
+    def train(self, learner, received, state):
+        def loss(images, labels):
+            value = learner.cross_entropy(images, labels)
+            return value / max(1.0, value.item())
+
+        learner.fit(loss, epochs=3)
         return super().train(learner, received, state)

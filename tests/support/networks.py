@@ -25,3 +25,7 @@ class Net(nn.Module):
 
 def lazy(num_classes):
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(8), nn.ReLU(), nn.LazyLinear(num_classes))
+
+
+def with_dropout(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(8), nn.Dropout(), nn.Linear(8, num_classes))

@@ -10,8 +10,11 @@ from fedweave.datasets.examples import ClientData
 from fedweave.strategies.base import wire
 from fedweave.tensors import Bundle, Tensors
 from fedweave.training.learner import Learner
+from fedweave.training.streams import wait_for_stream
+from fedweave.transfers import HOST, move_bundles
 
 TRAINED = "after-training"  # a part of the state that no half sees, for `eval.after_training`
+METRICS = "metrics"  # no part of an upload, since a reply has a record of that name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,9 +51,12 @@ def respond(
     keeps_trained = wire.AFTER_TRAINING in request.content["config"]
     if kind == wire.SCORE:
         weights = predicting_weights(request, half, learner, data, client, state)
-        counts = _count_correct(learner, weights, "")
+        correct = _count_correct(learner, weights, "")
         if keeps_trained:
-            counts |= _count_correct(learner, state.get(TRAINED, {}), "trained-")
+            trained = learner.to_device(state.get(TRAINED, {}))
+            correct |= _count_correct(learner, trained, "trained-")
+        downloaded = to_host({"correct": correct})["correct"]
+        counts: dict[str, int | float] = {name: int(count) for name, count in downloaded.items()}
         counts |= {"test-examples": len(data.test), "validation-examples": len(data.validation)}
         return wire.reply_to(request, {}, counts), state
     received, state = _begin(kind, request, learner, data, client, state)
@@ -61,15 +67,18 @@ def respond(
             "validation-examples": len(data.validation),
             "test-examples": len(data.test),
         }
-        reply = wire.reply_to(request, half.describe(learner), counts)
-        reply.content["about"] = ConfigRecord({"device": learner.device.type})
+        reply = wire.reply_to(request, to_host(half.describe(learner)), counts)
+        reply.content["about"] = ConfigRecord(
+            {"device": learner.device.type, "hardware": learner.hardware()}
+        )
         return reply, state
     upload, state = half.train(learner, received, state)
     if keeps_trained:
         state = state | {TRAINED: learner.weights()}
+    upload = to_host(upload | {METRICS: {"loss": learner.mean_loss}})
     counts = {
         "num-examples": len(data.train),
-        "train-loss": float(learner.mean_loss),
+        "train-loss": float(upload.pop(METRICS)["loss"]),
         "kept-state": int(bool(state)),
     }
     return wire.reply_to(request, upload, counts), state
@@ -87,10 +96,15 @@ def predicting_weights(
     return half.model(learner, *_begin(wire.SCORE, request, learner, data, client, state))
 
 
-def _count_correct(learner: Learner, weights: Tensors, prefix: str) -> dict[str, int | float]:
+def to_host(bundle: Bundle) -> Bundle:
+    wait_for_stream()
+    return move_bundles([bundle], HOST)[0]
+
+
+def _count_correct(learner: Learner, weights: Tensors, prefix: str) -> Tensors:
     learner.load(learner.initial | weights)
     splits = {"test": learner.data.test, "validation": learner.data.validation}
-    return {f"{prefix}{name}-correct": int(learner.count_correct(splits[name])) for name in splits}
+    return {f"{prefix}{name}-correct": learner.count_correct(splits[name]) for name in splits}
 
 
 def _begin(
@@ -99,9 +113,7 @@ def _begin(
     """Start the learner's turn, and put what was received and the state on its device."""
     config = request.content["config"]
     learner.begin(data, client, cast(int, config[wire.SEED]), cast(int, config[wire.ROUND]), task)
-
-    def on_device(bundle: Bundle) -> Bundle:
-        return {part: learner.to_device(tensors) for part, tensors in bundle.items()}
-
+    received = wire.read_bundle(request, config.get(wire.TRANSFER))
     own = {part: tensors for part, tensors in state.items() if part != TRAINED}
-    return on_device(wire.read_bundle(request, config.get(wire.TRANSFER))), on_device(own)
+    received, own = move_bundles([received, own], learner.device)
+    return received, own

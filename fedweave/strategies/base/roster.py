@@ -17,6 +17,7 @@ from fedweave.tensors import Bundle
 
 NODE_PATIENCE_SECONDS = 120
 MOST_EXAMPLES = 10**9
+LONGEST_HARDWARE = 100
 NO_NODE = -1  # of a device that has not joined yet
 
 
@@ -30,6 +31,7 @@ class Member:
     test: int
     statistics: Bundle
     device: str = "cpu"
+    hardware: str = "CPU"  # in words, with the kernels that it trains with
 
 
 def wait_for_nodes(grid: Grid, least: int) -> list[int]:
@@ -52,9 +54,13 @@ def read_member(reply: Message, clients: int, statistics: Bundle) -> tuple[int, 
         wire.read_count(reply, f"{split}-examples", most=MOST_EXAMPLES)
         for split in ("train", "validation", "test")
     )
-    device = str(reply.content.config_records.get("about", ConfigRecord()).get("device"))
+    about = reply.content.config_records.get("about", ConfigRecord())
+    device = str(about.get("device"))
+    hardware = wire.printable(str(about.get("hardware", device.upper())))[:LONGEST_HARDWARE]
     told = wire.read_checked_bundle(reply, statistics)
-    return client, Member(reply.metadata.src_node_id, train, validation, test, told, device)
+    return client, Member(
+        reply.metadata.src_node_id, train, validation, test, told, device, hardware
+    )
 
 
 def call_roll(grid: Grid, config: ConfigRecord, clients: int, statistics: Bundle) -> list[Member]:

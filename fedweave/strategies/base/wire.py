@@ -39,6 +39,7 @@ TOO_LATE = "no reply by the deadline"
 OFFLINE = "it is offline"
 DROPPED_OUT = "it dropped out"
 ABSENCES = (TOO_LATE, OFFLINE, DROPPED_OUT)
+WORKER_FAILED = "a worker failed: "  # begins a reason that is not the client's doing
 
 LONGEST_REASON = 2000
 LARGEST_FLOAT16 = torch.finfo(torch.float16).max
@@ -142,6 +143,17 @@ def reply_to(request: Message, bundle: Bundle, metrics: dict[str, int | float]) 
 
 def refusal(request: Message, reason: str) -> Message:
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=request)
+
+
+def worker_failure(reply: Message) -> str | None:
+    """What broke, if it was the process that a simulated client ran in."""
+    if not reply.has_error():
+        return None
+    reason = printable((reply.error.reason or "")[:LONGEST_REASON])
+    if reason.startswith(WORKER_FAILED):
+        return reason.removeprefix(WORKER_FAILED)
+    # Flower's Ray runtime says no more than this of an actor that has died.
+    return reason if reply.error.code == ErrorCode.UNKNOWN else None
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,56 @@
+"""One step of training on one batch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedweave.settings.run import Recipe
+from fedweave.training.sgd import Sgd
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From a batch's images and labels to a scalar."""
+
+# On small maps, BatchNorm over fewer samples makes gradients up to thousands of times too large.
+SMALLEST_BATCH_FOR_STATISTICS = 8
+
+
+class Step:
+    """It keeps all that changes in tensors, so that a CUDA graph can repeat it."""
+
+    def __init__(
+        self, loss: Loss, optimizer: Sgd, batch_norms: Sequence[nn.Module], device: torch.device
+    ) -> None:
+        self.optimizer, self.recipe = optimizer, optimizer.recipe
+        self.total_loss = torch.zeros((), device=device)  # over the examples
+        self._loss, self._batch_norms = loss, batch_norms
+
+    def __call__(self, images: Tensor, labels: Tensor) -> None:
+        too_few = self._set_norm_mode(len(labels))
+        with autocast(self.recipe, labels.device):
+            value = self._loss(images, labels)
+        # Running statistics lag, so a step on them counts only as much as its batch.
+        self.optimizer.step(value * (len(labels) / self.recipe.batch_size) if too_few else value)
+        self.total_loss.add_(value.detach(), alpha=len(labels))
+
+    def restart(self) -> None:
+        self.total_loss.zero_()
+        self.optimizer.zero_momentum()
+
+    def _set_norm_mode(self, samples: int) -> bool:
+        """Put BatchNorm on its running statistics if `samples` are too few, and tell if so."""
+        too_few = samples < SMALLEST_BATCH_FOR_STATISTICS and bool(self._batch_norms)
+        for layer in self._batch_norms:
+            if layer.training == too_few:
+                layer.train(not too_few)
+        return too_few
+
+
+def autocast(
+    recipe: Recipe, device: torch.device, enabled: bool = True
+) -> AbstractContextManager[Any]:
+    if recipe.precision == "bf16":
+        return torch.autocast(device.type, torch.bfloat16, enabled)
+    return nullcontext()
