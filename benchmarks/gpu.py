@@ -1,0 +1,117 @@
+"""The CUDA checks, and each GPU path against a plain PyTorch loop: `python -m benchmarks.gpu`.
+
+It needs no Ray and no data set. Without a GPU it runs at a small size, to show that it works.
+"""
+
+import argparse
+import hashlib
+import io
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+
+import fedweave
+from benchmarks.launches import count_round
+from benchmarks.plain_loop import time_plain_loop
+from benchmarks.workloads import WORKLOADS, Workload
+from fedweave.conf.compose import compose_settings
+from fedweave.training.accelerators import name_of
+from fedweave.training.devices import resolve_device, usable_cores
+
+PROJECT = Path(__file__).parents[1]
+WARM_UP_ROUNDS = 3  # a client's short batch is recorded when it comes for the third time
+
+PATHS = {
+    "step by step": "cuda.graphs=false engine.workers=1",
+    "four processes": "cuda.graphs=false engine.workers=4",
+    "graphs": "cuda.graphs=true cuda.streams=1 engine.workers=1",
+    "streams": "cuda.graphs=true",
+    "tf32": "cuda.graphs=true train.precision=tf32",
+    "bf16": "cuda.graphs=true train.precision=bf16",
+}
+
+Note = Callable[..., None]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--paths", nargs="+", choices=PATHS, default=list(PATHS))
+    parser.add_argument("--no-checks", action="store_true", help="leave out `pytest -m cuda`")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-benchmark.jsonl"))
+    options = parser.parse_args()
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+
+    def note(**figures: object) -> None:
+        with options.out.open("a", encoding="utf-8") as file:
+            print(json.dumps(figures), file=file)
+        print(", ".join(f"{key}: {value}" for key, value in figures.items()), flush=True)
+
+    device = resolve_device("auto")
+    note(device=name_of(device), cores=usable_cores(), torch=torch.__version__)
+    all_right = options.no_checks or device.type != "cuda" or _run_checks(note)
+    for name in options.workloads:
+        workload = WORKLOADS[name] if device.type == "cuda" else _cut_down(WORKLOADS[name])
+        with tempfile.TemporaryDirectory() as scratch:
+            all_right &= _compare_paths(name, workload, options.paths, Path(scratch), note)
+    if not all_right:
+        raise SystemExit("A check failed, or a path changed the result.")
+
+
+def _run_checks(note: Note) -> bool:
+    processes = str(max(1, usable_cores() // 2))
+    words = ["-q", "-n", processes, "-m", "cuda and not flower", "tests/test_cuda.py"]
+    passed = not subprocess.call([sys.executable, "-m", "pytest", *words], cwd=PROJECT)
+    note(checks="passed" if passed else "failed")
+    return passed
+
+
+def _compare_paths(
+    name: str, workload: Workload, paths: Sequence[str], scratch: Path, note: Note
+) -> bool:
+    """Whether all paths in float32 end with the same bits."""
+    longer = replace(workload, rounds=workload.rounds + WARM_UP_ROUNDS - 1)
+    data = f"dataset.path={_random_images(workload.images, scratch / 'images.npz')}"
+    words = [*longer.overrides(), "dataset=npz", data, "strategy=fedavg"]
+    settings = compose_settings(words)
+    note(workload=name, **count_round(settings))
+    plain = median(time_plain_loop(settings, 1 + workload.rounds)[1:])
+    note(workload=name, path="plain loop", seconds=round(plain, 4))
+    results = set()
+    for path in paths:
+        with redirect_stdout(io.StringIO()):
+            run = fedweave.run(*words, *PATHS[path].split(), f"out={scratch / path}")
+        if any(record["failed"] for record in run.metrics):
+            raise SystemExit(f"Clients failed, so the rounds of {path} were too short.")
+        seconds = median(record["seconds"] for record in run.metrics[WARM_UP_ROUNDS:-1])
+        bits = hashlib.sha256((run.path / "models/global.safetensors").read_bytes()).hexdigest()[:8]
+        speed = round(plain / seconds, 1)
+        note(workload=name, path=path, seconds=round(seconds, 4), speed=speed, bits=bits)
+        if run.settings["train"]["precision"] == "float32":
+            results.add(bits)
+    return len(results) <= 1
+
+
+def _random_images(count: int, file: Path) -> Path:
+    """In CIFAR-10's shape, since the time of a step does not depend on what an image shows."""
+    images = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+    labels = np.arange(count) % 10
+    np.savez(file, x_train=images, y_train=labels, x_test=images[:100], y_test=labels[:100])
+    return file
+
+
+def _cut_down(workload: Workload) -> Workload:
+    return replace(workload, clients=2, sampled=2, images=100, partition="iid", rounds=1)
+
+
+if __name__ == "__main__":
+    main()
