@@ -17,11 +17,11 @@ import numpy as np
 from benchmarks.watching import watch
 from benchmarks.workloads import LR, MOMENTUM, Workload
 from fedweave.conf.compose import compose_settings
-from fedweave.datasets.cache import cache_root
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import load_dataset
 from fedweave.engines.flower import federation_config, supervised_run
 from fedweave.run_folder import RoundRecord, RunFolder
+from fedweave.storage import cache_root
 from fedweave.training.devices import resolve_device, usable_cores
 
 HERE = Path(__file__).parent

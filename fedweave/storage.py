@@ -25,6 +25,12 @@ SAFETENSORS_TYPES = {
 }
 
 
+def cache_root() -> Path:
+    if chosen := os.environ.get("FEDWEAVE_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedweave"
+
+
 def check_format(found: object, path: Path) -> None:
     if found != FORMAT:
         raise UsageError(

@@ -134,7 +134,7 @@ def test_a_gpu_that_torch_cannot_use_is_named(cuda, cause, nvidia_smi, monkeypat
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert cause in refusal(capsys, "run", "device=cuda")
     assert cause in (run("run", "device=auto", "rounds=1") / "warnings.log").read_text()
-    assert "on CPU (float32, torch's kernels)" in capsys.readouterr().out.splitlines()[0]
+    assert "on CPU (float32, C kernels)" in capsys.readouterr().out.splitlines()[0]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert accelerators.cuda_obstacle() is None
 

@@ -1,6 +1,9 @@
 """The C kernels of `train.native`, held against torch in float64."""
 
 import copy
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,9 +11,12 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
-from fedweave.models import native
+from fedweave.cli.main import main
+from fedweave.conf.compose import compose_settings
+from fedweave.models import compiler, native
 from fedweave.models.kernels import NativeStage, speed_up
-from tests.support.runs import outcome, run
+from fedweave.models.native_source import SOURCE
+from tests.support.runs import SMALL, outcome, run, summary
 
 
 def stages(channels, filters, side, **changes):
@@ -36,10 +42,18 @@ def assert_same(plain, fast, maps):
         assert_close(found, exact.float(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("channels", "height", "width", "filters", "side"),
-    [(3, 32, 32, 6, 5), (6, 14, 14, 16, 5), (1, 9, 12, 1, 3), (2, 7, 6, 5, 5), (32, 6, 8, 7, 2)],
-)
+SIZES = ("CHANNELS", "HEIGHT", "WIDTH", "FILTERS", "SIDE")
+SHAPES = [
+    (3, 32, 32, 6, 5),
+    (6, 14, 14, 16, 5),
+    (1, 9, 12, 1, 3),
+    (2, 7, 6, 5, 5),
+    (32, 6, 8, 7, 2),
+    (1, 2, 2, 4, 1),
+]
+
+
+@pytest.mark.parametrize(("channels", "height", "width", "filters", "side"), SHAPES)
 def test_outputs_and_gradients_equal_torchs(channels, height, width, filters, side, caplog):
     plain, fast = stages(channels, filters, side)
     for count in (1, 8, 13):
@@ -47,6 +61,36 @@ def test_outputs_and_gradients_equal_torchs(channels, height, width, filters, si
         assert fast(maps).grad_fn.name() == "ConvPoolReluBackward", caplog.text
         assert_same(plain, fast, maps)
         assert_same(plain, fast, maps.contiguous(memory_format=torch.channels_last))
+
+
+EVERY_BUFFER_EXACT = """
+static float *filled(long count) {
+    float *values = malloc(count * sizeof(float));
+    for (long i = 0; i < count; i++) values[i] = (i * 37 % 19 - 6) / 9.0f;
+    return values;
+}
+
+int main(void) {
+    for (long n = 1; n <= 17; n += n < 2 ? 1 : 3) {
+        float *maps = filled(n * INPUTS), *kernels = filled(FILTERS * TAPS);
+        float *biases = filled(FILTERS), *pooled = filled(n * OUTPUTS);
+        int32_t *winners = (int32_t *)filled(n * OUTPUTS);
+        if (forward(n, maps, kernels, biases, pooled, winners)) return 1;
+        for (int wanted = 0; wanted < 2; wanted++)
+            if (backward(n, maps, kernels, winners, pooled, wanted ? filled(n * INPUTS) : NULL,
+                         filled(FILTERS * TAPS), filled(FILTERS))) return 1;
+    }
+}
+"""
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(shape):
+    macros = [f"-D{name}={size}" for name, size in zip(SIZES, shape, strict=True)]
+    checked = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    build = ["cc", *compiler.FLAGS, *checked, *macros, "-o", "checked", "-"]
+    subprocess.run(build, input=SOURCE + EVERY_BUFFER_EXACT, text=True, check=True)
+    subprocess.run("./checked", env={"ASAN_OPTIONS": "detect_leaks=0"}, check=True)
 
 
 def test_among_equal_windows_the_first_gets_the_gradient():
@@ -95,8 +139,55 @@ def test_without_a_compiler_it_warns_once_and_torch_does_the_work(monkeypatch, c
 
 
 def test_a_run_stays_close_to_torchs_and_has_the_same_bits_on_workers():
-    plain, fast = run("plain"), run("fast", "train.native=true")
+    plain, fast = run("plain", "train.native=false"), run("fast")
     ours, theirs = (load_file(folder / "models/client-0.safetensors") for folder in (fast, plain))
     assert_close(ours, theirs, rtol=0, atol=1e-4)
     assert outcome(fast)[0] != outcome(plain)[0]
-    assert outcome(fast) == outcome(run("workers", "train.native=true", "engine.workers=2"))
+    assert outcome(fast) == outcome(run("workers", "engine.workers=2"))
+
+
+def test_kernels_are_compiled_once_for_all_processes_and_again_for_another_cpu(monkeypatch):
+    Path("noting-cc").write_text('#!/bin/sh\necho "$@" >> calls\nexec cc "$@" $TARGET\n')
+    Path("noting-cc").chmod(0o755)
+    monkeypatch.setenv("CC", os.fspath(Path("noting-cc").absolute()))
+    builds = []
+    for target in ("", "", "-D__ANOTHER_CPU__"):
+        monkeypatch.setenv("TARGET", target)
+        compiler._load.cache_clear()
+        compiler._target.cache_clear()
+        assert compiler.compiler_obstacle() is None
+        builds.append(Path("calls").read_text().count("-shared"))
+    assert builds == [1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("words", "cc", "native"),
+    [
+        ("model=cnn4", "cc", True),
+        ("model=resnet18", "cc", False),
+        ("train.precision=bf16", "cc", False),
+        ("model=lenet5", "no-such-compiler", False),
+        ("model=lenet5", "false", False),
+    ],
+)
+def test_a_new_run_has_the_kernels_where_they_can_be_built(words, cc, native, monkeypatch):
+    monkeypatch.setenv("CC", cc)
+    assert compose_settings([words]).train.native is native
+
+
+def test_a_resume_without_the_compiler_says_that_the_kernels_change(monkeypatch):
+    assert summary(run("run"))["hardware"]["clients"] == "CPU (float32, C kernels)"
+    monkeypatch.setenv("CC", "gone-compiler")
+    assert main(["resume", "run", "rounds=4"]) == 0
+    warnings = Path("run/warnings.log").read_text()
+    assert "gone-compiler is missing" in warnings
+    assert "was on CPU (float32, C kernels), and goes on with CPU (float32, torch's" in warnings
+
+
+def test_runs_from_before_the_kernels_are_reused_and_share_a_table_with_new_ones(capsys):
+    words = ["compare", *SMALL, "rounds=1", "seeds=[0]", "jobs=1", "out=both"]
+    assert main([*words, "strategies=[fedavg]", "train.native=false"]) == 0
+    assert main([*words, "strategies=[fedavg,local]"]) == 0
+    assert "2 runs, of which 1 are to do" in capsys.readouterr().out
+    assert main(["report", *map(str, Path("both/runs").iterdir()), "out=joined"]) == 0
+    assert capsys.readouterr().out.count("Only some runs have train.native") == 1

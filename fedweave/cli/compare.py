@@ -48,7 +48,10 @@ def _place(
     for cell, settings in zip(cells, composed, strict=True):
         grouped = settings.wandb.model_copy(update={"group": settings.wandb.group or out.name})
         placed, refusal = place_run(
-            settings.model_copy(update={"wandb": grouped}), out / "runs", tuned=bool(cell.candidate)
+            settings.model_copy(update={"wandb": grouped}),
+            out / "runs",
+            tuned=bool(cell.candidate),
+            words=cell.overrides,
         )
         entries.append(
             Entry(placed.out, cell.strategy, cell.seed, cell.axes, cell.candidate, refusal)

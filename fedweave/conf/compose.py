@@ -19,6 +19,7 @@ from fedweave.conf.overrides import PATH_KEYS, key_of, separate_text
 from fedweave.datasets.partitioners import check_clients, fixed_clients
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
+from fedweave.models.compiler import NATIVE_MODELS, compiler_obstacle
 from fedweave.settings.inputs import OWN_SOURCES, DatasetSettings
 from fedweave.settings.run import Settings
 from fedweave.settings.values import suggest
@@ -73,7 +74,16 @@ def _parse(overrides: Sequence[str]) -> Settings:
         section[name] = text
     values["out"] = values.get("out") or unused_run_folder(values.get("strategy", {}).get("name"))
     _make_paths_absolute(values)
+    if values["train"].get("native") is None:
+        # Settled here, so that the run records it, and keeps it wherever it is resumed.
+        values["train"]["native"] = _suits_native_kernels(values) and not compiler_obstacle()
     return Settings.parse(values)
+
+
+def _suits_native_kernels(values: dict[str, Any]) -> bool:
+    train = values["train"]
+    is_plain = train.get("precision") != "bf16" and not train.get("compile")
+    return is_plain and values["model"].get("name") in NATIVE_MODELS
 
 
 def _for_devices(settings: Settings, keys: set[str]) -> Settings:

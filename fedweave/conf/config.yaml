@@ -27,7 +27,7 @@ train:
   augment: false      # random crop and horizontal flip
   precision: float32  # or bf16; or tf32, on a GPU
   compile: false      # torch.compile, which each worker pays for once
-  native: false       # C kernels for lenet5 and cnn4 on a CPU; needs a C compiler
+  native: null        # C kernels for lenet5 and cnn4 on a CPU; by default if there is a compiler
 
 eval:
   every: 1

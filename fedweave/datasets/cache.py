@@ -14,6 +14,7 @@ from filelock import FileLock
 from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.pictures import Pixels
 from fedweave.errors import UsageError
+from fedweave.storage import cache_root
 
 # Part of every entry's name. Raise it when a reader's output or the layout below changes.
 CACHE_VERSION = 2
@@ -22,12 +23,6 @@ CACHE_VERSION = 2
 @dataclass(frozen=True)
 class CachedSet(ImageSet):
     digest: str  # of the pixels and labels, wherever they came from
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("FEDWEAVE_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedweave"
 
 
 def cached(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedweave.datasets.assembly import assemble
-from fedweave.datasets.cache import CachedSet, cache_root, cached, writing_lock
+from fedweave.datasets.cache import CachedSet, cached, writing_lock
 from fedweave.datasets.digits import read_digits
 from fedweave.datasets.hub import download_repository
 from fedweave.datasets.images import ImageSet, ImageShape, Split
@@ -16,6 +16,7 @@ from fedweave.datasets.own import Source, arrays, shards, table, tree
 from fedweave.datasets.readers import Reader, cifar, folders, idx, parquet
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import OWN_SOURCES, DatasetSettings
+from fedweave.storage import cache_root
 
 READERS: tuple[Reader, ...] = (parquet, cifar, idx, folders)
 OWN_READERS: dict[str, Source] = {"folder": tree, "npz": arrays, "hub": shards}

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from fedweave.datasets.cache import cache_root
 from fedweave.datasets.images import ImageShape
 from fedweave.datasets.listing import Listing
 from fedweave.datasets.pictures import Picture, Pixels, UnreadableError, read_picture
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import LONGEST_SIDE, DatasetSettings
+from fedweave.storage import cache_root
 
 
 class Spool:

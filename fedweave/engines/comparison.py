@@ -5,12 +5,13 @@ import json
 import logging
 import os
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import as_completed
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 
 from fedweave import __version__
+from fedweave.conf.overrides import key_of
 from fedweave.datasets.partitioners import make_partition
 from fedweave.engines.crew import Crew
 from fedweave.engines.launch import check_engine, execute
@@ -22,10 +23,13 @@ from fedweave.server_app.plan import create_run, make_plan, ray_cluster, vet
 from fedweave.settings.run import Settings
 
 
-def place_run(settings: Settings, parent: Path, tuned: bool) -> tuple[Settings, str]:
+def place_run(
+    settings: Settings, parent: Path, tuned: bool, words: Sequence[str]
+) -> tuple[Settings, str]:
     """The settings with their own folder under `parent`, and the strategy's refusal if it has one.
 
     The folder is named by all that decides the result, so changed settings never meet an old run.
+    Unless `words` set `train.native`, a run that is there already keeps the kernels that it has.
     """
     if settings.dataset.is_on_devices:
         raise UsageError(
@@ -40,17 +44,25 @@ def place_run(settings: Settings, parent: Path, tuned: bool) -> tuple[Settings, 
             f"Tuning {settings.strategy.name} needs validation data. "
             "Set validation=0.1, or list some in the partition file."
         )
-    deciding = [__version__, settings.deciding(), plan.inputs(), partition.to_json()]
-    digest = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:10]
-    name = re.sub(r"[^\w-]", "_", settings.strategy.name)
-    placed = settings.model_copy(
-        update={"out": str(parent / f"{name}-seed{settings.seed}-{digest}")}
-    )
+    inputs: list[object] = [plan.inputs(), partition.to_json()]
+    placed = _in_own_folder(settings, parent, inputs)
+    if "train.native" not in map(key_of, words) and not Path(placed.out).exists():
+        recipe = settings.train.model_copy(update={"native": not settings.train.native})
+        other = _in_own_folder(settings.model_copy(update={"train": recipe}), parent, inputs)
+        placed = other if Path(other.out).exists() else placed
     try:
         vet(plan)
     except UsageError as refusal:
         return placed, str(refusal)
     return placed, ""
+
+
+def _in_own_folder(settings: Settings, parent: Path, inputs: list[object]) -> Settings:
+    deciding = [__version__, settings.deciding(), *inputs]
+    digest = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:10]
+    name = re.sub(r"[^\w-]", "_", settings.strategy.name)
+    folder = parent / f"{name}-seed{settings.seed}-{digest}"
+    return settings.model_copy(update={"out": str(folder)})
 
 
 def is_finished(settings: Settings) -> bool:

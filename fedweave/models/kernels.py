@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedweave.models.native import ConvPoolRelu, fits, has_compiler, library_for
+from fedweave.models.compiler import compiler_obstacle
+from fedweave.models.native import ConvPoolRelu, fits, library_for
 
 LANES = 8  # floats in an AVX2 register, below which pooling is not vectorized
 LARGEST_SMALL_MAP = 8
@@ -45,7 +46,8 @@ def speed_up(network: nn.Module, native: bool = False) -> None:
 
 
 def runs_natively(network: nn.Module) -> bool:
-    return any(isinstance(layer, NativeStage) for layer in network.modules()) and has_compiler()
+    has_stages = any(isinstance(layer, NativeStage) for layer in network.modules())
+    return has_stages and not compiler_obstacle()
 
 
 def _fuse_natively(sequence: nn.Sequential) -> None:

@@ -2,23 +2,14 @@
 
 import ctypes
 import logging
-import os
-import shlex
-import shutil
-import subprocess
-import tempfile
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from fedweave.models.native_source import SOURCE
-
-# The source is in vectors already, and GCC's vectorizer would push its sums out of the registers.
-FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
+from fedweave.models.compiler import NO_COMPILER, CompilerError, load_kernels
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +27,6 @@ def fits(conv: nn.Conv2d, pool: nn.Module, relu: nn.Module) -> bool:
     )
 
 
-def has_compiler() -> bool:
-    return shutil.which(_compiler()[0]) is not None
-
-
-def _compiler() -> list[str]:
-    return shlex.split(os.environ.get("CC") or "cc")
-
-
 def library_for(maps: Tensor, weight: Tensor) -> ctypes.CDLL | None:
     """None where torch has to do the work, or to name what is wrong with the shapes."""
     (_, channels, height, width), (filters, expected, side, _) = maps.shape, weight.shape
@@ -54,27 +37,16 @@ def library_for(maps: Tensor, weight: Tensor) -> ctypes.CDLL | None:
 
 @cache
 def _compile(**sizes: int) -> ctypes.CDLL | None:
-    """It is built for this very CPU, and so is not kept where another machine might find it."""
-    compiler = _compiler()
-    macros = [f"-D{name}={size}" for name, size in sizes.items()]
-    with tempfile.TemporaryDirectory() as folder:
-        file = str(Path(folder, "native.so"))
-        try:
-            command = [*compiler, *FLAGS, *macros, "-x", "c", "-", "-o", file]
-            subprocess.run(command, input=SOURCE.encode(), check=True, capture_output=True)
-            return ctypes.CDLL(file)
-        except (OSError, subprocess.CalledProcessError):
-            _warn_of_no_compiler(compiler[0])
-            return None
+    try:
+        return load_kernels(**sizes)
+    except CompilerError as error:
+        _warn_once(str(error))
+        return None
 
 
 @cache
-def _warn_of_no_compiler(name: str) -> None:
-    log.warning(
-        "train.native: %s is missing or cannot build the kernels, so torch's slower ones run, "
-        "with other last bits. Install GCC 12 or later or Clang, or name it in CC.",
-        name,
-    )
+def _warn_once(cause: str) -> None:
+    log.warning(NO_COMPILER, cause)
 
 
 class ConvPoolRelu(torch.autograd.Function):

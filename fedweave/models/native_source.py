@@ -28,7 +28,11 @@ typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define AT(pointer) (*(Floats *)(pointer))
 #define CHOOSE(mask, yes, no) (((mask) & (Ints)(yes)) | (~(mask) & (Ints)(no)))
+#ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
+#else  // GCC has that only from version 12
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Ints){__VA_ARGS__})
+#endif
 
 // Rows of `from` become columns of `to`.
 static inline void transpose_tile(const float *from, long from_step, float *to, long to_step) {

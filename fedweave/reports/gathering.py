@@ -11,6 +11,8 @@ from fedweave.reports.entries import MANIFEST, Entry, Manifest
 from fedweave.reports.tuning import chosen_entries
 from fedweave.run_folder import RunFolder
 
+KERNELS = "train.native"
+
 log = logging.getLogger(__name__)
 
 
@@ -47,6 +49,9 @@ def _arrange(folders: list[RunFolder]) -> list[Entry]:
         return [key for key in keys if len({str(values.get(key)) for values in among}) > 1]
 
     axes = [key for key in differing(settings) if key != "seed" and not key.startswith("strategy.")]
+    # The kernels change only the last bits, so they set runs apart only where nothing else does.
+    if KERNELS in axes and _count_distinct(settings, but=KERNELS) == _count_distinct(settings):
+        axes.remove(KERNELS)
     entries: dict[str, Entry] = {}
     for folder, values in zip(folders, settings, strict=True):
         name = values["strategy.name"]
@@ -61,3 +66,7 @@ def _arrange(folders: list[RunFolder]) -> list[Entry]:
                 entries[json.dumps(values, sort_keys=True)] = entry
             log.warning("%s and %s have the same settings and count once.", twin.path, entry.path)
     return list(entries.values())
+
+
+def _count_distinct(settings: list[dict[str, Any]], but: str = "") -> int:
+    return len({json.dumps(values | {but: None}, sort_keys=True) for values in settings})

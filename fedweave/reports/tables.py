@@ -143,6 +143,9 @@ def notes(section: Section) -> list[str]:
         lines.append(
             "A personal model gains from knowing its client's classes; a global one cannot."
         )
+    runs = [run for row in section.rows for run in row.runs.values()]
+    if len({run.folder.read_settings().train.native for run in runs}) > 1:
+        lines.append("Only some runs have train.native, whose kernels round differently.")
     return lines + _troubles_of_all([entry for row in section.rows for entry in row.entries])
 
 

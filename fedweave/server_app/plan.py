@@ -11,6 +11,7 @@ from fedweave.datasets.partition import Partition
 from fedweave.datasets.partitioners import count_classes, make_partition
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError, require_extra
+from fedweave.models.compiler import NO_COMPILER, compiler_obstacle
 from fedweave.models.model import Model, build_model
 from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder
@@ -55,8 +56,10 @@ def ray_cluster(settings: Settings) -> str | None:
 
 def make_plan(settings: Settings) -> Plan:
     if not ray_cluster(settings) and not settings.dataset.is_on_devices:
-        resolve_device(settings.device)
+        device = resolve_device(settings.device)
         warn_of_unused_gpu(settings.device)
+        if settings.train.native and device.type == "cpu" and (cause := compiler_obstacle()):
+            log.warning(NO_COMPILER, cause)
     if settings.wandb.mode != "disabled":
         require_extra("wandb", "wandb", f"wandb.mode={settings.wandb.mode}")
     if settings.privacy.noise_multiplier:

@@ -17,7 +17,7 @@ from fedweave.server_app.ledger import Ledger
 from fedweave.server_app.nodes import SimulatedNodes
 from fedweave.server_app.plan import Plan, reopen_run
 from fedweave.server_app.progress import show_result, showing_progress
-from fedweave.server_app.summary import scored_label, write_summary
+from fedweave.server_app.summary import scored_label, warn_of_other_hardware, write_summary
 from fedweave.server_app.survey import complete_settings
 from fedweave.server_app.tracking import Tracker
 from fedweave.strategies.base import wire
@@ -70,6 +70,8 @@ class RoundLoop:
         self._strategy.scratch = folder.checkpoint.parent
         self._nodes.open()
         self._checkpoints.restore()
+        if self._checkpoints.committed:
+            warn_of_other_hardware(folder, plan)
         write_summary(folder, plan, "running")
         tracker, succeeded = Tracker(folder, self._settings), False
         try:

@@ -1,5 +1,6 @@
 """The content of `summary.json`."""
 
+import logging
 import os
 import platform
 from importlib.metadata import version
@@ -12,6 +13,8 @@ from fedweave.run_folder import RunFolder
 from fedweave.server_app.ledger import Ledger
 from fedweave.server_app.plan import Plan
 from fedweave.strategies.base.roster import NO_NODE
+
+log = logging.getLogger(__name__)
 
 
 def write_summary(folder: RunFolder, plan: Plan, status: str, error: str | None = None) -> None:
@@ -58,6 +61,18 @@ def write_summary(folder: RunFolder, plan: Plan, status: str, error: str | None 
 
 def scored_label(plan: Plan) -> str:
     return "personal" if plan.strategy.personal else "global"
+
+
+def warn_of_other_hardware(folder: RunFolder, plan: Plan) -> None:
+    """For a resume, before the summary is written anew."""
+    summary = folder.read_summary() if folder.summary.exists() else {}
+    before, now = summary.get("hardware", {}).get("clients"), _hardware(plan)["clients"]
+    if before and before != now:
+        log.warning(
+            "The run was on %s, and goes on with %s. Its last bits may differ from an unbroken "
+            "run's.",
+            *(before, now),
+        )
 
 
 def _hardware(plan: Plan) -> dict[str, Any]:

@@ -122,7 +122,9 @@ def carry_out(
 
 def _place(words: list[str], parent: Path) -> Settings:
     last_for_each_key = list({key_of(word): word for word in words}.values())
-    placed, refusal = place_run(compose_settings(last_for_each_key), parent, tuned=False)
+    placed, refusal = place_run(
+        compose_settings(last_for_each_key), parent, tuned=False, words=words
+    )
     if refusal:
         raise UsageError(refusal)
     return placed
