@@ -55,7 +55,7 @@ def count_round(settings: Settings) -> dict[str, int]:
     assume_identity(run_id=1)
     plan, half, count = make_plan(settings), build_client_half(settings.strategy), Launches()  # type: ignore[no-untyped-call]
     model, partition = plan.model, make_partition(plan.data, settings)
-    learner = make_learner(model, settings.train, META, Graphs(count.record))
+    learner = make_learner(model, settings.train, half, META, Graphs(count.record))
     data = ResidentData(plan.data, partition, settings, (model.mean, model.std), META)
     for number in range(1, COUNTED_ROUND + 1):
         config = ConfigRecord({wire.SEED: settings.seed, wire.ROUND: number})

@@ -13,6 +13,7 @@ from fedweave.datasets import resident
 from fedweave.models.model import build_model
 from fedweave.settings.inputs import ModelSettings
 from fedweave.strategies import ClientData, Examples, Recipe
+from fedweave.strategies.fedavg import FedAvgClient
 from fedweave.training.devices import prepare_device
 from fedweave.training.graphs import CudaRecorder, Graphs
 from tests.support.learning import as_floats, random_examples
@@ -69,7 +70,7 @@ def test_replayed_steps_equal_a_textbook_loop_in_float64(name):
         optimizer.step()
     device, model = prepare_device("cuda", recipe), build()
     graphs = Graphs(CudaRecorder(torch.cuda.current_stream()))
-    learner = make_learner(model, recipe, device, graphs)
+    learner = make_learner(model, recipe, FedAvgClient(), device, graphs)
     there = Examples.of(examples.images.to(device), examples.labels.to(device))
     learner.begin(ClientData(there, there, there), 0, 0, 1, "train")
     learner.fit()

@@ -33,6 +33,7 @@ OWN_STEPS = (
 @pytest.mark.parametrize("strategy", OWN_STEPS)
 def test_a_replayed_step_gives_the_bits_of_one_that_is_run(strategy, monkeypatch):
     words = f"strategy={strategy}", "rounds=2", "clients=2", "dataset.train_limit=160"
+    words += ("train.native=false",)  # a tape would not see the calls into C
     eager = run("eager", *words)
     monkeypatch.setattr(Workspace, "_graphs", lambda _: Graphs(Tape))
     monkeypatch.setattr(Tape, "replays", 0)

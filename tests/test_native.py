@@ -12,10 +12,17 @@ from torch import nn
 from torch.testing import assert_close
 
 from fedweave.cli.main import main
+from fedweave.client_app.seat import make_learner
 from fedweave.conf.compose import compose_settings
 from fedweave.models import compiler, native
 from fedweave.models.kernels import NativeStage, speed_up
+from fedweave.models.model import build_model
 from fedweave.models.native_source import SOURCE
+from fedweave.settings.inputs import ModelSettings
+from fedweave.strategies import ClientData, Recipe
+from fedweave.strategies.fedavg import FedAvgClient
+from fedweave.training.sgd import pull_towards
+from tests.support.learning import random_examples
 from tests.support.runs import SMALL, outcome, run, summary
 
 
@@ -56,7 +63,7 @@ SHAPES = [
 @pytest.mark.parametrize(("channels", "height", "width", "filters", "side"), SHAPES)
 def test_outputs_and_gradients_equal_torchs(channels, height, width, filters, side, caplog):
     plain, fast = stages(channels, filters, side)
-    for count in (1, 8, 13):
+    for count in (1, 3, 4, 8, 10, 13):
         maps = torch.randn(count, channels, height, width)
         assert fast(maps).grad_fn.name() == "ConvPoolReluBackward", caplog.text
         assert_same(plain, fast, maps)
@@ -71,7 +78,7 @@ static float *filled(long count) {
 }
 
 int main(void) {
-    for (long n = 1; n <= 17; n += n < 2 ? 1 : 3) {
+    for (long n = 1; n <= 17; n++) {
         float *maps = filled(n * INPUTS), *kernels = filled(FILTERS * TAPS);
         float *biases = filled(FILTERS), *pooled = filled(n * OUTPUTS);
         int32_t *winners = (int32_t *)filled(n * OUTPUTS);
@@ -144,6 +151,28 @@ def test_a_run_stays_close_to_torchs_and_has_the_same_bits_on_workers():
     assert_close(ours, theirs, rtol=0, atol=1e-4)
     assert outcome(fast)[0] != outcome(plain)[0]
     assert outcome(fast) == outcome(run("workers", "engine.workers=2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("lenet5", (32, 32, 3)), ("lenet5", (17, 23, 1)), ("cnn4", (16, 20, 3))]
+)
+def test_a_step_without_autograd_gives_autograds_bits(name, shape):
+    recipe = Recipe(native=True, batch_size=10, weight_decay=0.01)
+    examples, found = random_examples(21, shape), []
+
+    class UsersOwn(FedAvgClient):
+        pass
+
+    for half in (UsersOwn(), FedAvgClient()):
+        model = build_model(ModelSettings(name=name), shape, tuple("abc"), 0)
+        learner = make_learner(model, recipe, half, torch.device("cpu"))
+        learner.begin(ClientData(examples, examples, examples), 0, 0, 1, "train")
+        hooked = []
+        learner.network.head.register_forward_hook(lambda *_, seen=hooked: seen.append(1))
+        learner.fit(correction=pull_towards(learner.initial, 0.5))
+        assert len(hooked) == (6 if isinstance(half, UsersOwn) else 0)
+        found.append(learner.weights() | {"loss": learner.mean_loss})
+    assert_close(*found, rtol=0, atol=0)
 
 
 def test_kernels_are_compiled_once_for_all_processes_and_again_for_another_cpu(monkeypatch):

@@ -53,11 +53,12 @@ class Device:
         device = prepare_device(self.config.device, assignment.train)
         data = self.load(assignment.dataset)
         model = _build_model(assignment, data, run.path / "pretrained.safetensors", pretrained)
+        half = build_client_half(assignment.strategy)
         return Seat(
             client=client,
-            half=build_client_half(assignment.strategy),
+            half=half,
             model=model,
-            learner=make_learner(model, assignment.train, device),
+            learner=make_learner(model, assignment.train, half, device),
             data=_client_data(data, model, assignment, client, device),
             store=StateStore(run.client_state(client), durable=True),
             model_file=run.client_model(client),

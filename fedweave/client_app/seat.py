@@ -12,9 +12,10 @@ from fedweave.datasets.examples import ClientData
 from fedweave.models.architectures import ARCHITECTURES
 from fedweave.models.kernels import speed_up
 from fedweave.models.model import Model
-from fedweave.settings.run import Recipe
+from fedweave.settings.run import OWN_HALVES, Recipe
 from fedweave.strategies.base import wire
 from fedweave.strategies.base.client import ClientHalf, predicting_weights, respond, to_host
+from fedweave.training.direct import SmallCnn
 from fedweave.training.graphs import Graphs
 from fedweave.training.learner import Learner
 
@@ -51,11 +52,20 @@ class Seat:
 
 
 def make_learner(
-    model: Model, recipe: Recipe, device: torch.device, graphs: Graphs | None = None
+    model: Model,
+    recipe: Recipe,
+    half: ClientHalf,
+    device: torch.device,
+    graphs: Graphs | None = None,
 ) -> Learner:
     if model.settings.name in ARCHITECTURES:
         speed_up(model.network, recipe.native)
-    return Learner(model.network.to(device), recipe, model.initial, graphs)
+    network, small_cnn = model.network.to(device), None
+    # A user's own half may hook into the layers, or freeze some.
+    is_ours = type(half).__module__.startswith(OWN_HALVES)
+    if is_ours and device.type == "cpu" and recipe.precision != "bf16" and not recipe.compile:
+        small_cnn = SmallCnn.of(network, *model.image_shape[:2])
+    return Learner(network, recipe, model.initial, graphs=graphs, small_cnn=small_cnn)
 
 
 def read_number(request: Message, key: str) -> int:

@@ -31,7 +31,7 @@ class Workspace:
         data = load_dataset(settings.dataset)
         self._half = build_client_half(settings.strategy)
         self._model = model = build_model(settings.model, data.shape, data.classes, settings.seed)
-        self._first = make_learner(model, settings.train, device, self._graphs())
+        self._first = make_learner(model, settings.train, self._half, device, self._graphs())
         self._learners = {stream_number(): self._first}
         partition = Partition(**read_partition_file(self._folder.partition))
         self._data = ResidentData(data, partition, settings, (model.mean, model.std), device)
@@ -54,7 +54,9 @@ class Workspace:
         """Clients that train at the same time each need a network."""
         if (number := stream_number()) not in self._learners:
             network, initial = copy.deepcopy(self._first.network), self._first.initial
-            self._learners[number] = Learner(network, self.settings.train, initial, self._graphs())
+            self._learners[number] = Learner(
+                network, self.settings.train, initial, graphs=self._graphs()
+            )
         return self._learners[number]
 
     def _graphs(self) -> Graphs | None:

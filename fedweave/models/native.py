@@ -54,26 +54,46 @@ class ConvPoolRelu(torch.autograd.Function):
     def forward(
         ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor, library: ctypes.CDLL
     ) -> Tensor:
-        count, _, height, width = maps.shape
-        filters, _, side, _ = weight.shape
-        shape = count, filters, (height - side + 1) // 2, (width - side + 1) // 2
-        maps, weight = _channels_last(maps), _channels_last(weight)
-        pooled = torch.empty(shape, memory_format=torch.channels_last)
-        winners = torch.empty_like(pooled, dtype=torch.int32)
-        _call(library.forward, count, maps, weight, bias.contiguous(), pooled, winners)
+        pooled, winners = forward(library, maps, weight, bias)
         ctx.save_for_backward(maps, weight, winners)
         ctx.library = library
         return pooled
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         maps, weight, winners = ctx.saved_tensors
-        of_maps = torch.empty_like(maps) if ctx.needs_input_grad[0] else None
-        gradients = of_maps, torch.empty_like(weight), torch.empty(len(weight))
-        given = maps, weight, winners, _channels_last(slopes)
-        _call(ctx.library.backward, len(maps), *given, *gradients)
-        return *gradients, None
+        return *backward(ctx.library, maps, weight, winners, slopes, ctx.needs_input_grad[0]), None
+
+
+def forward(
+    library: ctypes.CDLL, maps: Tensor, weight: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The pooled maps, and the window that won each of their values."""
+    count, _, height, width = maps.shape
+    filters, _, side, _ = weight.shape
+    shape = count, filters, (height - side + 1) // 2, (width - side + 1) // 2
+    pooled = torch.empty(shape, memory_format=torch.channels_last)
+    winners = torch.empty_like(pooled, dtype=torch.int32)
+    given = _channels_last(maps), _channels_last(weight), bias.contiguous()
+    _call(library.forward, count, *given, pooled, winners)
+    return pooled, winners
+
+
+def backward(
+    library: ctypes.CDLL,
+    maps: Tensor,
+    weight: Tensor,
+    winners: Tensor,
+    slopes: Tensor,
+    to_maps: bool,
+) -> tuple[Any, Tensor, Tensor]:
+    """The gradients by the maps, or None; by the weight; and by the bias."""
+    maps, weight, slopes = _channels_last(maps), _channels_last(weight), _channels_last(slopes)
+    of_maps = torch.empty_like(maps) if to_maps else None
+    gradients = of_maps, torch.empty_like(weight), torch.empty(weight.shape[0])
+    _call(library.backward, maps.shape[0], maps, weight, winners, slopes, *gradients)
+    return gradients
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

@@ -69,8 +69,8 @@ static void transpose(const float *from, long from_step, float *to, long to_step
 // channels. `winners` gets the offset in the input of the window that won, or -1 under the ReLU.
 #define FILTERS_AT_ONCE 3  // × 4 windows: 12 of AVX2's 16 registers
 static inline __attribute__((always_inline)) void pool_pixel(
-    const Floats *images, int corner, const float *kernels, const float *biases, const int filters,
-    Floats *pooled, Ints *winners) {
+    const Floats *images, const Ints *origins, int corner, const float *kernels,
+    const float *biases, const int filters, Floats *pooled, Ints *winners) {
     const int windows[4] = {0, CHANNELS, LINE, LINE + CHANNELS};
     Floats sums[FILTERS_AT_ONCE][4] = {0};
     for (int row = 0; row < SIDE; row++)
@@ -96,7 +96,7 @@ static inline __attribute__((always_inline)) void pool_pixel(
         best += biases[f];
         Ints dead = best <= 0;
         pooled[f] = (Floats)(~dead & (Ints)best);
-        winners[f] = dead | winner;
+        winners[f] = dead | (*origins + winner);
     }
 }
 
@@ -109,21 +109,34 @@ int forward(long count, const float *maps, const float *kernels, const float *bi
     Ints *places = (Ints *)(values + OUTPUTS);
     for (long first = 0; first < count; first += LANES) {
         long lanes = MIN(LANES, count - first);
-        if (lanes < LANES) memset(images, 0, INPUTS * sizeof(Floats));
-        transpose(maps + first * INPUTS, INPUTS, (float *)images, LANES, lanes, INPUTS);
-        for (int pixel = 0; pixel < ROWS * COLUMNS; pixel++) {
+        // A few last images are cut into bands of rows, to fill the lanes. Two bands may overlap.
+        int bands = MIN(LANES / lanes, ROWS), rows = (ROWS + bands - 1) / bands;
+        long inputs = (2L * rows + SIDE - 1) * LINE, outputs = rows * COLUMNS * FILTERS;
+        if (lanes * bands < LANES) memset(images, 0, inputs * sizeof(Floats));
+        Ints origins = {0};
+        for (int band = 0; band < bands; band++) {
+            int origin = 2 * MIN(band * rows, ROWS - rows) * LINE;
+            for (int lane = 0; lane < lanes; lane++) origins[band * lanes + lane] = origin;
+            transpose(maps + first * INPUTS + origin, INPUTS, (float *)images + band * lanes, LANES,
+                      lanes, inputs);
+        }
+        for (int pixel = 0; pixel < rows * COLUMNS; pixel++) {
             int corner = 2 * (pixel / COLUMNS * LINE + pixel % COLUMNS * CHANNELS), f = 0;
 #define POOL(filters)                                                                       \
-    pool_pixel(images, corner, kernels + f * TAPS, biases + f, filters,                     \
+    pool_pixel(images, &origins, corner, kernels + f * TAPS, biases + f, filters,           \
                values + pixel * FILTERS + f, places + pixel * FILTERS + f)
             // A last filter on its own would have too few sums to keep the core busy.
             for (; FILTERS - f == 3 || FILTERS - f > 4; f += 3) POOL(3);
             for (; FILTERS - f >= 2; f += 2) POOL(2);
             if (f < FILTERS) POOL(1);
         }
-        long start = first * OUTPUTS;
-        transpose((float *)values, LANES, pooled + start, OUTPUTS, OUTPUTS, lanes);
-        transpose((float *)places, LANES, (float *)winners + start, OUTPUTS, OUTPUTS, lanes);
+        for (int band = 0; band < bands; band++) {
+            long start = first * OUTPUTS + MIN(band * rows, ROWS - rows) * COLUMNS * FILTERS;
+            long lane = band * lanes;
+            transpose((float *)values + lane, LANES, pooled + start, OUTPUTS, outputs, lanes);
+            transpose((float *)places + lane, LANES, (float *)winners + start, OUTPUTS, outputs,
+                      lanes);
+        }
     }
     free(images);
     return 0;

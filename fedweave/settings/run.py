@@ -25,6 +25,8 @@ from fedweave.settings.values import (
 
 Transfer = Literal["float32", "float16"]
 
+OWN_HALVES = "fedweave.strategies."
+
 
 class StrategySettings(Section):
     """The import paths of both halves. Further keys are the halves' hyper-parameters."""

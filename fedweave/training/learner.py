@@ -19,7 +19,8 @@ from fedweave.settings.run import Recipe
 from fedweave.tensors import Tensors, pick
 from fedweave.training.accelerators import name_of
 from fedweave.training.devices import memory_format, seed_device
-from fedweave.training.graphs import Graphs
+from fedweave.training.direct import DirectStep, SmallCnn
+from fedweave.training.graphs import GraphedStep, Graphs
 from fedweave.training.sgd import Correction, Sgd
 from fedweave.training.step import Loss as Loss
 from fedweave.training.step import Step, autocast
@@ -38,7 +39,9 @@ class Learner:
         network: Network,
         recipe: Recipe,
         initial: Tensors | None = None,
+        *,
         graphs: Graphs | None = None,
+        small_cnn: SmallCnn | None = None,
     ) -> None:
         self.device = network.head.weight.device
         self.network = network.to(memory_format=memory_format(self.device))
@@ -46,7 +49,7 @@ class Learner:
             network.body.compile()
         self.layout = Layout.of(network)
         self.recipe = recipe
-        self._graphs = graphs
+        self._graphs, self._small_cnn = graphs, small_cnn
         self._live: Tensors = dict(network.state_dict())
         self._parameters: Tensors = dict(network.named_parameters())
         self._layers = list(network.modules())
@@ -101,11 +104,7 @@ class Learner:
         """
         recipe = self.recipe.model_copy(update=recipe_changes)
         examples = self.data.train if examples is None else examples
-        optimizer = Sgd(parameters or self._parameters, recipe, correction)
-        eager = Step(loss or self.cross_entropy, optimizer, self._batch_norms, self.device)
-        # A method's own loss or correction holds this client's tensors, and serves it alone.
-        reused_for = None if loss or correction else (self, examples.images.shape[1:])
-        step = self._graphs.graphed(eager, reused_for) if self._graphs else eager
+        step = self._step(loss, parameters, correction, recipe, examples)
         if not all(layer.training for layer in self._layers):  # setting it costs a tenth of a step
             self.network.train()
         steps, seen = 0, 0
@@ -169,3 +168,20 @@ class Learner:
     def in_float32(self) -> AbstractContextManager[Any]:
         """For the part of a loss that bf16 must not round."""
         return autocast(self.recipe, self.device, enabled=False)
+
+    def _step(
+        self,
+        loss: Loss | None,
+        parameters: Tensors | None,
+        correction: Correction | None,
+        recipe: Recipe,
+        examples: Examples,
+    ) -> Step | DirectStep | GraphedStep:
+        """The quickest of three ways to the same bits."""
+        optimizer = Sgd(parameters or self._parameters, recipe, correction)
+        if self._small_cnn and not (loss or parameters or recipe.max_grad_norm):
+            return DirectStep(self._small_cnn, optimizer)
+        step = Step(loss or self.cross_entropy, optimizer, self._batch_norms, self.device)
+        # A method's own loss or correction holds this client's tensors, and serves it alone.
+        reused_for = None if loss or correction else (self, examples.images.shape[1:])
+        return self._graphs.graphed(step, reused_for) if self._graphs else step

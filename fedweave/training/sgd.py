@@ -35,22 +35,25 @@ class Sgd:
         with torch.no_grad():
             if self.recipe.max_grad_norm:
                 torch.nn.utils.clip_grad_norm_(self.parameters, self.recipe.max_grad_norm)
-            gradients = [_take_gradient(parameter) for parameter in self.parameters]
-            if self._correction:
-                for triple in zip(self._names, self.parameters, gradients, strict=True):
-                    self._correction(*triple)
-            sgd(
-                self.parameters,
-                gradients,
-                self._velocities,
-                fused=loss.device.type in ("cpu", "cuda"),
-                lr=self.recipe.lr,
-                momentum=self.recipe.momentum,
-                weight_decay=self.recipe.weight_decay,
-                dampening=0.0,
-                nesterov=False,
-                maximize=False,
-            )
+            self.apply([_take_gradient(parameter) for parameter in self.parameters])
+
+    def apply(self, gradients: list[Tensor]) -> None:
+        """Correct them, and step along them."""
+        if self._correction:
+            for triple in zip(self._names, self.parameters, gradients, strict=True):
+                self._correction(*triple)
+        sgd(
+            self.parameters,
+            gradients,
+            self._velocities,
+            fused=gradients[0].device.type in ("cpu", "cuda"),
+            lr=self.recipe.lr,
+            momentum=self.recipe.momentum,
+            weight_decay=self.recipe.weight_decay,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
 
     def zero_momentum(self) -> None:
         if velocities := [velocity for velocity in self._velocities if velocity is not None]:
