@@ -5,6 +5,7 @@ Client i's head is Σ_j α_j head_j, where α minimizes variance plus bias over 
 feature, and V_j = E‖f‖² − ‖H_j‖².
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from fedweave.strategies.base.server import ServerHalf, Upload
 from fedweave.strategies.fedavg import FedAvgClient, average_part
 from fedweave.tensors import Bundle, Tensors, average, pick
 from fedweave.training.learner import Learner
+
+FIRST_PEERS, FURTHER_PEERS = 64, 32
 
 
 @dataclass(kw_only=True, eq=False)
@@ -48,16 +51,35 @@ class FedPAC(ServerHalf):
         moments = torch.stack([up.returned["statistics"]["H"].flatten() for up in uploads]).double()
         noise = torch.stack([up.returned["statistics"]["V"] / up.examples for up in uploads])
         for client, own in zip(clients, moments, strict=True):
-            gaps = own - moments
-            weights = least_on_simplex(noise.double().diag() + gaps @ gaps.T)
-            for name, mixed in average(heads, weights.tolist()).items():
+            peers, weights = head_weights(own, moments, noise.double())
+            for name, mixed in average((heads[at] for at in peers), weights.tolist()).items():
                 self.state["heads"][name][client] = mixed
             self.mixing()[client] = 0
-            self.mixing()[client, clients] = weights.float()
+            self.mixing()[client, [clients[at] for at in peers]] = weights.float()
 
     def mixing(self) -> Tensor:
         """Of the heads."""
         return self.state["mixing"]["weights"]
+
+
+def head_weights(own: Tensor, moments: Tensor, noise: Tensor) -> tuple[list[int], Tensor]:
+    """Some rows of `moments`, and α on them. It is zero on all others.
+
+    Few peers get any weight, so the program is solved for the nearest, and again with those that
+    would lower its value, until there are none.
+    """
+    distances = torch.cdist(own[None], moments, compute_mode="donot_use_mm_for_euclid_dist")[0]
+    peers, least = distances.argsort(stable=True)[:FIRST_PEERS].sort().values, math.inf
+    while True:
+        gaps = own - moments[peers]
+        quadratic = noise[peers].diag() + gaps @ gaps.T
+        weights = least_on_simplex(quadratic)
+        value, bias = float(weights @ quadratic @ weights), weights @ gaps
+        slopes, order = (own @ bias - moments @ bias).index_fill(0, peers, math.inf).sort()
+        helpful = order[slopes < value][:FURTHER_PEERS]
+        if not len(helpful) or value >= least:
+            return peers.tolist(), weights
+        peers, least = torch.cat([peers[weights > 0], helpful]).sort().values, value
 
 
 def least_on_simplex(quadratic: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from fedweave.strategies.fedbn import FedBN
 from fedweave.strategies.fedgh import FedGH, FedGHClient
-from fedweave.strategies.fedpac import FedPAC, FedPACClient, least_on_simplex
+from fedweave.strategies.fedpac import FedPAC, FedPACClient, head_weights, least_on_simplex
 from fedweave.strategies.fedper import FedPer, FedPerClient
 from fedweave.strategies.fedproto import FedProto, FedProtoClient
 from fedweave.strategies.fedrep import FedRepClient
@@ -148,6 +148,21 @@ def test_fedpac_mixes_two_heads_by_the_closed_form():
     body = {name: (OWN[name] + 2 * GLOBAL[name]) / 3 for name in BODY}
     assert_close(server.send(0)["model"], body | head)
     assert_close(server.send(1)["model"], body | part(server.initial, HEAD))
+
+
+@pytest.mark.parametrize("variance", [0.0, 0.3, 300.0])
+def test_fedpacs_weights_among_many_peers_are_those_of_the_whole_program(variance):
+    generator = torch.Generator().manual_seed(0)
+    moments = torch.randn(150, 6, generator=generator, dtype=torch.float64)
+    noise = variance * torch.rand(150, generator=generator, dtype=torch.float64)
+    for own in moments[:3]:
+        whole = noise.diag() + (own - moments) @ (own - moments).T
+        peers, weights = head_weights(own, moments, noise)
+        found, best = torch.zeros_like(noise), least_on_simplex(whole)
+        found[peers] = weights
+        assert_close(found @ whole @ found, best @ whole @ best, rtol=1e-9, atol=1e-12)
+        if variance:  # without it, several mixes are equally good
+            assert_close(found, best, rtol=0, atol=1e-6)
 
 
 @given(st.integers(1, 7), st.integers(0, 7), st.integers(0, 2**32))
