@@ -20,8 +20,8 @@ from fedweave.conf.compose import compose_settings
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import load_dataset
 from fedweave.engines.flower import federation_config, supervised_run
+from fedweave.files import cache_root
 from fedweave.run_folder import RoundRecord, RunFolder
-from fedweave.storage import cache_root
 from fedweave.training.devices import resolve_device, usable_cores
 
 HERE = Path(__file__).parent

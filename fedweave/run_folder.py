@@ -13,8 +13,9 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from fedweave.errors import UsageError
+from fedweave.files import replacing, write_text
 from fedweave.settings.run import Settings
-from fedweave.storage import FORMAT, check_format, replacing, write_text
+from fedweave.storage import FORMAT, check_format
 
 RoundRecord = dict[str, Any]
 """One line of `metrics.jsonl`."""

@@ -1,13 +1,13 @@
-"""Files that are whole or absent, whenever the process is killed."""
+"""Tensors on disk, and the version of all that is stored."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedweave.errors import UsageError
+from fedweave.files import replacing
 
 if TYPE_CHECKING:
     from fedweave.tensors import Bundle, Tensors
@@ -25,45 +25,12 @@ SAFETENSORS_TYPES = {
 }
 
 
-def cache_root() -> Path:
-    if chosen := os.environ.get("FEDWEAVE_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedweave"
-
-
 def check_format(found: object, path: Path) -> None:
     if found != FORMAT:
         raise UsageError(
             f"{path} has format {found!r}, and this fedweave reads format {FORMAT}. "
             "Upgrade fedweave to open it."
         )
-
-
-@contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch file that takes the place of `path` once it is whole.
-
-    Unless it is `durable`, it outlasts a kill but not a power cut, until `make_durable`.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        yield scratch
-        if durable:
-            make_durable(scratch)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def make_durable(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
 
 
 def save_tensors(

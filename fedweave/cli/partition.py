@@ -8,9 +8,9 @@ from fedweave.conf.compose import compose_settings, unused_run_folder
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
+from fedweave.files import write_text
 from fedweave.reports.partition import Holdings, holdings_picture
 from fedweave.run_folder import RunFolder
-from fedweave.storage import write_text
 
 log = logging.getLogger(__name__)
 

@@ -24,11 +24,12 @@ from fedweave.datasets.resident import examples_on
 from fedweave.datasets.sources import load_dataset
 from fedweave.device_folder import Assignment, DeviceConfig, DeviceFolder
 from fedweave.errors import FedweaveError, UsageError
+from fedweave.files import replacing
 from fedweave.models.model import Model, build_model
 from fedweave.run_folder import RunFolder
 from fedweave.settings.inputs import DatasetSettings
 from fedweave.settings.values import explain
-from fedweave.storage import check_format, replacing, save_tensors
+from fedweave.storage import check_format, save_tensors
 from fedweave.strategies.base import parcel, wire
 from fedweave.strategies.base.loading import build_client_half
 from fedweave.training.devices import prepare_device, using_threads

@@ -14,7 +14,7 @@ from filelock import FileLock
 from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.pictures import Pixels
 from fedweave.errors import UsageError
-from fedweave.storage import cache_root
+from fedweave.files import cache_root
 
 # Part of every entry's name. Raise it when a reader's output or the layout below changes.
 CACHE_VERSION = 2

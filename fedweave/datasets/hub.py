@@ -6,8 +6,8 @@ from pathlib import Path, PurePath
 from fedweave.datasets.cache import writing_lock
 from fedweave.datasets.own.shards import choose_subset
 from fedweave.errors import UsageError
+from fedweave.files import cache_root
 from fedweave.settings.inputs import DatasetSettings
-from fedweave.storage import cache_root
 
 # Where the hub keeps its own Parquet copy of a data set that was uploaded in another form.
 CONVERTED = "refs/convert/parquet"

@@ -15,8 +15,8 @@ from fedweave.datasets.listing import Listing
 from fedweave.datasets.own import Source, arrays, shards, table, tree
 from fedweave.datasets.readers import Reader, cifar, folders, idx, parquet
 from fedweave.errors import UsageError
+from fedweave.files import cache_root
 from fedweave.settings.inputs import OWN_SOURCES, DatasetSettings
-from fedweave.storage import cache_root
 
 READERS: tuple[Reader, ...] = (parquet, cifar, idx, folders)
 OWN_READERS: dict[str, Source] = {"folder": tree, "npz": arrays, "hub": shards}

@@ -12,8 +12,8 @@ from fedweave.datasets.images import ImageShape
 from fedweave.datasets.listing import Listing
 from fedweave.datasets.pictures import Picture, Pixels, UnreadableError, read_picture
 from fedweave.errors import UsageError
+from fedweave.files import cache_root
 from fedweave.settings.inputs import LONGEST_SIDE, DatasetSettings
-from fedweave.storage import cache_root
 
 
 class Spool:

@@ -15,9 +15,10 @@ from pydantic import ValidationError
 from fedweave.deployment import credentials, templates
 from fedweave.device_folder import DeviceFolder
 from fedweave.errors import UsageError
+from fedweave.files import write_text
 from fedweave.run_folder import RunFolder
 from fedweave.settings.values import Section
-from fedweave.storage import FORMAT, check_format, write_text
+from fedweave.storage import FORMAT, check_format
 
 LOOPBACK = "127.0.0.1"
 MOST_DEVICES = 10_000

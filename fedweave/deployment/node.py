@@ -15,7 +15,7 @@ from fedweave.deployment.programs import running
 from fedweave.device_folder import DeviceFolder
 from fedweave.engines.supervisor import free_port
 from fedweave.errors import UsageError
-from fedweave.storage import write_text
+from fedweave.files import write_text
 
 # The server learns that a message died with a SuperNode only by seeing that node offline. So stay
 # away until its last heartbeat has expired, and then for several of the server's polls.

@@ -7,8 +7,8 @@ import shlex
 import subprocess
 from functools import cache
 
+from fedweave.files import cache_root, replacing
 from fedweave.models.native_source import SOURCE
-from fedweave.storage import cache_root, replacing
 
 NATIVE_MODELS = ("lenet5", "cnn4")
 # The source is in vectors already, and GCC's vectorizer would push its sums out of the registers.

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedweave.errors import UsageError
+from fedweave.files import write_text
 from fedweave.run_folder import RoundRecord, RunFolder
-from fedweave.storage import FORMAT, check_format, write_text
+from fedweave.storage import FORMAT, check_format
 
 MANIFEST = "comparison.json"
 

@@ -5,10 +5,10 @@ import logging
 import warnings
 from pathlib import Path
 
+from fedweave.files import write_text
 from fedweave.reports import formats
 from fedweave.reports.page import render_page
 from fedweave.reports.results import Section
-from fedweave.storage import write_text
 
 PAGE = "report.html"
 

@@ -9,10 +9,11 @@ from typing import Any
 from fedweave.datasets.partition import Partition
 from fedweave.datasets.partition_file import read_partition_file
 from fedweave.errors import UsageError
+from fedweave.files import make_durable
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.ledger import Ledger
 from fedweave.server_app.plan import Plan
-from fedweave.storage import load_bundle, load_facts, make_durable, save_bundle
+from fedweave.storage import load_bundle, load_facts, save_bundle
 
 # A checkpoint waits until this many times its own cost has passed, or the longest gap.
 PATIENCE = 50

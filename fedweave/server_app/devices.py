@@ -15,11 +15,11 @@ from flwr.serverapp import Grid
 
 from fedweave.device_folder import Assignment
 from fedweave.errors import RunError
+from fedweave.files import write_text
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.courier import poll
 from fedweave.server_app.plan import Plan
 from fedweave.settings.run import Settings
-from fedweave.storage import write_text
 from fedweave.strategies.base import parcel, wire
 from fedweave.strategies.base.exchange import Exchange
 from fedweave.strategies.base.roster import (

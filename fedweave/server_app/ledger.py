@@ -5,9 +5,10 @@ from collections import Counter
 from typing import Any
 
 from fedweave.errors import UsageError
+from fedweave.files import write_text
 from fedweave.run_folder import RunFolder
 from fedweave.settings.protection import PrivacySettings
-from fedweave.storage import FORMAT, check_format, write_text
+from fedweave.storage import FORMAT, check_format
 
 
 class Ledger:

@@ -11,13 +11,13 @@ from fedweave.datasets.partition import Partition
 from fedweave.datasets.partitioners import count_classes, make_partition
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError, require_extra
+from fedweave.files import write_text
 from fedweave.models.compiler import NO_COMPILER, compiler_obstacle
 from fedweave.models.model import Model, build_model
 from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.console import also_warning
 from fedweave.settings.run import Settings
-from fedweave.storage import write_text
 from fedweave.strategies.base.loading import (
     build_client_half,
     build_server_half,

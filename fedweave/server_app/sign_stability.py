@@ -19,10 +19,11 @@ from fedweave.datasets.images import Split
 from fedweave.datasets.partition import Partition
 from fedweave.datasets.partition_file import read_partition_file
 from fedweave.errors import UsageError
+from fedweave.files import write_text
 from fedweave.models.model import Model, build_model
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.plan import Plan
-from fedweave.storage import FORMAT, check_format, load_bundle, save_bundle, write_text
+from fedweave.storage import FORMAT, check_format, load_bundle, save_bundle
 from fedweave.tensors import Bundle, Tensors
 from fedweave.training.probes import draw_probe, filter_signs
 

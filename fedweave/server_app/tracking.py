@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+from fedweave.files import write_text
 from fedweave.run_folder import RoundRecord, RunFolder
 from fedweave.settings.run import Settings, WandbSettings
-from fedweave.storage import write_text
 
 PATIENCE_SECONDS = 20
 

@@ -10,11 +10,11 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedweave.files import write_text
 from fedweave.reports.formats import aligned, records_as_csv
 from fedweave.reports.page import html_figure, html_page, html_table
 from fedweave.reports.report import PAGE
 from fedweave.reports.tables import NOTHING, Table
-from fedweave.storage import write_text
 from fedweave.studies.records import Records
 
 if TYPE_CHECKING:
