@@ -95,7 +95,9 @@ def test_every_choice_composes(choice):
         assert getattr(settings, group).name == name
 
 
-def test_a_recipe_has_the_same_defaults_in_python_and_yaml():
+def test_a_recipe_has_the_same_defaults_in_python_and_yaml(monkeypatch):
+    assert compose_settings([]).train == Recipe(native=True)
+    monkeypatch.setenv("CC", "no-such-compiler")
     assert compose_settings([]).train == Recipe()
 
 

@@ -16,7 +16,8 @@ from torch.testing import assert_close
 from fedweave.engines.broadcasts import Sender
 from fedweave.engines.local import LocalGrid
 from fedweave.engines.pool import InProcess
-from fedweave.models.kernels import speed_up
+from fedweave.kernels.swap import speed_up
+from fedweave.models.architectures import ARCHITECTURES
 from fedweave.models.model import build_model
 from fedweave.server_app.courier import poll
 from fedweave.settings.inputs import ModelSettings
@@ -53,15 +54,18 @@ def test_a_convolution_by_matrix_products_equals_the_plain_one(stride, size, bia
 
 
 @pytest.mark.parametrize("shape", [(24, 24, 1), (28, 28, 1), (32, 32, 3), (64, 48, 3)])
-@pytest.mark.parametrize("name", ["lenet5", "cnn4", "squeezenet", "resnet18"])
-def test_a_network_with_the_quick_kernels_equals_the_plain_one(name, shape):
+@pytest.mark.parametrize(
+    ("name", "native"),
+    [*((name, False) for name in ARCHITECTURES), ("squeezenet", "all"), ("resnet18", "all")],
+)
+def test_a_network_with_the_quick_kernels_equals_the_plain_one(name, native, shape):
     model = build_model(ModelSettings(name=name), shape, tuple("abc"), seed=0)
     plain, fast = model.network.train(), copy.deepcopy(model.network.train())
     # Rounding can tip an input of a ReLU over zero, which then changes the gradients by far more.
     for network in (plain, fast) if name == "resnet18" else ():
         for block in [layer for layer in network.modules() if hasattr(layer, "relu")]:
             block.relu = nn.Softplus()
-    speed_up(fast)
+    speed_up(fast, native)
     assert list(fast.state_dict()) == list(plain.state_dict())
     images = torch.randn(24, len(model.mean), *shape[:2], generator=torch.manual_seed(1))
     found, expected = (outputs_and_gradients(network, images) for network in (fast, plain))

@@ -9,8 +9,8 @@ from flwr.app import Message
 
 from fedweave.client_app.state import StateStore
 from fedweave.datasets.examples import ClientData
+from fedweave.kernels.swap import speed_up
 from fedweave.models.architectures import ARCHITECTURES
-from fedweave.models.kernels import speed_up
 from fedweave.models.model import Model
 from fedweave.settings.run import OWN_HALVES, Recipe
 from fedweave.strategies.base import wire

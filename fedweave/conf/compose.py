@@ -19,7 +19,8 @@ from fedweave.conf.overrides import PATH_KEYS, key_of, separate_text
 from fedweave.datasets.partitioners import check_clients, fixed_clients
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
-from fedweave.models.compiler import NATIVE_MODELS, compiler_obstacle
+from fedweave.kernels.compiler import compiler_obstacle
+from fedweave.kernels.swap import NATIVE_BY_MODEL
 from fedweave.settings.inputs import OWN_SOURCES, DatasetSettings
 from fedweave.settings.run import Settings
 from fedweave.settings.values import suggest
@@ -76,14 +77,15 @@ def _parse(overrides: Sequence[str]) -> Settings:
     _make_paths_absolute(values)
     if values["train"].get("native") is None:
         # Settled here, so that the run records it, and keeps it wherever it is resumed.
-        values["train"]["native"] = _suits_native_kernels(values) and not compiler_obstacle()
+        values["train"]["native"] = _native_kernels(values)
     return Settings.parse(values)
 
 
-def _suits_native_kernels(values: dict[str, Any]) -> bool:
-    train = values["train"]
-    is_plain = train.get("precision") != "bf16" and not train.get("compile")
-    return is_plain and values["model"].get("name") in NATIVE_MODELS
+def _native_kernels(values: dict[str, Any]) -> bool | str:
+    train, quickest = values["train"], NATIVE_BY_MODEL.get(values["model"].get("name"), False)
+    if train.get("precision") == "bf16" or train.get("compile") or values.get("threads") != 1:
+        return False  # the C kernels are float32, and each runs on one thread
+    return quickest if quickest and not compiler_obstacle() else False
 
 
 def _for_devices(settings: Settings, keys: set[str]) -> Settings:

@@ -27,7 +27,7 @@ train:
   augment: false      # random crop and horizontal flip
   precision: float32  # or bf16; or tf32, on a GPU
   compile: false      # torch.compile, which each worker pays for once
-  native: null        # C kernels for lenet5 and cnn4 on a CPU; by default if there is a compiler
+  native: null        # C kernels on a CPU: all, or true for lenet5 and cnn4 alone; on if they can be built
 
 eval:
   every: 1

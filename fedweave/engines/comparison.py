@@ -47,9 +47,10 @@ def place_run(
     inputs: list[object] = [plan.inputs(), partition.to_json()]
     placed = _in_own_folder(settings, parent, inputs)
     if "train.native" not in map(key_of, words) and not Path(placed.out).exists():
-        recipe = settings.train.model_copy(update={"native": not settings.train.native})
-        other = _in_own_folder(settings.model_copy(update={"train": recipe}), parent, inputs)
-        placed = other if Path(other.out).exists() else placed
+        for native in (False, True, "all"):
+            recipe = settings.train.model_copy(update={"native": native})
+            other = _in_own_folder(settings.model_copy(update={"train": recipe}), parent, inputs)
+            placed = other if Path(other.out).exists() else placed
     try:
         vet(plan)
     except UsageError as refusal:

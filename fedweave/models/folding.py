@@ -23,7 +23,7 @@ class FoldedConv(nn.Module):
     def __init__(self, conv: nn.Conv2d, size: tuple[int, int]) -> None:
         super().__init__()
         ys, xs = (_taps_by_position(conv, axis, size[axis]) for axis in (0, 1))
-        self.output_size = len(ys), len(xs)
+        self.input_size, self.output_size = size, (len(ys), len(xs))
         # For each output position, the tap that meets each input position.
         meetings = [
             [y * conv.kernel_size[1] + x for y, x in product(along_y, along_x)]

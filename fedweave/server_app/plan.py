@@ -12,7 +12,7 @@ from fedweave.datasets.partitioners import count_classes, make_partition
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError, require_extra
 from fedweave.files import write_text
-from fedweave.models.compiler import NO_COMPILER, compiler_obstacle
+from fedweave.kernels.compiler import NO_COMPILER, compiler_obstacle
 from fedweave.models.model import Model, build_model
 from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder

@@ -51,7 +51,7 @@ class Recipe(Section):
     augment: bool = False
     precision: Literal["float32", "tf32", "bf16"] = "float32"
     compile: bool = False
-    native: bool = False
+    native: bool | Literal["all"] = False
 
 
 class EvalSettings(Section):

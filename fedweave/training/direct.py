@@ -10,8 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from fedweave.models import native
-from fedweave.models.kernels import NativeStage
+from fedweave.kernels.stage import NativeStage, backward, forward, library_for
 from fedweave.models.network import Network
 from fedweave.training.sgd import Sgd
 
@@ -32,7 +31,7 @@ class SmallCnn:
         layers, stages = [*network.body.children(), network.head], []
         for stage in (layer for layer in layers if isinstance(layer, NativeStage)):
             maps = torch.empty(1, stage.in_channels, height, width)
-            if not (library := native.library_for(maps, stage.weight)):
+            if not (library := library_for(maps, stage.weight)):
                 return None
             stages.append((library, stage.weight, stage.bias))
             height, width = ((side - stage.kernel_size[0] + 1) // 2 for side in (height, width))
@@ -42,7 +41,7 @@ class SmallCnn:
     def loss_and_gradients(self, images: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         maps, passed = images, []
         for library, weight, bias in self.stages:
-            pooled, winners = native.forward(library, maps, weight, bias)
+            pooled, winners = forward(library, maps, weight, bias)
             passed.append((library, maps, weight, winners))
             maps = pooled
         inputs = [maps.flatten(1)]
@@ -60,7 +59,7 @@ class SmallCnn:
                 slopes = aten.threshold_backward.default(slopes, features, 0)
         slopes = slopes.view(maps.shape)
         while passed:
-            slopes, *of_stage = native.backward(*passed.pop(), slopes, to_maps=bool(passed))
+            slopes, *of_stage = backward(*passed.pop(), slopes, to_maps=bool(passed))
             gradients = of_stage + gradients
         return loss, gradients
 

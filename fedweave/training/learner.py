@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedweave.datasets.examples import ClientData, Examples
-from fedweave.models.kernels import runs_natively
+from fedweave.kernels.swap import runs_natively
 from fedweave.models.network import Layout, Network
 from fedweave.seeding import derive_seed, random_stream
 from fedweave.settings.run import Recipe

@@ -2,17 +2,14 @@
 
 It is compiled for each layer with the sizes as macros, so that the inner loops unroll and their
 sums stay in registers: CHANNELS, HEIGHT and WIDTH of the input, FILTERS and SIDE of the kernel.
-Maps are channels-last, and kernels are [FILTERS][SIDE][SIDE][CHANNELS].
-
-It is a string because Flower's bundles cannot hold a .c file.
+Kernels are [FILTERS][SIDE][SIDE][CHANNELS].
 """
 
-SOURCE = r"""
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
+from fedweave.kernels.c.vectors import VECTORS
 
-#define LANES 8
+SOURCE = (
+    VECTORS
+    + r"""
 #define ROWS ((HEIGHT - SIDE + 1) / 2)  // of the pooled map
 #define COLUMNS ((WIDTH - SIDE + 1) / 2)
 #define LINE (WIDTH * CHANNELS)
@@ -21,54 +18,12 @@ SOURCE = r"""
 #define SPAN (SIDE * CHANNELS)  // a row of a kernel, which meets a contiguous stretch of the input
 #define TAPS (SIDE * SPAN)
 #define SPAN_VECTORS ((SPAN + LANES - 1) / LANES)
-#define UNROLLED _Pragma("GCC unroll 16")
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-#define AT(pointer) (*(Floats *)(pointer))
 #define CHOOSE(mask, yes, no) (((mask) & (Ints)(yes)) | (~(mask) & (Ints)(no)))
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else  // GCC has that only from version 12
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Ints){__VA_ARGS__})
-#endif
-
-// Rows of `from` become columns of `to`.
-static inline void transpose_tile(const float *from, long from_step, float *to, long to_step) {
-    Floats pairs[LANES], quads[LANES];
-    UNROLLED for (int i = 0; i < LANES; i += 2) {
-        Floats a = AT(from + i * from_step), b = AT(from + (i + 1) * from_step);
-        pairs[i] = SHUFFLE(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
-        pairs[i + 1] = SHUFFLE(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
-    }
-    UNROLLED for (int i = 0; i < LANES; i += 2) {
-        Floats a = pairs[i / 4 * 4 + i / 2 % 2], b = pairs[i / 4 * 4 + i / 2 % 2 + 2];
-        quads[i] = SHUFFLE(a, b, 0, 1, 8, 9, 4, 5, 12, 13);
-        quads[i + 1] = SHUFFLE(a, b, 2, 3, 10, 11, 6, 7, 14, 15);
-    }
-    UNROLLED for (int i = 0; i < 4; i++) {
-        AT(to + i * to_step) = SHUFFLE(quads[i], quads[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-        AT(to + (i + 4) * to_step) = SHUFFLE(quads[i], quads[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
-    }
-}
-
-static void transpose(const float *from, long from_step, float *to, long to_step, long rows,
-                      long columns) {
-    long tiled_rows = rows / LANES * LANES, tiled_columns = columns / LANES * LANES;
-    for (long row = 0; row < tiled_rows; row += LANES)
-        for (long column = 0; column < tiled_columns; column += LANES)
-            transpose_tile(from + row * from_step + column, from_step, to + column * to_step + row,
-                           to_step);
-    for (long row = 0; row < rows; row++)
-        for (long column = row < tiled_rows ? tiled_columns : 0; column < columns; column++)
-            memcpy(to + column * to_step + row, from + row * from_step + column, sizeof(float));
-}
 
 // One pooled pixel of some filters. A lane holds an image, so no lane is idle, however few the
 // channels. `winners` gets the offset in the input of the window that won, or -1 under the ReLU.
 #define FILTERS_AT_ONCE 3  // × 4 windows: 12 of AVX2's 16 registers
-static inline __attribute__((always_inline)) void pool_pixel(
+INLINE void pool_pixel(
     const Floats *images, const Ints *origins, int corner, const float *kernels,
     const float *biases, const int filters, Floats *pooled, Ints *winners) {
     const int windows[4] = {0, CHANNELS, LINE, LINE + CHANNELS};
@@ -218,3 +173,4 @@ int backward(long count, const float *maps, const float *kernels, const int32_t 
     return 0;
 }
 """
+)

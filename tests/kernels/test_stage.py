@@ -1,29 +1,24 @@
-"""The C kernels of `train.native`, held against torch in float64."""
+"""The C kernels of LeNet-5 and the 4-layer CNN, held against torch in float64."""
 
 import copy
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
-from fedweave.cli.main import main
 from fedweave.client_app.seat import make_learner
-from fedweave.conf.compose import compose_settings
-from fedweave.models import compiler, native
-from fedweave.models.kernels import NativeStage, speed_up
+from fedweave.kernels import compiler
+from fedweave.kernels.c.stage import SOURCE
+from fedweave.kernels.stage import NativeStage
+from fedweave.kernels.swap import speed_up
 from fedweave.models.model import build_model
-from fedweave.models.native_source import SOURCE
 from fedweave.settings.inputs import ModelSettings
 from fedweave.strategies import ClientData, Recipe
 from fedweave.strategies.fedavg import FedAvgClient
 from fedweave.training.sgd import pull_towards
+from tests.support.kernels import higher_derivatives, run_under_sanitizers
 from tests.support.learning import random_examples
-from tests.support.runs import SMALL, outcome, run, summary
 
 
 def stages(channels, filters, side, **changes):
@@ -71,12 +66,6 @@ def test_outputs_and_gradients_equal_torchs(channels, height, width, filters, si
 
 
 EVERY_BUFFER_EXACT = """
-static float *filled(long count) {
-    float *values = malloc(count * sizeof(float));
-    for (long i = 0; i < count; i++) values[i] = (i * 37 % 19 - 6) / 9.0f;
-    return values;
-}
-
 int main(void) {
     for (long n = 1; n <= 17; n++) {
         float *maps = filled(n * INPUTS), *kernels = filled(FILTERS * TAPS);
@@ -93,11 +82,7 @@ int main(void) {
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(shape):
-    macros = [f"-D{name}={size}" for name, size in zip(SIZES, shape, strict=True)]
-    checked = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    build = ["cc", *compiler.FLAGS, *checked, *macros, "-o", "checked", "-"]
-    subprocess.run(build, input=SOURCE + EVERY_BUFFER_EXACT, text=True, check=True)
-    subprocess.run("./checked", env={"ASAN_OPTIONS": "detect_leaks=0"}, check=True)
+    run_under_sanitizers(SOURCE, EVERY_BUFFER_EXACT, **dict(zip(SIZES, shape, strict=True)))
 
 
 def test_among_equal_windows_the_first_gets_the_gradient():
@@ -142,15 +127,7 @@ def test_without_a_compiler_it_warns_once_and_torch_does_the_work(monkeypatch, c
     for side in (17, 18):  # sizes that no other test has compiled
         assert_same(plain, fast, torch.randn(2, 1, side, side))
     assert caplog.text.count("no-such-compiler is missing") == 1
-    native._compile.cache_clear()
-
-
-def test_a_run_stays_close_to_torchs_and_has_the_same_bits_on_workers():
-    plain, fast = run("plain", "train.native=false"), run("fast")
-    ours, theirs = (load_file(folder / "models/client-0.safetensors") for folder in (fast, plain))
-    assert_close(ours, theirs, rtol=0, atol=1e-4)
-    assert outcome(fast)[0] != outcome(plain)[0]
-    assert outcome(fast) == outcome(run("workers", "engine.workers=2"))
+    compiler.library_of.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -175,48 +152,7 @@ def test_a_step_without_autograd_gives_autograds_bits(name, shape):
     assert_close(*found, rtol=0, atol=0)
 
 
-def test_kernels_are_compiled_once_for_all_processes_and_again_for_another_cpu(monkeypatch):
-    Path("noting-cc").write_text('#!/bin/sh\necho "$@" >> calls\nexec cc "$@" $TARGET\n')
-    Path("noting-cc").chmod(0o755)
-    monkeypatch.setenv("CC", os.fspath(Path("noting-cc").absolute()))
-    builds = []
-    for target in ("", "", "-D__ANOTHER_CPU__"):
-        monkeypatch.setenv("TARGET", target)
-        compiler._load.cache_clear()
-        compiler._target.cache_clear()
-        assert compiler.compiler_obstacle() is None
-        builds.append(Path("calls").read_text().count("-shared"))
-    assert builds == [1, 1, 2]
-
-
-@pytest.mark.parametrize(
-    ("words", "cc", "native"),
-    [
-        ("model=cnn4", "cc", True),
-        ("model=resnet18", "cc", False),
-        ("train.precision=bf16", "cc", False),
-        ("model=lenet5", "no-such-compiler", False),
-        ("model=lenet5", "false", False),
-    ],
-)
-def test_a_new_run_has_the_kernels_where_they_can_be_built(words, cc, native, monkeypatch):
-    monkeypatch.setenv("CC", cc)
-    assert compose_settings([words]).train.native is native
-
-
-def test_a_resume_without_the_compiler_says_that_the_kernels_change(monkeypatch):
-    assert summary(run("run"))["hardware"]["clients"] == "CPU (float32, C kernels)"
-    monkeypatch.setenv("CC", "gone-compiler")
-    assert main(["resume", "run", "rounds=4"]) == 0
-    warnings = Path("run/warnings.log").read_text()
-    assert "gone-compiler is missing" in warnings
-    assert "was on CPU (float32, C kernels), and goes on with CPU (float32, torch's" in warnings
-
-
-def test_runs_from_before_the_kernels_are_reused_and_share_a_table_with_new_ones(capsys):
-    words = ["compare", *SMALL, "rounds=1", "seeds=[0]", "jobs=1", "out=both"]
-    assert main([*words, "strategies=[fedavg]", "train.native=false"]) == 0
-    assert main([*words, "strategies=[fedavg,local]"]) == 0
-    assert "2 runs, of which 1 are to do" in capsys.readouterr().out
-    assert main(["report", *map(str, Path("both/runs").iterdir()), "out=joined"]) == 0
-    assert capsys.readouterr().out.count("Only some runs have train.native") == 1
+def test_second_derivatives_and_torch_func_work_as_on_the_plain_layers():
+    plain, fast = stages(2, 3, 3)
+    maps = torch.randn(3, 2, 8, 8)
+    assert_close(higher_derivatives(fast, maps), higher_derivatives(plain.float(), maps))

@@ -1,17 +1,25 @@
 """A convolution, its pooling and its ReLU as one function in C, compiled on first use."""
 
 import ctypes
-import logging
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
-from fedweave.models.compiler import NO_COMPILER, CompilerError, load_kernels
+from fedweave.kernels.c.stage import SOURCE
+from fedweave.kernels.compiler import call, library_of
+from fedweave.kernels.operands import channels_last, suit_c
 
-log = logging.getLogger(__name__)
+
+class NativeStage(nn.Conv2d):
+    bias: Tensor
+
+    def forward(self, maps: Tensor) -> Tensor:
+        operands = maps, self.weight, self.bias
+        if suit_c(*operands) and (library := library_for(maps, self.weight)):
+            return ConvPoolRelu.apply(*operands, library)  # type: ignore[no-any-return]
+        return _by_torch(*operands)
 
 
 def fits(conv: nn.Conv2d, pool: nn.Module, relu: nn.Module) -> bool:
@@ -30,23 +38,11 @@ def fits(conv: nn.Conv2d, pool: nn.Module, relu: nn.Module) -> bool:
 def library_for(maps: Tensor, weight: Tensor) -> ctypes.CDLL | None:
     """None where torch has to do the work, or to name what is wrong with the shapes."""
     (_, channels, height, width), (filters, expected, side, _) = maps.shape, weight.shape
-    if channels != expected or min(height, width) <= side or weight.dtype != maps.dtype:
+    if channels != expected or min(height, width) <= side:
         return None
-    return _compile(CHANNELS=channels, HEIGHT=height, WIDTH=width, FILTERS=filters, SIDE=side)
-
-
-@cache
-def _compile(**sizes: int) -> ctypes.CDLL | None:
-    try:
-        return load_kernels(**sizes)
-    except CompilerError as error:
-        _warn_once(str(error))
-        return None
-
-
-@cache
-def _warn_once(cause: str) -> None:
-    log.warning(NO_COMPILER, cause)
+    return library_of(
+        SOURCE, CHANNELS=channels, HEIGHT=height, WIDTH=width, FILTERS=filters, SIDE=side
+    )
 
 
 class ConvPoolRelu(torch.autograd.Function):
@@ -55,14 +51,15 @@ class ConvPoolRelu(torch.autograd.Function):
         ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor, library: ctypes.CDLL
     ) -> Tensor:
         pooled, winners = forward(library, maps, weight, bias)
-        ctx.save_for_backward(maps, weight, winners)
+        ctx.save_for_backward(maps, weight, bias, winners)
         ctx.library = library
         return pooled
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        maps, weight, winners = ctx.saved_tensors
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+        maps, weight, bias, winners = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            return *torch.func.vjp(_by_torch, maps, weight, bias)[1](slopes), None
         return *backward(ctx.library, maps, weight, winners, slopes, ctx.needs_input_grad[0]), None
 
 
@@ -75,8 +72,8 @@ def forward(
     shape = count, filters, (height - side + 1) // 2, (width - side + 1) // 2
     pooled = torch.empty(shape, memory_format=torch.channels_last)
     winners = torch.empty_like(pooled, dtype=torch.int32)
-    given = _channels_last(maps), _channels_last(weight), bias.contiguous()
-    _call(library.forward, count, *given, pooled, winners)
+    given = channels_last(maps), channels_last(weight), bias.contiguous()
+    call(library.forward, count, *given, pooled, winners)
     return pooled, winners
 
 
@@ -89,18 +86,12 @@ def backward(
     to_maps: bool,
 ) -> tuple[Any, Tensor, Tensor]:
     """The gradients by the maps, or None; by the weight; and by the bias."""
-    maps, weight, slopes = _channels_last(maps), _channels_last(weight), _channels_last(slopes)
+    maps, weight, slopes = channels_last(maps), channels_last(weight), channels_last(slopes)
     of_maps = torch.empty_like(maps) if to_maps else None
     gradients = of_maps, torch.empty_like(weight), torch.empty(weight.shape[0])
-    _call(library.backward, maps.shape[0], maps, weight, winners, slopes, *gradients)
+    call(library.backward, maps.shape[0], maps, weight, winners, slopes, *gradients)
     return gradients
 
 
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last)
-
-
-def _call(function: Any, count: int, *tensors: Tensor | None) -> None:
-    addresses = (ctypes.c_void_p(None if each is None else each.data_ptr()) for each in tensors)
-    if function(ctypes.c_long(count), *addresses):
-        raise MemoryError("There is no memory left for a convolution.")
+def _by_torch(maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.max_pool2d(functional.conv2d(maps, weight, bias), 2).relu()

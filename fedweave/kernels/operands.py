@@ -1,0 +1,36 @@
+"""Which tensors the kernels take. GPUs, bf16 and `torch.compile` keep torch's own."""
+
+import torch
+from torch import Tensor
+
+CHANNEL_MULTIPLE = 16  # floats in the widest vector
+
+
+def is_float32_on_cpu(maps: Tensor) -> bool:
+    # A compiler does better with the plain operation.
+    eager = not torch.compiler.is_compiling()
+    return (
+        maps.is_cpu
+        and maps.dtype == torch.float32
+        and eager
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def suit_c(maps: Tensor, *weights: Tensor) -> bool:
+    """Under `torch.func`, as a user's strategy may have it, tensors have no address."""
+    return (
+        is_float32_on_cpu(maps)
+        and maps.dim() == 4
+        and maps.numel() > 0
+        and all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def empty_maps(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", memory_format=torch.channels_last)

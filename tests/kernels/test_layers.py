@@ -1,0 +1,188 @@
+"""The C kernels of ResNet18 and SqueezeNet, held against torch in float64."""
+
+import copy
+import os
+import platform
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+from fedweave.kernels import compiler, winograd
+from fedweave.kernels.c import pooling as pooling_source
+from fedweave.kernels.c import products as products_source
+from fedweave.kernels.c import winograd as winograd_source
+from fedweave.kernels.swap import speed_up
+from fedweave.models.folding import FoldedConv
+from tests.support.kernels import higher_derivatives, run_under_sanitizers
+
+WIDTHS = st.sampled_from([16, 32, 48, 112, 272])
+SIDES = st.integers(1, 8)
+
+
+def in_c(layer):
+    fast = copy.deepcopy(layer)
+    speed_up(fast, "all")
+    return fast
+
+
+def output_and_gradients(layer, maps):
+    maps = maps.clone().requires_grad_()
+    output = layer(maps)
+    slopes = torch.arange(output.numel()).view(output.shape).sin().to(output)
+    return [output, *torch.autograd.grad(output, [maps, *layer.parameters()], slopes)]
+
+
+def assert_near(found, exact):
+    for ours, theirs in zip(found, exact, strict=True):
+        assert ours.shape == theirs.shape
+        assert (ours - theirs).abs().max() <= 5e-5 * theirs.abs().max()
+
+
+def assert_equals_float64(plain, maps, function):
+    found = output_and_gradients(in_c(plain), maps)
+    last = found[0].grad_fn if plain.bias is None else found[0].grad_fn.next_functions[0][0]
+    assert last.name() == f"{function}Backward"
+    assert_near(found, output_and_gradients(copy.deepcopy(plain).double(), maps.double()))
+
+
+@given(
+    st.tuples(st.integers(1, 13), WIDTHS, SIDES, SIDES),
+    WIDTHS,
+    st.sampled_from([((1, 1), 0), ((3, 3), 1), ((3, 3), 0), ((2, 5), 2)]),
+    st.integers(1, 2),
+    st.booleans(),
+)
+def test_a_convolution_equals_torchs(shape, filters, form, stride, bias):
+    torch.manual_seed(0)
+    kernel, padding = form
+    assume(all(side + 2 * padding >= taps for side, taps in zip(shape[2:], kernel, strict=True)))
+    plain = nn.Conv2d(shape[1], filters, kernel, stride, padding, bias=bias)
+    assert_equals_float64(plain, torch.randn(shape), "Products")
+
+
+@pytest.mark.parametrize(("count", "side"), [(24, 4), (25, 5), (29, 7), (67, 8)])
+def test_winograds_method_equals_torchs_convolution(count, side):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(80, 48, 3, padding=1, bias=side == 5)
+    assert_equals_float64(plain, torch.randn(count, 80, side, side), "Transform")
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("size", [(1, 1), (1, 2), (2, 1), (2, 2)])
+def test_a_folded_convolution_equals_torchs(size, stride):
+    torch.manual_seed(0)
+    plain = FoldedConv(nn.Conv2d(32, 48, 3, stride, 1), size)
+    assert_equals_float64(plain, torch.randn(7, 32, *size), "Products")
+
+
+@given(st.integers(2, 17), st.integers(2, 17), st.sampled_from([(0, True), (1, False), (1, True)]))
+def test_pooling_has_torchs_bits_among_ties_nans_and_infinities(height, width, form):
+    plain = nn.MaxPool2d(3, 2, form[0], ceil_mode=form[1])
+    values = torch.tensor([*range(20), torch.nan, *[-torch.inf] * 9])
+    maps = values[torch.randint(30, (3, 32, height, width), generator=torch.manual_seed(0))]
+    found, expected = (output_and_gradients(pool, maps) for pool in (in_c(plain), plain))
+    assert found[0].grad_fn.name() == "PoolBackward"
+    assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5, 5), (0, 16, 5, 5), (2, 16, 9, 9)])
+def test_other_maps_are_left_to_torch(shape):
+    plain, maps = nn.Conv2d(shape[1], 16, 3), torch.randn(shape)
+    assert torch.equal(in_c(plain)(maps), plain(maps))
+
+
+@pytest.mark.parametrize("shape", [(2, 32, 5, 5), (2, 16, 2, 5)])
+def test_maps_of_a_wrong_shape_get_torchs_error(shape):
+    with pytest.raises(RuntimeError, match=r"channels|Kernel size"):
+        in_c(nn.Conv2d(16, 16, 3))(torch.randn(shape))
+
+
+def every_kernel():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(64, 48, 3, padding=1), nn.Tanh(), nn.Conv2d(48, 16, 3), nn.Tanh()
+    return nn.Sequential(*layers, nn.MaxPool2d(3, 2)), torch.randn(24, 64, 7, 7)
+
+
+def test_second_derivatives_and_torch_func_work_as_on_the_plain_layers():
+    plain, maps = every_kernel()
+    found = higher_derivatives(in_c(plain), maps)
+    assert_near(found, higher_derivatives(plain.double(), maps.double()))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
+def test_narrower_vectors_give_the_same_results(monkeypatch):
+    plain, maps = every_kernel()
+    expected = output_and_gradients(in_c(plain), maps)
+    Path("sse-cc").write_text('#!/bin/sh\nexec cc "$@" -march=x86-64\n')
+    Path("sse-cc").chmod(0o755)
+    monkeypatch.setenv("CC", os.fspath(Path("sse-cc").absolute()))
+    caches = compiler.library_of, winograd.library
+    try:
+        for cache in caches:
+            cache.cache_clear()
+        found = output_and_gradients(in_c(plain), maps)
+    finally:
+        for cache in caches:
+            cache.cache_clear()
+    assert found[0].grad_fn.name() == "PoolBackward"
+    assert_near(found, expected)
+
+
+PRODUCTS = """
+int main(void) {
+    const Term terms[] = {{1, 0, 1, 1}, {0, 1, 0, 1}, {1, 1, 1, 0}};
+    for (long m = 1; m <= 11; m += 5)
+        for (long k = 1; k <= 263; k += 131)
+            for (long n = 16; n <= 112; n += 48)
+                for (int flip = 0; flip < 4; flip++) {
+                    Strides left = flip & 1 ? (Strides){m, 1, 2 * m} : (Strides){k, 2 * k, 1};
+                    Strides right = flip & 2 ? (Strides){k, 1, 2 * k} : (Strides){n, 2 * n, 1};
+                    Shape shape = {m, k, n, left, right, {n, 2 * n, 1}};
+                    multiply(&shape, terms, 3, filled(2 * m * k), filled(2 * k * n),
+                             filled(2 * m * n));
+                }
+}
+"""
+POOLING = """
+int main(void) {
+    for (long side = 3; side <= 8; side++)
+        for (long padding = 0; padding < 2; padding++) {
+            long rows = (side + padding) / 2, inputs = 32 * side * side;
+            Shape shape = {2, 16, side, side, rows, rows, padding};
+            float *pooled = filled(32 * rows * rows);
+            int32_t *winners = (int32_t *)filled(32 * rows * rows);
+            forward(&shape, filled(inputs), pooled, winners);
+            backward(&shape, pooled, winners, filled(inputs));
+        }
+}
+"""
+TRANSFORMS = """
+int main(void) {
+    for (long side = 3; side <= 8; side++) {
+        float *points = filled(32 * 36 * (side > 4 ? 4 : 1));
+        to_points(2, side, 16, filled(32 * side * side), points);
+        from_points(2, side, 16, points, filled(32 * side * side));
+    }
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "main", "macros"),
+    [
+        (products_source, PRODUCTS, {}),
+        (pooling_source, POOLING, {}),
+        *(
+            (winograd_source, TRANSFORMS, {"MATRIX": "{1}", "SPAN": span, "PADDING": padding})
+            for span, padding in [(6, 1), (4, 0), (3, 0)]
+        ),
+    ],
+    ids=["products", "pooling", "inputs", "outputs", "kernels"],
+)
+def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(module, main, macros):
+    run_under_sanitizers(module.SOURCE, main, **macros)

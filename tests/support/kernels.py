@@ -1,0 +1,33 @@
+"""Checks that every C kernel has to pass."""
+
+import subprocess
+
+import torch
+
+from fedweave.kernels import compiler
+
+FILLED = """
+static float *filled(long count) {
+    float *values = malloc(count * sizeof(float));
+    for (long i = 0; i < count; i++) values[i] = (i * 37 % 19 - 6) / 9.0f;
+    return values;
+}
+"""
+
+
+def run_under_sanitizers(source, main, **macros):
+    checked = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    defined = [f"-D{name}={text}" for name, text in macros.items()]
+    build = ["cc", *compiler.FLAGS, *checked, *defined, "-o", "checked", "-"]
+    subprocess.run(build, input=source + FILLED + main, text=True, check=True)
+    subprocess.run("./checked", env={"ASAN_OPTIONS": "detect_leaks=0"}, check=True)
+
+
+def higher_derivatives(layers, maps):
+    """What a user's strategy may ask for: a Hessian's product, and each image's own gradient."""
+    maps = maps.clone().requires_grad_()
+    values = [maps, *layers.parameters()]
+    first = torch.autograd.grad(layers(maps).sin().mean(), values, create_graph=True)
+    second = torch.autograd.grad(sum(slopes.square().sum() for slopes in first), values)
+    each = torch.vmap(torch.func.grad(lambda image: layers(image[None]).sin().mean()))(maps)
+    return [*second, each]
