@@ -1,5 +1,6 @@
 import copy
 import functools
+import gc
 import os
 
 import pytest
@@ -42,6 +43,7 @@ def _remembering(with_hydra):
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated_session(tmp_path_factory):
+    gc.freeze()  # the collector need not walk the libraries again and again
     torch.set_num_threads(1)
     assume_identity(run_id=1)
     with pytest.MonkeyPatch.context() as patch:

@@ -29,6 +29,7 @@ from tests.support.runs import SMALL, metrics, outcome, run, summary
 pytestmark = pytest.mark.flower
 
 RANDOM = ("model=squeezenet", "train.augment=true", "participation=[0.5,1.0]", "train.lr=0.005")
+ONE_ACTOR = ("engine=flower", "engine.workers=1")  # each takes seconds to start
 
 
 def test_a_bare_flwr_run_follows_the_nodes_present(flower_env):
@@ -70,14 +71,14 @@ def test_the_launcher_gives_the_same_bits_and_leaves_no_process(flower_env):
 def test_a_ray_actor_that_dies_stops_the_run_and_loses_no_client(flower_env):
     dying = "strategy.client=tests.support.faulty.DiesOnce"
     environment = flower_env | {"PYTHONPATH": str(PROJECT)}
-    done = fedweave("run", *SMALL, dying, "engine=flower", "out=run", env=environment)
+    done = fedweave("run", *SMALL, dying, *ONE_ACTOR, "out=run", env=environment)
     assert done.returncode == 1
     assert "Round 2 stopped" in done.stderr
     assert [record["failed"] for record in metrics("run")] == [0]
 
 
 def test_the_launcher_fails_when_the_run_does(flower_env):
-    done = fedweave("run", *SMALL, "engine=flower", "train.lr=1e30", "out=run", env=flower_env)
+    done = fedweave("run", *SMALL, *ONE_ACTOR, "train.lr=1e30", "out=run", env=flower_env)
     assert done.returncode == 1
     assert "every client failed" in done.stderr
     assert "Traceback" not in done.stderr
@@ -86,7 +87,7 @@ def test_the_launcher_fails_when_the_run_does(flower_env):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_launcher_leaves_no_process_and_a_run_that_resumes(flower_env, stop):
-    arguments = ["run", *SMALL, "engine=flower", "rounds=10000", "out=run"]
+    arguments = ["run", *SMALL, *ONE_ACTOR, "rounds=10000", "out=run"]
     with started(*arguments, env=flower_env) as process:
         wait_for_round(process, "run", 2)
         family = psutil.Process(process.pid).children(recursive=True)

@@ -45,6 +45,14 @@ def test_the_client_imports_nothing_heavy():
     assert not {"ray", "wandb", "matplotlib", "hydra", "torchvision", "sklearn"} & set(modules)
 
 
+def test_settings_are_composed_without_torch_so_that_the_workers_can_start_first():
+    script = (
+        "import sys, fedweave.cli.run as run; run.compose_settings(['model=resnet18']); "
+        "print(*sys.modules)"
+    )
+    assert "torch" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+
 def test_flowers_bundle_holds_the_whole_package():
     from flwr.cli.build import build_fab_from_disk
 
@@ -63,7 +71,6 @@ def test_a_wheel_runs_on_flower_from_another_folder(flower_env):
     env = flower_env | {"PYTHONPATH": str(Path("site").absolute())}
     where = [sys.executable, "-c", "import fedweave; print(fedweave.__file__)"]
     assert Path(subprocess.check_output(where, env=env, text=True)).is_relative_to(Path.cwd())
-    subprocess.run(
-        ["site/bin/fedweave", "run", *SMALL, "engine=flower", "out=run"], env=env, check=True
-    )
+    words = [*SMALL, "engine=flower", "engine.workers=1", "out=run"]
+    subprocess.run(["site/bin/fedweave", "run", *words], env=env, check=True)
     assert summary("run")["status"] == "finished"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fedweave import __version__
 from fedweave.errors import RunError, UsageError
+from fedweave.startup import importing_torch
 
 CONFIG_DIR = Path(__file__).parents[1] / "conf"
 INTERRUPTED = 130
@@ -35,10 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # for a strategy or a network in the user's own module
     try:
-        from fedweave.server_app.console import show_warnings
+        with importing_torch():
+            from fedweave.server_app.console import show_warnings
 
-        show_warnings()
-        importlib.import_module(f"fedweave.cli.{options.command}").main(options)
+            show_warnings()
+            command = importlib.import_module(f"fedweave.cli.{options.command}")
+        command.main(options)
     except (UsageError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

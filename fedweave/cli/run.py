@@ -12,6 +12,7 @@ from fedweave.errors import FedweaveError, RunError
 from fedweave.run_folder import RunFolder, to_yaml
 from fedweave.server_app.progress import describe_accuracy
 from fedweave.settings.run import Settings
+from fedweave.startup import importing_torch
 
 
 def main(options: Namespace) -> None:
@@ -40,7 +41,8 @@ def execute_resumably(folder: RunFolder) -> None:
 def _run(settings: Settings) -> RunFolder:
     if settings.engine.name == "local" and settings.engine.workers != 0:
         nursery.warm_up()  # the workers' imports run beside this process's own
-    from fedweave.engines.launch import prepare_new  # imports torch, which --cfg can do without
+    with importing_torch():  # which --cfg can do without
+        from fedweave.engines.launch import prepare_new
 
     folder = prepare_new(settings)
     execute_resumably(folder)

@@ -19,8 +19,7 @@ from fedweave.conf.overrides import PATH_KEYS, key_of, separate_text
 from fedweave.datasets.partitioners import check_clients, fixed_clients
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
-from fedweave.kernels.compiler import compiler_obstacle
-from fedweave.kernels.swap import NATIVE_BY_MODEL
+from fedweave.kernels.compiler import NATIVE_BY_MODEL, compiler_obstacle
 from fedweave.settings.inputs import OWN_SOURCES, DatasetSettings
 from fedweave.settings.run import Settings
 from fedweave.settings.values import suggest

@@ -9,11 +9,13 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from flwr.supernode.cli import flwr_clientapp
-
-from fedweave.client_app.device import app
+from fedweave.startup import importing_torch
 
 if __name__ == "__main__":
+    with importing_torch():
+        from flwr.supernode.cli import flwr_clientapp
+
+        from fedweave.client_app.device import app
     sys.path.append(str(Path.cwd()))  # for the owner's own modules, where `allow` names them
     # `patch.multiple` raises if a later Flower has renamed these.
     with patch.multiple(

@@ -5,7 +5,6 @@ one to fork, since it may have threads or a CUDA context; `multiprocessing` has 
 its children rerun the user's script.
 """
 
-import gc
 import os
 import pickle
 import runpy
@@ -21,6 +20,7 @@ from typing import IO
 import psutil
 
 from fedweave.errors import RunError
+from fedweave.startup import importing_torch
 
 # Training frees and allocates the same buffers at every step. Keeping them saves the page faults.
 ALLOCATOR = f"glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**28}"
@@ -94,9 +94,8 @@ def _pipe() -> tuple[int, int]:
 
 def _fork_on_request() -> None:
     """Returns in each child, with the descriptors that were sent as its standard streams."""
-    import fedweave.client_app.app  # noqa: F401
-
-    gc.freeze()  # or each child's collector would copy every page that it looks at
+    with importing_torch():
+        import fedweave.client_app.app  # noqa: F401
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # ended children leave no zombies
     with socket.socket(fileno=os.dup(0)) as line:
         while streams := socket.recv_fds(line, 1, 3)[1]:

@@ -7,13 +7,21 @@ import os
 import shlex
 import subprocess
 from functools import cache
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from fedweave.files import cache_root, replacing
 from fedweave.kernels.c import pooling
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The quickest `train.native`. Stored runs of the larger two may have `true`, and keep torch's.
+NATIVE_BY_MODEL: dict[str, bool | str] = {
+    "lenet5": True,
+    "cnn4": True,
+    "resnet18": "all",
+    "squeezenet": "all",
+}
 # The source is in vectors already, and GCC's vectorizer would push its sums out of the registers.
 FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-x", "c")
 NO_COMPILER = (
@@ -41,13 +49,13 @@ def library_of(source: str, **macros: object) -> ctypes.CDLL | None:
     return found
 
 
-def call(function: Any, *arguments: int | Tensor | None) -> None:
+def call(function: Any, *arguments: "int | Tensor | None") -> None:
     """A tensor is passed by its address, so the caller sees to its type and its layout."""
     if function(*map(_as_c, arguments)):
         raise MemoryError("There is no memory left for a convolution.")
 
 
-def _as_c(argument: int | Tensor | None) -> ctypes.c_long | ctypes.c_void_p:
+def _as_c(argument: "int | Tensor | None") -> ctypes.c_long | ctypes.c_void_p:
     if isinstance(argument, int):
         return ctypes.c_long(argument)
     return ctypes.c_void_p(None if argument is None else argument.data_ptr())

@@ -16,13 +16,6 @@ from fedweave.kernels.small_maps import PoolingConv, SmallMapConv
 from fedweave.kernels.stage import NativeStage, fits
 from fedweave.models.folding import FoldedConv
 
-# Stored runs of the larger two may have `train.native=true`, which left them to torch.
-NATIVE_BY_MODEL: dict[str, bool | str] = {
-    "lenet5": True,
-    "cnn4": True,
-    "resnet18": "all",
-    "squeezenet": "all",
-}
 IN_C: dict[type[nn.Module], type[nn.Module]] = {
     SmallMapConv: NativeConv,
     FoldedConv: NativeFoldedConv,
