@@ -1,6 +1,6 @@
 """The CUDA checks, and each GPU path against a plain PyTorch loop: `python -m benchmarks.gpu`.
 
-It needs no Ray and no data set. Without a GPU it runs at a small size, to show that it works.
+It needs no Ray and no data set. Without a GPU it times a small size, to show that it works.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from fedweave.training.devices import resolve_device, usable_cores
 
 PROJECT = Path(__file__).parents[1]
 WARM_UP_ROUNDS = 3  # a client's short batch is recorded when it comes for the third time
+COUNTED = ("A", "D")
 
 PATHS = {
     "step by step": "cuda.graphs=false engine.workers=1",
@@ -62,6 +63,9 @@ def main() -> None:
     for name in options.workloads:
         workload = WORKLOADS[name] if device.type == "cuda" else _cut_down(WORKLOADS[name])
         with tempfile.TemporaryDirectory() as scratch:
+            if name in COUNTED:
+                whole = compose_settings(_overrides(WORKLOADS[name], Path(scratch, "all.npz")))
+                note(workload=name, path="graphs", **count_round(whole))
             all_right &= _compare_paths(name, workload, options.paths, Path(scratch), note)
     if not all_right:
         raise SystemExit("A check failed, or a path changed the result.")
@@ -80,10 +84,8 @@ def _compare_paths(
 ) -> bool:
     """Whether all paths in float32 end with the same bits."""
     longer = replace(workload, rounds=workload.rounds + WARM_UP_ROUNDS - 1)
-    data = f"dataset.path={_random_images(workload.images, scratch / 'images.npz')}"
-    words = [*longer.overrides(), "dataset=npz", data, "strategy=fedavg"]
+    words = _overrides(longer, scratch / "images.npz")
     settings = compose_settings(words)
-    note(workload=name, **count_round(settings))
     plain = median(time_plain_loop(settings, 1 + workload.rounds)[1:])
     note(workload=name, path="plain loop", seconds=round(plain, 4))
     results = set()
@@ -99,6 +101,11 @@ def _compare_paths(
         if run.settings["train"]["precision"] == "float32":
             results.add(bits)
     return len(results) <= 1
+
+
+def _overrides(workload: Workload, file: Path) -> list[str]:
+    data = f"dataset.path={_random_images(workload.images, file)}"
+    return [*workload.overrides(), "dataset=npz", data, "strategy=fedavg"]
 
 
 def _random_images(count: int, file: Path) -> Path:

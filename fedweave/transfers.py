@@ -48,11 +48,12 @@ def pack(tensors: Sequence[Tensor], pinned: bool = False) -> Tensor:
 
 
 def unpack(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    """Contiguous views of a buffer that was packed from tensors of these shapes and types."""
+    """Contiguous parts of a buffer that was packed from tensors of these shapes and types."""
     typed = {dtype: flat.view(dtype) for dtype in {tensor.dtype for tensor in like}}
+    # Without `.data`, autograd would take a change to any one for a change to all.
     return [
-        typed[tensor.dtype].narrow(0, start // tensor.itemsize, tensor.numel()).view(tensor.shape)
-        for tensor, start in zip(like, _offsets(like), strict=False)
+        typed[each.dtype].narrow(0, start // each.itemsize, each.numel()).view(each.shape).data
+        for each, start in zip(like, _offsets(like), strict=False)
     ]
 
 

@@ -19,6 +19,7 @@ from tests.support.processes import (
     fedweave,
     flwr_run,
     living,
+    python_path,
     started,
     started_with,
     wait_for_round,
@@ -70,7 +71,7 @@ def test_the_launcher_gives_the_same_bits_and_leaves_no_process(flower_env):
 
 def test_a_ray_actor_that_dies_stops_the_run_and_loses_no_client(flower_env):
     dying = "strategy.client=tests.support.faulty.DiesOnce"
-    environment = flower_env | {"PYTHONPATH": str(PROJECT)}
+    environment = flower_env | python_path(PROJECT)
     done = fedweave("run", *SMALL, dying, *ONE_ACTOR, "out=run", env=environment)
     assert done.returncode == 1
     assert "Round 2 stopped" in done.stderr
@@ -104,7 +105,7 @@ def test_a_stopped_launcher_leaves_no_process_and_a_run_that_resumes(flower_env,
 def test_on_a_ray_cluster_a_clients_state_follows_it_between_nodes(flower_env):
     setting = ("rounds=12", "eval.every=12", "participation=0.75")
     telling = "strategy.client=tests.support.faulty.TellsItsRayNode"
-    environment = flower_env | {"PYTHONPATH": str(PROJECT)}
+    environment = flower_env | python_path(PROJECT)
     command = [sys.executable, "-m", "tests.support.ray_cluster"]
     with Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment) as cluster:
         address = cluster.stdout.readline().strip()

@@ -111,6 +111,15 @@ def test_tensors_of_any_form_come_out_of_one_buffer_as_they_went_in(forms):
     assert not any(each.storage_offset() * each.itemsize % 512 for each in found)
 
 
+def test_one_tensor_of_a_buffer_may_change_while_autograd_holds_another():
+    tensors = [torch.full((3,), 2.0), torch.zeros(3)]
+    held, running = transfers.unpack(transfers.pack(tensors), tensors)
+    weight = torch.ones(3, requires_grad=True)
+    loss = (weight * held).sum()
+    running.add_(1)
+    assert torch.autograd.grad(loss, weight)[0].tolist() == [2, 2, 2]
+
+
 def test_a_whole_model_is_uploaded_in_one_copy():
     weights, learner = meta_learner("resnet18", device="cpu").weights(), meta_learner("resnet18")
     with OneDevice() as mode:

@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import fedweave
-from tests.support.processes import PROJECT
+from tests.support.processes import PROJECT, python_path
 from tests.support.runs import SMALL, summary
 
 
@@ -68,7 +68,7 @@ def test_a_wheel_runs_on_flower_from_another_folder(flower_env):
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "wheel", *offline, str(PROJECT)], check=True)
     subprocess.run([*pip, "install", *offline, "--target=site", *Path().glob("*.whl")], check=True)
-    env = flower_env | {"PYTHONPATH": str(Path("site").absolute())}
+    env = flower_env | python_path(Path("site").absolute())
     where = [sys.executable, "-c", "import fedweave; print(fedweave.__file__)"]
     assert Path(subprocess.check_output(where, env=env, text=True)).is_relative_to(Path.cwd())
     words = [*SMALL, "engine=flower", "engine.workers=1", "out=run"]

@@ -61,10 +61,10 @@ def make_learner(
     if model.settings.name in ARCHITECTURES:
         speed_up(model.network, recipe.native)
     network, small_cnn = model.network.to(device), None
-    # A user's own half may hook into the layers, or freeze some.
-    is_ours = type(half).__module__.startswith(OWN_HALVES)
-    if is_ours and device.type == "cpu" and recipe.precision != "bf16" and not recipe.compile:
-        small_cnn = SmallCnn.of(network, *model.image_shape[:2])
+    if device.type == "cpu" and recipe.precision != "bf16" and not recipe.compile:
+        small_cnn = SmallCnn.of(network, *model.image_shape[:2])  # compiles before any deadline
+    if not type(half).__module__.startswith(OWN_HALVES):
+        small_cnn = None  # a user's own half may hook into the layers, or freeze some
     return Learner(network, recipe, model.initial, graphs=graphs, small_cnn=small_cnn)
 
 

@@ -6,7 +6,10 @@ import logging
 import os
 import shlex
 import subprocess
+import tempfile
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedweave.files import cache_root, replacing
@@ -76,15 +79,24 @@ def _load(source: str, command: tuple[str, ...], macros: tuple[str, ...]) -> cty
     try:
         key = hashlib.sha256(repr((source, command, macros, _target(command))).encode())
         file = cache_root() / "kernels" / f"{key.hexdigest()[:24]}.so"
-        if not file.exists():
-            with replacing(file) as scratch:
-                _run([*command, *macros, "-shared", "-fPIC", "-o", str(scratch), "-"], source)
-        return ctypes.CDLL(str(file))
+        with suppress(OSError):
+            return _build(file, source, [*command, *macros])
+        # A cache that is damaged, read-only or mounted noexec must not change a run's bits.
+        with tempfile.TemporaryDirectory() as folder:
+            return _build(Path(folder, file.name), source, [*command, *macros])
     except subprocess.CalledProcessError as error:
         cause = error.stderr.strip().partition("\n")[0]
     except OSError as error:
         cause = error
     return f"{command[0]} is missing or cannot build the kernels ({cause})"
+
+
+def _build(file: Path, source: str, command: list[str]) -> ctypes.CDLL:
+    if not file.exists():
+        with replacing(file) as scratch:
+            scratch.touch()  # fails here, and not in the compiler, if the folder is read-only
+            _run([*command, "-shared", "-fPIC", "-o", str(scratch), "-"], source)
+    return ctypes.CDLL(str(file))
 
 
 @cache

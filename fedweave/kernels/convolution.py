@@ -1,10 +1,12 @@
 """The convolutions of ResNet18 and SqueezeNet in C, where their maps are small."""
 
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 from torch import Tensor
+from torch.nn import functional
 
+from fedweave.kernels.autograd import Kernel, run_kernel
 from fedweave.kernels.operands import CHANNEL_MULTIPLE, suit_c
 from fedweave.kernels.products import Meetings, Size, convolve
 from fedweave.kernels.small_maps import (
@@ -13,7 +15,7 @@ from fedweave.kernels.small_maps import (
     LARGEST_SMALL_MAP,
     SmallMapConv,
 )
-from fedweave.kernels.winograd import by_winograd
+from fedweave.kernels.winograd import TILE, by_winograd
 from fedweave.models.folding import FoldedConv
 
 
@@ -24,11 +26,15 @@ class NativeConv(SmallMapConv):
         count, channels, height, width = maps.shape
         form = self.kernel_size, self.stride, self.padding
         is_worth_it = count >= FEWEST_IMAGES and channels >= FEWEST_CHANNELS
-        if form == ((3, 3), (1, 1), (1, 1)) and height == width > 3 and is_worth_it:
-            return _biased(by_winograd(maps, self.weight), self.bias)
-        if meetings := _meetings((height, width), *form):
-            return _biased(convolve(meetings, maps, self.weight), self.bias)
-        return super().forward(maps)
+        kernel: Kernel
+        if form == ((3, 3), (1, 1), (1, 1)) and height == width >= TILE and is_worth_it:
+            kernel = by_winograd
+        elif meetings := _meetings((height, width), *form):
+            kernel = partial(convolve, meetings)
+        else:
+            return super().forward(maps)
+        plain = partial(functional.conv2d, stride=self.stride, padding=self.padding)
+        return _biased(run_kernel(kernel, plain, maps, self.weight), self.bias)
 
 
 class NativeFoldedConv(FoldedConv):
@@ -36,7 +42,12 @@ class NativeFoldedConv(FoldedConv):
         if not _suit(maps, self.weight, self.weight.shape[2]) or maps.shape[2:] != self.input_size:
             return super().forward(maps)
         meetings = _folded_meetings(self.input_size, self.output_size, tuple(self.order.tolist()))
-        return _biased(convolve(meetings, maps, self.weight.mT[..., None]), self.bias)
+
+        def plain(maps: Tensor, kernels: Tensor) -> Tensor:
+            return self.as_dense(maps, kernels[..., 0].mT, None)
+
+        kernels = self.weight.mT[..., None]  # the taps in one column
+        return _biased(run_kernel(partial(convolve, meetings), plain, maps, kernels), self.bias)
 
 
 def _suit(maps: Tensor, weight: Tensor, channels: int) -> bool:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 CHANNEL_MULTIPLE = 16  # floats in the widest vector
 
@@ -18,13 +19,14 @@ def is_float32_on_cpu(maps: Tensor) -> bool:
 
 
 def suit_c(maps: Tensor, *weights: Tensor) -> bool:
-    """Under `torch.func`, as a user's strategy may have it, tensors have no address."""
+    """A user's strategy may use `torch.func` or forward-mode derivatives, which C cannot follow."""
     return (
         is_float32_on_cpu(maps)
         and maps.dim() == 4
         and maps.numel() > 0
         and all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
         and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
     )
 
 
@@ -32,5 +34,5 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
-def empty_maps(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu", memory_format=torch.channels_last)
+def empty_maps(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=torch.channels_last)

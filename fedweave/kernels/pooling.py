@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedweave.kernels.autograd import PullBack, run_kernel
 from fedweave.kernels.c.pooling import SOURCE
 from fedweave.kernels.compiler import call, library_of
 from fedweave.kernels.operands import CHANNEL_MULTIPLE, channels_last, empty_maps, suit_c
@@ -14,36 +15,29 @@ from fedweave.kernels.operands import CHANNEL_MULTIPLE, channels_last, empty_map
 
 class NativePool(nn.MaxPool2d):
     def forward(self, maps: Tensor) -> Tensor:
-        form = self.kernel_size, self.stride, self.dilation, self.return_indices
-        if form == (3, 2, 1, False) and suit_c(maps) and maps.shape[1] % CHANNEL_MULTIPLE == 0:
-            return Pool.apply(maps, _shape(maps.shape, self.padding, self.ceil_mode))  # type: ignore[no-any-return]
-        return super().forward(maps)  # type: ignore[no-any-return]
+        form, plain = (self.kernel_size, self.stride, self.dilation), super().forward
+        if form == (3, 2, 1) and suit_c(maps) and maps.shape[1] % CHANNEL_MULTIPLE == 0:
+            return run_kernel(self._in_c, plain, maps)
+        return plain(maps)  # type: ignore[no-any-return]
+
+    def _in_c(self, maps: Tensor) -> tuple[Tensor, PullBack]:
+        size = maps.shape
+        shape = _shape(size, self.padding, self.ceil_mode)
+        count, channels, _, _, rows, columns, _ = shape.tolist()
+        pooled = empty_maps(count, channels, rows, columns)
+        winners = torch.empty_like(pooled, dtype=torch.int32)
+        call(library().forward, shape, channels_last(maps), pooled, winners)
+
+        def pull_back(slopes: Tensor, _: object) -> list[Tensor]:
+            of_maps = empty_maps(*size)
+            call(library().backward, shape, channels_last(slopes), winners, of_maps)
+            return [of_maps]
+
+        return pooled, pull_back
 
 
 def library() -> Any:
     return library_of(SOURCE)
-
-
-class Pool(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, maps: Tensor, shape: Tensor) -> Tensor:
-        count, channels, _, _, rows, columns, _ = shape.tolist()
-        pooled = empty_maps(count, channels, rows, columns)
-        winners = torch.empty_like(pooled, dtype=torch.int32)
-        ctx.shape, ctx.size = shape, maps.shape
-        call(library().forward, shape, channels_last(maps), pooled, winners)
-        ctx.save_for_backward(winners)
-        return pooled
-
-    @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None]:
-        (winners,), of_maps = ctx.saved_tensors, empty_maps(*ctx.size)
-        if torch.is_grad_enabled():  # for a second derivative
-            places = winners.flatten(2).long()
-            flat = of_maps.zero_().flatten(2).scatter_add(2, places, slopes.flatten(2))
-            return flat.view(ctx.size), None
-        call(library().backward, ctx.shape, channels_last(slopes), winners, of_maps)
-        return of_maps, None
 
 
 @cache

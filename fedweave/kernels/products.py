@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedweave.kernels.autograd import PullBack
 from fedweave.kernels.c.products import SOURCE
 from fedweave.kernels.compiler import call, library_of
 from fedweave.kernels.operands import channels_last, empty_maps
@@ -54,35 +55,18 @@ def library() -> Any:
     return library_of(SOURCE)
 
 
-def convolve(meetings: Meetings, maps: Tensor, kernels: Tensor) -> Tensor:
+def convolve(meetings: Meetings, maps: Tensor, kernels: Tensor) -> tuple[Tensor, PullBack]:
     """Channels and filters must be multiples of 16, and the sizes those of `meetings`."""
-    return Products.apply(meetings, OUTPUTS, maps, kernels, None)  # type: ignore[no-any-return]
 
+    def pull_back(slopes: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        operands = maps, kernels, channels_last(slopes)
+        return [_multiply(meetings, r, operands) if wanted[r] else None for r in (INPUTS, KERNELS)]
 
-class Products(torch.autograd.Function):
-    """The operand with this role, from the other two."""
-
-    @staticmethod
-    def forward(ctx: Any, meetings: Meetings, role: int, *operands: Any) -> Tensor:
-        ctx.save_for_backward(*operands)
-        ctx.meetings, ctx.role = meetings, role
-        return _multiply(meetings, role, operands)
-
-    @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
-        known = list(ctx.saved_tensors)
-        known[ctx.role] = channels_last(slopes)
-
-        def gradient(role: int) -> Any:
-            if not torch.is_grad_enabled():
-                return _multiply(ctx.meetings, role, known)
-            return Products.apply(ctx.meetings, role, *known[:role], None, *known[role + 1 :])
-
-        wanted = ctx.needs_input_grad[2:]
-        return None, None, *(gradient(role) if wanted[role] else None for role in ROLES)
+    return _multiply(meetings, OUTPUTS, (maps, kernels)), pull_back
 
 
 def _multiply(meetings: Meetings, role: int, operands: Sequence[Tensor]) -> Tensor:
+    """The operand with this role, from the other two."""
     left, right = (channels_last(operands[each]) for each, _ in FACTORS[role])
     size, shape = _shapes(meetings, role, left.shape, right.shape)
     result, terms = empty_maps(*size), meetings.terms[role]

@@ -1,12 +1,14 @@
 """A convolution, its pooling and its ReLU as one function in C, compiled on first use."""
 
 import ctypes
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedweave.kernels.autograd import PullBack, run_kernel
 from fedweave.kernels.c.stage import SOURCE
 from fedweave.kernels.compiler import call, library_of
 from fedweave.kernels.operands import channels_last, suit_c
@@ -18,7 +20,7 @@ class NativeStage(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
         operands = maps, self.weight, self.bias
         if suit_c(*operands) and (library := library_for(maps, self.weight)):
-            return ConvPoolRelu.apply(*operands, library)  # type: ignore[no-any-return]
+            return run_kernel(partial(_in_c, library), _by_torch, *operands)
         return _by_torch(*operands)
 
 
@@ -43,24 +45,6 @@ def library_for(maps: Tensor, weight: Tensor) -> ctypes.CDLL | None:
     return library_of(
         SOURCE, CHANNELS=channels, HEIGHT=height, WIDTH=width, FILTERS=filters, SIDE=side
     )
-
-
-class ConvPoolRelu(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor, library: ctypes.CDLL
-    ) -> Tensor:
-        pooled, winners = forward(library, maps, weight, bias)
-        ctx.save_for_backward(maps, weight, bias, winners)
-        ctx.library = library
-        return pooled
-
-    @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
-        maps, weight, bias, winners = ctx.saved_tensors
-        if torch.is_grad_enabled():  # for a second derivative
-            return *torch.func.vjp(_by_torch, maps, weight, bias)[1](slopes), None
-        return *backward(ctx.library, maps, weight, winners, slopes, ctx.needs_input_grad[0]), None
 
 
 def forward(
@@ -91,6 +75,15 @@ def backward(
     gradients = of_maps, torch.empty_like(weight), torch.empty(weight.shape[0])
     call(library.backward, maps.shape[0], maps, weight, winners, slopes, *gradients)
     return gradients
+
+
+def _in_c(
+    library: ctypes.CDLL, maps: Tensor, weight: Tensor, bias: Tensor
+) -> tuple[Tensor, PullBack]:
+    pooled, winners = forward(library, maps, weight, bias)
+    return pooled, lambda slopes, wanted: backward(
+        library, maps, weight, winners, slopes, wanted[0]
+    )
 
 
 def _by_torch(maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Winograd's method: 36 products per pair of channels for a 4×4 tile, in place of 144."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from fedweave.kernels.autograd import PullBack
 from fedweave.kernels.c.winograd import SOURCE
 from fedweave.kernels.compiler import call, library_of
 from fedweave.kernels.operands import channels_last, empty_maps
@@ -32,33 +33,40 @@ def one_axis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.linalg.inv(evaluation(SPAN)).T, evaluation(3), evaluation(TILE)
 
 
-def by_winograd(maps: Tensor, kernels: Tensor) -> Tensor:
+def by_winograd(maps: Tensor, kernels: Tensor) -> tuple[Tensor, PullBack]:
     """In C, for square maps and 3×3 kernels with stride and padding 1."""
     side = maps.shape[2]
-    tiles = Transform.apply(maps, INPUTS, side, True)
-    products = convolve(POINT_BY_POINT, tiles, Transform.apply(kernels, KERNELS, 3, True))
-    return Transform.apply(products, OUTPUTS, side, False)  # type: ignore[no-any-return]
+    products, of_products = convolve(
+        POINT_BY_POINT, _to_points(maps, INPUTS), _to_points(kernels, KERNELS)
+    )
+
+    def pull_back(slopes: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        of_tiles, of_kernels = of_products(_to_points(slopes, OUTPUTS), wanted)
+        return [
+            None if of_tiles is None else _from_points(of_tiles, INPUTS, side),
+            None if of_kernels is None else _from_points(of_kernels, KERNELS, 3),
+        ]
+
+    return _from_points(products, OUTPUTS, side), pull_back
 
 
-class Transform(torch.autograd.Function):
-    """From maps of this side to their tiles' points, or the transpose of that."""
+def _to_points(maps: Tensor, role: int) -> Tensor:
+    count, channels, side, _ = maps.shape
+    points = empty_maps(count * _count_tiles(side), channels, SPAN, SPAN)
+    call(library(role).to_points, count, side, channels, channels_last(maps), points)
+    return points
 
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, role: int, side: int, to_points: bool) -> Tensor:
-        ctx.transpose = role, side, not to_points
-        count, channels, *_ = values.shape
-        tiles, built = len(range(0, side, TILE)) ** 2, library(role)
-        if to_points:
-            function, result = built.to_points, empty_maps(count * tiles, channels, SPAN, SPAN)
-        else:
-            count //= tiles
-            function, result = built.from_points, empty_maps(count, channels, side, side)
-        call(function, count, side, channels, channels_last(values), result)
-        return result
 
-    @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None, None, None]:
-        return Transform.apply(slopes, *ctx.transpose), None, None, None
+def _from_points(points: Tensor, role: int, side: int) -> Tensor:
+    """The transpose of `_to_points`."""
+    count, channels = points.shape[0] // _count_tiles(side), points.shape[1]
+    maps = empty_maps(count, channels, side, side)
+    call(library(role).from_points, count, side, channels, points, maps)
+    return maps
+
+
+def _count_tiles(side: int) -> int:
+    return len(range(0, side, TILE)) ** 2
 
 
 @cache

@@ -39,20 +39,24 @@ class FoldedConv(nn.Module):
         self.bias = conv.bias
 
     def forward(self, maps: Tensor) -> Tensor:
+        return self.as_dense(maps, self.weight, self.bias)
+
+    def as_dense(self, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         flat = maps.permute(0, 2, 3, 1).flatten(1)
         if self.output_size == (1, 1):
-            return functional.linear(flat, self.weight.flatten(1), self.bias)[..., None, None]
-        dense = self._taps_in_order().view(-1, flat.shape[1])
+            return functional.linear(flat, weight.flatten(1), bias)[..., None, None]
+        dense = self._taps_in_order(weight).view(-1, flat.shape[1])
         result = functional.linear(flat, dense).view(len(maps), -1, *self.output_size)
-        if self.bias is not None:
-            result = result + self.bias[:, None, None]
-        return result if result.is_mps else result.contiguous(memory_format=torch.channels_last)
+        if bias is not None:
+            result = result + bias[:, None, None]
+        # Channels-last, in the way that `torch.vmap` supports.
+        return result if result.is_mps else result.movedim(1, 3).contiguous().movedim(3, 1)
 
-    def _taps_in_order(self) -> Tensor:
-        if self.weight.is_cpu:
-            return self.weight.index_select(1, self.order)
+    def _taps_in_order(self, weight: Tensor) -> Tensor:
+        if weight.is_cpu:
+            return weight.index_select(1, self.order)
         # A GPU would add up that selection's gradients in a different order each time.
-        return self.picks.expand(len(self.weight), -1, -1).bmm(self.weight)
+        return self.picks.expand(len(weight), -1, -1).bmm(weight)
 
     def unfold(self, folded: Tensor, original: Tensor) -> Tensor:
         """The whole kernel: live taps from `folded`, the others from `original`."""

@@ -66,7 +66,10 @@ def scored_label(plan: Plan) -> str:
 def warn_of_other_hardware(folder: RunFolder, plan: Plan) -> None:
     """For a resume, before the summary is written anew."""
     summary = folder.read_summary() if folder.summary.exists() else {}
-    before, now = summary.get("hardware", {}).get("clients"), _hardware(plan)["clients"]
+    stored, now = summary.get("hardware", {}), _hardware(plan)["clients"]
+    # Releases that did not record the kernels left cuDNN's default as it was.
+    unrecorded = "CUDA (TF32 in convolutions)" if stored.get("device") == "cuda" else None
+    before = stored.get("clients", unrecorded)
     if before and before != now:
         log.warning(
             "The run was on %s, and goes on with %s. Its last bits may differ from an unbroken "

@@ -25,6 +25,8 @@ class ClientStream:
         self.number = number
         self.is_busy = False
         self._on_gpu = torch.cuda.is_available()
+        if self._on_gpu:
+            torch.cuda.init()  # which makes the default generators
         self._stream = torch.cuda.Stream() if self._on_gpu else None
         self._generator = torch.Generator("cuda") if self._on_gpu else None
         self._host_state = _host_state()

@@ -1,5 +1,6 @@
 """When a run has the C kernels, and what becomes of them later."""
 
+import json
 import os
 from pathlib import Path
 
@@ -43,6 +44,30 @@ def test_kernels_are_compiled_once_for_all_processes_and_again_for_another_cpu(m
         assert compiler.compiler_obstacle() is None
         builds.append(Path("calls").read_text().count("-shared"))
     assert builds == [1, 1, 2]
+
+
+@pytest.mark.parametrize("fault", ["unwritable", "damaged"])
+def test_a_cache_that_cannot_be_used_does_not_cost_the_kernels(fault, monkeypatch):
+    monkeypatch.setenv("FEDWEAVE_CACHE", "cache")
+    if fault == "damaged":
+        compiler._load.cache_clear()
+        compiler.compiler_obstacle()
+        Path("cache").rename("moved")  # the library at the first path is loaded already
+        monkeypatch.setenv("FEDWEAVE_CACHE", "moved")
+        (library,) = Path("moved/kernels").iterdir()
+        library.unlink()
+        library.write_text("not a library")
+    else:
+        Path("cache").write_text("not a folder")
+    compiler._load.cache_clear()
+    assert compiler.compiler_obstacle() is None
+
+
+def test_a_gpu_run_that_recorded_no_kernels_is_told_that_its_precision_changes():
+    file = run("run") / "summary.json"
+    file.write_text(json.dumps(summary("run") | {"hardware": {"device": "cuda"}}))
+    assert main(["resume", "run", "rounds=4"]) == 0
+    assert "was on CUDA (TF32 in convolutions)" in Path("run/warnings.log").read_text()
 
 
 @pytest.mark.parametrize(

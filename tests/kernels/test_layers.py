@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from fedweave.kernels import compiler, winograd
+from fedweave.kernels import compiler, convolution, winograd
 from fedweave.kernels.c import pooling as pooling_source
 from fedweave.kernels.c import products as products_source
 from fedweave.kernels.c import winograd as winograd_source
@@ -43,10 +43,10 @@ def assert_near(found, exact):
         assert (ours - theirs).abs().max() <= 5e-5 * theirs.abs().max()
 
 
-def assert_equals_float64(plain, maps, function):
+def assert_equals_float64(plain, maps):
     found = output_and_gradients(in_c(plain), maps)
     last = found[0].grad_fn if plain.bias is None else found[0].grad_fn.next_functions[0][0]
-    assert last.name() == f"{function}Backward"
+    assert last.name() == "InCBackward"
     assert_near(found, output_and_gradients(copy.deepcopy(plain).double(), maps.double()))
 
 
@@ -62,14 +62,15 @@ def test_a_convolution_equals_torchs(shape, filters, form, stride, bias):
     kernel, padding = form
     assume(all(side + 2 * padding >= taps for side, taps in zip(shape[2:], kernel, strict=True)))
     plain = nn.Conv2d(shape[1], filters, kernel, stride, padding, bias=bias)
-    assert_equals_float64(plain, torch.randn(shape), "Products")
+    assert_equals_float64(plain, torch.randn(shape))
 
 
 @pytest.mark.parametrize(("count", "side"), [(24, 4), (25, 5), (29, 7), (67, 8)])
-def test_winograds_method_equals_torchs_convolution(count, side):
+def test_winograds_method_equals_torchs_convolution(count, side, monkeypatch):
+    monkeypatch.delattr(convolution, "convolve")  # so that no other way is open
     torch.manual_seed(0)
     plain = nn.Conv2d(80, 48, 3, padding=1, bias=side == 5)
-    assert_equals_float64(plain, torch.randn(count, 80, side, side), "Transform")
+    assert_equals_float64(plain, torch.randn(count, 80, side, side))
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -77,7 +78,7 @@ def test_winograds_method_equals_torchs_convolution(count, side):
 def test_a_folded_convolution_equals_torchs(size, stride):
     torch.manual_seed(0)
     plain = FoldedConv(nn.Conv2d(32, 48, 3, stride, 1), size)
-    assert_equals_float64(plain, torch.randn(7, 32, *size), "Products")
+    assert_equals_float64(plain, torch.randn(7, 32, *size))
 
 
 @given(st.integers(2, 17), st.integers(2, 17), st.sampled_from([(0, True), (1, False), (1, True)]))
@@ -86,7 +87,7 @@ def test_pooling_has_torchs_bits_among_ties_nans_and_infinities(height, width, f
     values = torch.tensor([*range(20), torch.nan, *[-torch.inf] * 9])
     maps = values[torch.randint(30, (3, 32, height, width), generator=torch.manual_seed(0))]
     found, expected = (output_and_gradients(pool, maps) for pool in (in_c(plain), plain))
-    assert found[0].grad_fn.name() == "PoolBackward"
+    assert found[0].grad_fn.name() == "InCBackward"
     assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -110,6 +111,7 @@ def every_kernel():
 
 def test_second_derivatives_and_torch_func_work_as_on_the_plain_layers():
     plain, maps = every_kernel()
+    plain.append(FoldedConv(nn.Conv2d(16, 16, 3, padding=1), (2, 2)))
     found = higher_derivatives(in_c(plain), maps)
     assert_near(found, higher_derivatives(plain.double(), maps.double()))
 
@@ -129,7 +131,7 @@ def test_narrower_vectors_give_the_same_results(monkeypatch):
     finally:
         for cache in caches:
             cache.cache_clear()
-    assert found[0].grad_fn.name() == "PoolBackward"
+    assert found[0].grad_fn.name() == "InCBackward"
     assert_near(found, expected)
 
 

@@ -60,7 +60,7 @@ def test_outputs_and_gradients_equal_torchs(channels, height, width, filters, si
     plain, fast = stages(channels, filters, side)
     for count in (1, 3, 4, 8, 10, 13):
         maps = torch.randn(count, channels, height, width)
-        assert fast(maps).grad_fn.name() == "ConvPoolReluBackward", caplog.text
+        assert fast(maps).grad_fn.name() == "InCBackward", caplog.text
         assert_same(plain, fast, maps)
         assert_same(plain, fast, maps.contiguous(memory_format=torch.channels_last))
 

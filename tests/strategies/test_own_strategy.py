@@ -10,7 +10,7 @@ from flwr.app import Context, RecordDict
 from fedweave.engines.local import LocalGrid
 from fedweave.engines.pool import InProcess
 from tests.support.processes import PROJECT, fedweave
-from tests.support.runs import summary
+from tests.support.runs import metrics, run, summary
 
 PAGE = (PROJECT / "docs" / "own-strategy.md").read_text(encoding="utf-8")
 
@@ -43,3 +43,8 @@ def test_fedapa_runs_in_another_flower_app(capsys):
     apps["server_app"](LocalGrid(TheirNodes(), 2), Context(1, 0, {}, RecordDict(), {}))
     assert "accuracy: 1.0" in capsys.readouterr().out
     assert all(set(context.state) == {"body", "head"} for context in contexts.values())
+
+
+def test_a_half_may_report_its_loss_as_a_plain_number():
+    folder = run("run", "rounds=1", "strategy.client=tests.support.faulty.ReportsAPlainLoss")
+    assert metrics(folder)[0]["train_loss"] == 0.25

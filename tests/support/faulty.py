@@ -73,3 +73,11 @@ class ReadsItsLoss(FedAPAClient):
 
         learner.fit(loss, epochs=3)
         return super().train(learner, received, state)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportsAPlainLoss(FedAPAClient):
+    def train(self, learner, received, state):
+        result = super().train(learner, received, state)
+        learner.mean_loss = 0.25
+        return result

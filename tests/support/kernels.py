@@ -3,6 +3,7 @@
 import subprocess
 
 import torch
+from torch.autograd import forward_ad
 
 from fedweave.kernels import compiler
 
@@ -24,10 +25,15 @@ def run_under_sanitizers(source, main, **macros):
 
 
 def higher_derivatives(layers, maps):
-    """What a user's strategy may ask for: a Hessian's product, and each image's own gradient."""
+    """What a user's strategy may ask for: a Hessian's product, a batch of gradients, each image's
+    own gradient, and a forward-mode derivative."""
     maps = maps.clone().requires_grad_()
     values = [maps, *layers.parameters()]
     first = torch.autograd.grad(layers(maps).sin().mean(), values, create_graph=True)
     second = torch.autograd.grad(sum(slopes.square().sum() for slopes in first), values)
+    two = layers(maps).flatten()[:2]
+    batch = torch.autograd.grad(two, values, torch.eye(2).to(two), is_grads_batched=True)
     each = torch.vmap(torch.func.grad(lambda image: layers(image[None]).sin().mean()))(maps)
-    return [*second, each]
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(layers(forward_ad.make_dual(maps, maps.cos()))).tangent
+    return [*second, *batch, each, tangent]

@@ -21,7 +21,7 @@ def as_floats(examples):
 
 def tiny_network(norm=False, seed=0):
     """Four pixels, five features, three classes."""
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes longer than the rest
     layers = [nn.Flatten(), nn.Linear(4, 5), nn.BatchNorm1d(5) if norm else nn.Identity()]
     return Network(nn.Sequential(*layers, nn.Tanh(), nn.Linear(5, 3)), head="4")
 

@@ -16,11 +16,16 @@ PROJECT = Path(__file__).parents[2]
 PATIENCE = 300
 
 
+def python_path(*folders):
+    return {"PYTHONPATH": os.pathsep.join(map(str, [*folders, PROJECT / "tests/support/site"]))}
+
+
 def flower_environment(home):
     """Keeps Flower and Ray on this machine, and away from the user's own SuperLink."""
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud it is on
     return os.environ | {
+        **python_path(),
         "HOME": str(home),
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
         "FLWR_HOME": str(home / "flwr"),
@@ -30,6 +35,7 @@ def flower_environment(home):
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "FLWR_TELEMETRY_ENABLED": "0",
         "RAY_ADDRESS": "local",
+        "RAY_enable_worker_prestart": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
+import torch
 from flwr.app import ConfigRecord, Message
 
 from fedweave.datasets.examples import ClientData
@@ -75,7 +76,7 @@ def respond(
     upload, state = half.train(learner, received, state)
     if keeps_trained:
         state = state | {TRAINED: learner.weights()}
-    upload = to_host(upload | {METRICS: {"loss": learner.mean_loss}})
+    upload = to_host(upload | {METRICS: {"loss": torch.as_tensor(learner.mean_loss)}})
     counts = {
         "num-examples": len(data.train),
         "train-loss": float(upload.pop(METRICS)["loss"]),
