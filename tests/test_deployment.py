@@ -13,6 +13,7 @@ import pytest
 
 from fedweave.cli.main import main
 from fedweave.deployment.kit import Kit
+from fedweave.deployment.programs import running
 from tests.support.processes import (
     PATIENCE,
     PROJECT,
@@ -114,6 +115,15 @@ def test_fedapa_gives_the_bits_of_the_local_engine(site):
     for client in range(3):
         model = f"models/client-{client}.safetensors"
         assert site.file_on(client, model).read_bytes() == (local / model).read_bytes()
+
+
+def test_what_a_killed_program_started_is_ended_even_if_it_ignores_signals():
+    script = "(trap '' INT TERM; exec sleep 600) & echo $! > pid; sleep 3; kill -9 $$"
+    with running(["sh", "-c", script], Path("home")) as program:
+        assert program.wait() == -signal.SIGKILL
+        orphan = psutil.Process(int(Path("pid").read_text()))
+        assert living([orphan])
+    assert not living([orphan])
 
 
 FOREIGN_APP = """

@@ -2,13 +2,16 @@
 
 import os
 import subprocess
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from fedweave.engines.descendants import Descendants
 from fedweave.engines.supervisor import flower_variables
 
 GRACE_SECONDS = 10
+POLL_SECONDS = 1
 
 
 @contextmanager
@@ -19,6 +22,13 @@ def running(
     if first_on_path:
         environment["PATH"] = f"{first_on_path}{os.pathsep}{environment['PATH']}"
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment) as process:
+        descendants, is_over = Descendants(process.pid), threading.Event()
+
+        def watch() -> None:
+            while not is_over.wait(POLL_SECONDS):
+                descendants.note()
+
+        (watcher := threading.Thread(target=watch, daemon=True)).start()
         try:
             yield process
         finally:
@@ -26,3 +36,6 @@ def running(
             with suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE_SECONDS)
             process.kill()
+            is_over.set()
+            watcher.join()
+            descendants.end_all()  # a ServerApp that is left would keep its run from resuming

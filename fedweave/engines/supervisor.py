@@ -13,20 +13,17 @@ import sysconfig
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
-import psutil
+from fedweave.engines.descendants import Descendants
 
 SUPERLINK_PATIENCE_SECONDS = 120
-GRACE_SECONDS = 3
 POLL_SECONDS = 0.25
 
 
 class Supervisor:
     def __init__(self) -> None:
         self.dismissed = threading.Event()
-        # Remembered, since a process whose parent has ended no longer shows as a descendant.
-        self._family: set[psutil.Process] = set()
+        self.descendants = Descendants(os.getpid())
 
     def run(self, port: int, run_arguments: list[str]) -> int:
         address = ["--host", "127.0.0.1", "--port", str(port)]
@@ -44,29 +41,11 @@ class Supervisor:
             pass
         return 1 if flwr_run.poll() is None else flwr_run.returncode
 
-    def end_all(self) -> None:
-        for end in (psutil.Process.terminate, psutil.Process.kill):
-            self._note_family()
-            for process in self._family:
-                with suppress(psutil.Error):
-                    end(process)
-            give_up = time.monotonic() + GRACE_SECONDS
-            while any(map(_is_alive, self._family)) and time.monotonic() < give_up:
-                time.sleep(0.05)
-
     def _watch(self, *processes: subprocess.Popen[bytes]) -> bool:
         """Wait a moment, and tell whether to go on."""
-        self._note_family()
+        self.descendants.note()
         dismissed = self.dismissed.wait(POLL_SECONDS)
         return not dismissed and all(process.poll() is None for process in processes)
-
-    def _note_family(self) -> None:
-        self._family.update(psutil.Process().children(recursive=True))
-        parents = {os.getpid(), *(member.pid for member in self._family)}
-        for member in list(self._family):
-            with suppress(psutil.Error):
-                if member.ppid() not in parents:  # an orphan, which may have children of its own
-                    self._family.update(member.children(recursive=True))
 
 
 def _start(*command: str) -> subprocess.Popen[bytes]:
@@ -97,13 +76,6 @@ def is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 def main() -> int:
     supervisor = Supervisor()
 
@@ -116,7 +88,7 @@ def main() -> int:
     try:
         return supervisor.run(int(sys.argv[1]), sys.argv[2:])
     finally:
-        supervisor.end_all()
+        supervisor.descendants.end_all()
 
 
 if __name__ == "__main__":
