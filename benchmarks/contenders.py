@@ -22,7 +22,8 @@ from fedweave.datasets.sources import load_dataset
 from fedweave.engines.flower import federation_config, supervised_run
 from fedweave.files import cache_root
 from fedweave.run_folder import RoundRecord, RunFolder
-from fedweave.training.devices import resolve_device, usable_cores
+from fedweave.training.accelerators import resolve_device
+from fedweave.training.threads import usable_cores
 
 HERE = Path(__file__).parent
 PFL_VERSION = "0.6.0"

@@ -24,8 +24,8 @@ from benchmarks.launches import count_round
 from benchmarks.plain_loop import time_plain_loop
 from benchmarks.workloads import WORKLOADS, Workload
 from fedweave.conf.compose import compose_settings
-from fedweave.training.accelerators import name_of
-from fedweave.training.devices import resolve_device, usable_cores
+from fedweave.training.accelerators import name_of, resolve_device
+from fedweave.training.threads import usable_cores
 
 PROJECT = Path(__file__).parents[1]
 WARM_UP_ROUNDS = 3  # a client's short batch is recorded when it comes for the third time
@@ -73,7 +73,7 @@ def main() -> None:
 
 def _run_checks(note: Note) -> bool:
     processes = str(max(1, usable_cores() // 2))
-    words = ["-q", "-n", processes, "-m", "cuda and not flower", "tests/test_cuda.py"]
+    words = ["-q", "-n", processes, "-m", "cuda and not flower", "tests/training/test_cuda.py"]
     passed = not subprocess.call([sys.executable, "-m", "pytest", *words], cwd=PROJECT)
     note(checks="passed" if passed else "failed")
     return passed

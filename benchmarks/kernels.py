@@ -11,8 +11,8 @@ from statistics import median
 
 import torch
 
-from fedweave.client_app.seat import make_learner
-from fedweave.engines.nursery import child_environment
+from fedweave.client_app.runtime import make_learner
+from fedweave.engines.fork_server import child_environment
 from fedweave.kernels.compiler import NATIVE_BY_MODEL, compiler_obstacle
 from fedweave.models.model import build_model
 from fedweave.settings.inputs import ModelSettings

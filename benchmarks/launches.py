@@ -8,14 +8,14 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fedweave.client_app.seat import make_learner
+from fedweave.client_app.runtime import make_learner
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.resident import ResidentData
 from fedweave.engines.identity import assume_identity
+from fedweave.federation import protocol
 from fedweave.server_app.plan import make_plan
 from fedweave.settings.run import Settings
 from fedweave.strategies import respond
-from fedweave.strategies.base import wire
 from fedweave.strategies.base.loading import build_client_half
 from fedweave.strategies.base.roster import sample_clients
 from fedweave.training.graphs import Graphs
@@ -58,14 +58,14 @@ def count_round(settings: Settings) -> dict[str, int]:
     learner = make_learner(model, settings.train, half, META, Graphs(count.record))
     data = ResidentData(plan.data, partition, settings, (model.mean, model.std), META)
     for number in range(1, COUNTED_ROUND + 1):
-        config = ConfigRecord({wire.SEED: settings.seed, wire.ROUND: number})
-        content = RecordDict({"model": wire.to_record(model.initial), "config": config})
+        config = ConfigRecord({protocol.SEED: settings.seed, protocol.ROUND: number})
+        content = RecordDict({"model": protocol.to_record(model.initial), "config": config})
         everyone = range(settings.clients)
         clients = sample_clients(everyone, settings.participation, settings.seed, number)
         count.operations = count.copies = 0
         with count:
             for client in clients:
-                request = Message(content, 0, wire.TRAIN)
+                request = Message(content, 0, protocol.TRAIN)
                 respond(request, half, learner, data.of_client(client), client, {})
     return {
         "operations a round": count.operations,

@@ -10,7 +10,7 @@ from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import load_dataset
 from fedweave.settings.run import Settings
 from fedweave.strategies.base.roster import sample_clients
-from fedweave.training.devices import resolve_device
+from fedweave.training.accelerators import resolve_device
 
 
 def time_plain_loop(settings: Settings, rounds: int) -> list[float]:

@@ -14,7 +14,7 @@ import torch
 from scipy.stats import pearsonr, spearmanr
 from torch import Tensor
 
-from fedweave.client_app.seat import Seat
+from fedweave.client_app.runtime import Seat
 from fedweave.client_app.workspace import Workspace
 from fedweave.conf.compose import compose_settings
 from fedweave.server_app.plan import create_run, make_plan

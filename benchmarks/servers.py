@@ -5,7 +5,7 @@ import argparse
 import time
 from collections.abc import Sequence
 
-from fedweave.client_app.seat import make_learner
+from fedweave.client_app.runtime import make_learner
 from fedweave.conf.compose import CONFIG_DIR, compose_settings
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.resident import ResidentData
@@ -15,7 +15,7 @@ from fedweave.server_app.plan import make_plan
 from fedweave.strategies import Bundle, Upload
 from fedweave.strategies.base.loading import build_client_half
 from fedweave.strategies.base.roster import Member
-from fedweave.training.devices import using_threads
+from fedweave.training.threads import using_threads
 from fedweave.transfers import HOST
 
 STRATEGIES = sorted(file.stem for file in (CONFIG_DIR / "strategy").glob("*.yaml"))

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 from torch import nn
 
+from fedweave.datasets.decoding import Picture, Pixels, UnreadableError, read_picture
 from fedweave.datasets.examples import Examples
 from fedweave.datasets.images import ImageShape
-from fedweave.datasets.pictures import Picture, Pixels, UnreadableError, read_picture
 from fedweave.errors import UsageError
 from fedweave.models.model import ModelFacts, restore_model
 from fedweave.run_folder import RunFolder

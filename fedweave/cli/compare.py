@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 
 from fedweave.conf.compose import compose_settings
 from fedweave.conf.grid import Cell, GridOptions, expand_grid
-from fedweave.engines.comparison import is_finished, place_run, run_side_by_side
 from fedweave.errors import RunError, UsageError
+from fedweave.experiments.sweep import is_finished, place_run, run_side_by_side
 from fedweave.reports.entries import MANIFEST, Entry, Manifest
 from fedweave.reports.formats import result_records
 from fedweave.reports.report import write_report

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedweave.datasets.pictures import IMAGE_SUFFIXES
+from fedweave.datasets.decoding import IMAGE_SUFFIXES
 from fedweave.datasets.walking import walk
 from fedweave.errors import UsageError
 from fedweave.prediction import load_model

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedweave.conf.compose import compose_settings, unused_run_folder
 from fedweave.conf.overrides import expand_sweeps, separate_text
-from fedweave.engines.nursery import nursery
+from fedweave.engines.fork_server import nursery
 from fedweave.errors import FedweaveError, RunError
 from fedweave.run_folder import RunFolder, to_yaml
 from fedweave.server_app.progress import describe_accuracy

@@ -8,12 +8,12 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedweave.client_app import device, faults
-from fedweave.client_app.seat import read_number
+from fedweave.client_app.runtime import read_number
 from fedweave.client_app.workspace import Workspace, open_workspace
 from fedweave.errors import FedweaveError
-from fedweave.strategies.base import wire
+from fedweave.federation import protocol
 from fedweave.training.accelerators import is_accelerator_fault
-from fedweave.training.devices import using_threads
+from fedweave.training.threads import using_threads
 
 
 def unless_on_device(request: Message, context: Context, simulate: ClientAppCallable) -> Message:
@@ -29,13 +29,13 @@ app = ClientApp(mods=[unless_on_device])
 def count_nodes(request: Message, context: Context) -> Message:
     if "num-partitions" not in context.node_config:
         return name_no_data(request, context)
-    return wire.reply_to(request, {}, {"nodes": int(context.node_config["num-partitions"])})
+    return protocol.reply_to(request, {}, {"nodes": int(context.node_config["num-partitions"])})
 
 
 @app.query("survey")
 @app.train("parcel")
 def name_no_data(request: Message, context: Context) -> Message:
-    return wire.refusal(request, "its node config has no dataset.name and dataset.path")
+    return protocol.refusal(request, "its node config has no dataset.name and dataset.path")
 
 
 @app.query()
@@ -44,28 +44,30 @@ def name_no_data(request: Message, context: Context) -> Message:
 @app.evaluate("save_model")
 def simulate(request: Message, context: Context) -> Message:
     try:
-        space = open_workspace(cast(str, request.content["config"][wire.SETTINGS]), context.run_id)
+        space = open_workspace(
+            cast(str, request.content["config"][protocol.SETTINGS]), context.run_id
+        )
         with using_threads(space.settings.threads):
             return _answer(request, space, int(context.node_config["partition-id"]))
     except FedweaveError as error:
-        return wire.refusal(request, str(error))
+        return protocol.refusal(request, str(error))
     except RuntimeError as error:
         if not is_accelerator_fault(error):
             raise
         cause = str(error).partition("\n")[0]  # the rest is advice on debugging CUDA
-        return wire.refusal(request, f"{wire.WORKER_FAILED}{cause}")
+        return protocol.refusal(request, f"{protocol.WORKER_FAILED}{cause}")
 
 
 def _answer(request: Message, space: Workspace, client: int) -> Message:
     if client >= space.settings.clients:
-        return wire.reply_to(request, {}, {"client-id": client})
+        return protocol.reply_to(request, {}, {"client-id": client})
     seat = space.seat(client)
-    if request.metadata.message_type != wire.TRAIN:
+    if request.metadata.message_type != protocol.TRAIN:
         return seat.answer(request)
     if client in space.corrupt:
         seat = replace(seat, half=faults.Corrupting(honest=seat.half, faults=space.settings.faults))
     # It trains first, so that its state moves on as that of a device would whose reply is lost.
     reply = seat.answer(request)
-    turn = read_number(request, wire.ROUND), read_number(request, wire.ATTEMPT)
+    turn = read_number(request, protocol.ROUND), read_number(request, protocol.ATTEMPT)
     is_lost = faults.drops_out(space.settings, client, *turn)
-    return wire.refusal(request, wire.DROPPED_OUT) if is_lost else reply
+    return protocol.refusal(request, protocol.DROPPED_OUT) if is_lost else reply

@@ -14,7 +14,7 @@ from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 from pydantic import ValidationError
 
-from fedweave.client_app.seat import Seat, make_learner, read_number
+from fedweave.client_app.runtime import Seat, make_learner, read_number
 from fedweave.client_app.state import StateStore
 from fedweave.datasets.examples import ClientData
 from fedweave.datasets.images import ImageSet, Labels, Split
@@ -24,15 +24,17 @@ from fedweave.datasets.resident import examples_on
 from fedweave.datasets.sources import load_dataset
 from fedweave.device_folder import Assignment, DeviceConfig, DeviceFolder
 from fedweave.errors import FedweaveError, UsageError
+from fedweave.federation import protocol
 from fedweave.files import replacing
 from fedweave.models.model import Model, build_model
 from fedweave.run_folder import RunFolder
 from fedweave.settings.inputs import DatasetSettings
 from fedweave.settings.values import explain
 from fedweave.storage import check_format, save_tensors
-from fedweave.strategies.base import parcel, wire
+from fedweave.strategies.base import parcel
 from fedweave.strategies.base.loading import build_client_half
-from fedweave.training.devices import prepare_device, using_threads
+from fedweave.training.accelerators import prepare_device
+from fedweave.training.threads import using_threads
 
 app = ClientApp()
 
@@ -80,7 +82,7 @@ def on_device(
             with using_threads(device.config.threads):
                 return handle(request, device)
         except FedweaveError as error:
-            return wire.refusal(request, str(error))
+            return protocol.refusal(request, str(error))
 
     return handler
 
@@ -88,7 +90,7 @@ def on_device(
 @app.query("count_nodes")
 def count_nodes(request: Message, context: Context) -> Message:
     """A device does not know how many others there are."""
-    return wire.reply_to(request, {}, {"nodes": 0})
+    return protocol.reply_to(request, {}, {"nodes": 0})
 
 
 @app.query()
@@ -96,7 +98,7 @@ def count_nodes(request: Message, context: Context) -> Message:
 @app.evaluate()
 @app.evaluate("save_model")
 def refuse_to_simulate(request: Message, context: Context) -> Message:
-    return wire.refusal(
+    return protocol.refusal(
         request, "it is a device with its own data, so the run needs dataset=devices"
     )
 
@@ -104,7 +106,7 @@ def refuse_to_simulate(request: Message, context: Context) -> Message:
 @app.query("survey")
 @on_device
 def survey(request: Message, device: Device) -> Message:
-    reply = wire.reply_to(request, {}, {"client-id": device.config.client})
+    reply = protocol.reply_to(request, {}, {"client-id": device.config.client})
     classes = device.load(_read_assignment(request).dataset).classes
     reply.content["about"] = ConfigRecord({"classes": list(classes)})
     return reply
@@ -117,11 +119,13 @@ def answer_parcel(message: Message, device: Device) -> Message:
     seat, replies, label = device.seat(assignment, message), [], {}
     for request in parcel.unpack_requests(message):
         kind = request.metadata.message_type
-        if kind != wire.DESCRIBE and not seat.store.has(read_number(request, wire.STATE_VERSION)):
-            request.content.config_records["config"][wire.STATE_VERSION] = 0
+        if kind != protocol.DESCRIBE and not seat.store.has(
+            read_number(request, protocol.STATE_VERSION)
+        ):
+            request.content.config_records["config"][protocol.STATE_VERSION] = 0
             label["notice"] = "it has lost its state, and starts afresh"
         replies.append(seat.answer(request))
-        if kind == wire.SAVE_MODEL:
+        if kind == protocol.SAVE_MODEL:
             device.mark_latest(assignment)
     return Message(parcel.pack(replies, label), reply_to=message)
 
@@ -139,7 +143,7 @@ def _read_assignment(message: Message) -> Assignment:
 
 def _build_model(assignment: Assignment, data: ImageSet, file: Path, message: Message) -> Model:
     if "pretrained" in message.content:
-        save_tensors(file, wire.from_record(message.content.array_records["pretrained"]), {})
+        save_tensors(file, protocol.from_record(message.content.array_records["pretrained"]), {})
     start = {"pretrained": str(file) if assignment.is_pretrained else None}
     classes = tuple(assignment.dataset.classes or ())
     return build_model(

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 
 from fedweave.client_app.faults import corrupt_clients
-from fedweave.client_app.seat import Seat, make_learner
+from fedweave.client_app.runtime import Seat, make_learner
 from fedweave.client_app.state import StateStore
 from fedweave.datasets.partition import Partition
 from fedweave.datasets.partition_file import read_partition_file
@@ -17,7 +17,7 @@ from fedweave.models.model import build_model
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings
 from fedweave.strategies.base.loading import build_client_half
-from fedweave.training.devices import prepare_device
+from fedweave.training.accelerators import prepare_device
 from fedweave.training.graphs import Graphs, graphs_of, wants_graphs
 from fedweave.training.learner import Learner
 from fedweave.training.streams import stream_number

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from fedweave.datasets.decoding import Pixels
 from fedweave.datasets.images import ImageSet, Split
-from fedweave.datasets.pictures import Pixels
 from fedweave.errors import UsageError
 from fedweave.files import cache_root
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.datasets.pictures import Picture, Pixels, UnreadableError, read_picture
+from fedweave.datasets.decoding import Picture, Pixels, UnreadableError, read_picture
 from fedweave.errors import UsageError
 
 Labels = NDArray[np.int64]

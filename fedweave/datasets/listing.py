@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from fedweave.datasets.decoding import Picture
 from fedweave.datasets.images import ImageSet
-from fedweave.datasets.pictures import Picture
 
 
 class Entry(NamedTuple):

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from fedweave.datasets.decoding import Picture, Pixels, UnreadableError, read_picture
 from fedweave.datasets.images import ImageShape
 from fedweave.datasets.listing import Listing
-from fedweave.datasets.pictures import Picture, Pixels, UnreadableError, read_picture
 from fedweave.errors import UsageError
 from fedweave.files import cache_root
 from fedweave.settings.inputs import LONGEST_SIDE, DatasetSettings

@@ -16,8 +16,7 @@ from fedweave.deployment.gateway import ABOUT
 from fedweave.device_folder import DeviceFolder
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DEVICE_CHANNELS, DEVICE_SIDE
-from fedweave.training.accelerators import cuda_obstacle
-from fedweave.training.devices import resolve_device
+from fedweave.training.accelerators import cuda_obstacle, resolve_device
 
 PATIENCE_SECONDS = 10
 # Flower refuses a signature that is further ahead of the server's clock, or further behind.

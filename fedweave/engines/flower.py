@@ -17,7 +17,7 @@ import tomli_w
 import fedweave
 from fedweave.engines.cluster import cluster_gpus
 from fedweave.engines.connection import submitted
-from fedweave.engines.nursery import child_environment
+from fedweave.engines.fork_server import child_environment
 from fedweave.engines.resources import WORKERS_PER_GPU, count_workers, gpu_share, visible_gpus
 from fedweave.engines.supervisor import flower_variables, free_port
 from fedweave.errors import RunError, UsageError, require_extra

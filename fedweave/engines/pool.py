@@ -7,9 +7,9 @@ from weakref import WeakSet
 
 from flwr.app import Context, Message
 
-from fedweave.engines.crew import Crew, WorkerProcess
+from fedweave.engines.process_pool import Crew, WorkerProcess
 from fedweave.engines.worker import handle
-from fedweave.strategies.base import wire
+from fedweave.federation import protocol
 
 TRIES = 2  # at a request that has a process to itself
 DIED = "its process ended; is memory short?"
@@ -30,7 +30,7 @@ class WorkerPool:
         """Seconds for each request from when a worker takes it, as if each client had a device."""
 
     def submit(self, request: Message, context: Context) -> Future[Message]:
-        if request.metadata.message_type == wire.DESCRIBE and self._opening is None:
+        if request.metadata.message_type == protocol.DESCRIBE and self._opening is None:
             self._opening = request, context
         return self._crew.threads.submit(self._run, request, context)
 
@@ -45,13 +45,13 @@ class WorkerPool:
                 reply, late = self._ask_in_time(process, request, context)
                 if late or self._crew.closed:
                     worker.replace(process)
-                    return wire.refusal(request, wire.TOO_LATE)
-                cause = DIED if reply is None else wire.worker_failure(reply)
+                    return protocol.refusal(request, protocol.TOO_LATE)
+                cause = DIED if reply is None else protocol.worker_failure(reply)
                 if reply is not None and cause is None:
                     return reply
                 failures += process.streams == 1
                 if failures == TRIES:
-                    return wire.refusal(request, f"{wire.WORKER_FAILED}{cause}")
+                    return protocol.refusal(request, f"{protocol.WORKER_FAILED}{cause}")
                 if worker.replace(process):
                     fewer = f", with cuda.streams={worker.process.streams}" * (process.streams > 1)
                     log.warning("A worker died, and its work is redone%s: %s", fewer, cause)

@@ -7,9 +7,9 @@ import torch
 
 from fedweave.errors import UsageError
 from fedweave.settings.run import FlowerEngine, Settings
-from fedweave.training.accelerators import gpus_are_exclusive
-from fedweave.training.devices import resolve_device, usable_cores
+from fedweave.training.accelerators import gpus_are_exclusive, resolve_device
 from fedweave.training.graphs import wants_graphs
+from fedweave.training.threads import usable_cores
 
 # Without graphs, Python sets the pace of a small client, so several processes share a GPU.
 WORKERS_PER_GPU = 4

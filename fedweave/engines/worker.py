@@ -16,7 +16,7 @@ from typing import Any
 from flwr.app import Context, Message
 
 from fedweave.client_app.app import app
-from fedweave.strategies.base import wire
+from fedweave.federation import protocol
 from fedweave.training.streams import Job, interleave
 
 STREAMS_VARIABLE = "FEDWEAVE_WORKER_STREAMS"
@@ -27,7 +27,7 @@ def handle(request: Message, context: Context) -> Message:
         return app(request, context)
     except Exception as error:
         traceback.print_exc()
-        return wire.refusal(request, f"{type(error).__name__}: {error}")
+        return protocol.refusal(request, f"{type(error).__name__}: {error}")
 
 
 def answer_parent(work: Callable[..., object]) -> None:

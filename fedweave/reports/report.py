@@ -33,7 +33,7 @@ def _draw(sections: list[Section], folder: Path) -> list[list[tuple[str, bytes]]
         return drawn
     from matplotlib import style
 
-    from fedweave.reports.pictures import STYLE, pictures_of
+    from fedweave.reports.plots import STYLE, pictures_of
 
     folder.mkdir(exist_ok=True)
     with style.context(["default", STYLE]), warnings.catch_warnings():

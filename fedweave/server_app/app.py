@@ -7,11 +7,11 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedweave.conf.compose import compose_settings
 from fedweave.errors import FedweaveError, RunError, UsageError
+from fedweave.federation import protocol
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.console import show_warnings
+from fedweave.server_app.loop import serve
 from fedweave.server_app.plan import create_run
-from fedweave.server_app.rounds import serve
-from fedweave.strategies.base import wire
 from fedweave.strategies.base.roster import NODE_PATIENCE_SECONDS, wait_for_nodes
 
 app = ServerApp()
@@ -51,11 +51,11 @@ def _folder_to_serve(grid: Grid, context: Context) -> RunFolder:
 
 def _count_nodes(grid: Grid) -> int:
     """Asks the first node to appear, since the others may still be joining. Devices say 0."""
-    request = Message(RecordDict(), wait_for_nodes(grid, 1)[0], wire.COUNT_NODES)
+    request = Message(RecordDict(), wait_for_nodes(grid, 1)[0], protocol.COUNT_NODES)
     reply = next(iter(grid.send_and_receive([request], timeout=NODE_PATIENCE_SECONDS)), None)
     try:
-        return wire.read_count(wire.check_answered(reply), "nodes")
-    except wire.BadReplyError as error:
+        return protocol.read_count(protocol.check_answered(reply), "nodes")
+    except protocol.BadReplyError as error:
         raise RunError(
             f"The first node did not start: {error}. "
             "In a simulation, does this machine have what client-resources asks for?"

@@ -9,7 +9,7 @@ import psutil
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedweave.strategies.base import wire
+from fedweave.federation import protocol
 
 POLL_SECONDS = 0.03
 # Flower's simulation holds a request, and then its reply, in the server's memory.
@@ -41,7 +41,9 @@ def poll(
     while True:
         free = room - sum(request.size for request in under_way.values())
         while free > 0 and (request := next(requests, None)) is not None:
-            sent = UnderWay(wire.count_bytes(request), time.monotonic() + (deadline or math.inf))
+            sent = UnderWay(
+                protocol.count_bytes(request), time.monotonic() + (deadline or math.inf)
+            )
             under_way |= dict.fromkeys(filter(None, grid.push_messages([request])), sent)
             free -= sent.size
         if not under_way:

@@ -15,12 +15,13 @@ from flwr.serverapp import Grid
 
 from fedweave.device_folder import Assignment
 from fedweave.errors import RunError
+from fedweave.federation import protocol
 from fedweave.files import write_text
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.courier import poll
 from fedweave.server_app.plan import Plan
 from fedweave.settings.run import Settings
-from fedweave.strategies.base import parcel, wire
+from fedweave.strategies.base import parcel
 from fedweave.strategies.base.exchange import Exchange
 from fedweave.strategies.base.roster import (
     NO_NODE,
@@ -34,10 +35,10 @@ from fedweave.strategies.base.roster import (
 DEADLINE_SECONDS = 600  # unless the run sets one
 POLL_SECONDS = 0.5
 ABSENCE_BY_CODE = {
-    ErrorCode.MESSAGE_UNAVAILABLE: wire.TOO_LATE,
-    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: wire.TOO_LATE,
-    ErrorCode.NODE_UNAVAILABLE: wire.OFFLINE,
-    ErrorCode.CLIENT_APP_CRASHED: wire.DROPPED_OUT,
+    ErrorCode.MESSAGE_UNAVAILABLE: protocol.TOO_LATE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: protocol.TOO_LATE,
+    ErrorCode.NODE_UNAVAILABLE: protocol.OFFLINE,
+    ErrorCode.CLIENT_APP_CRASHED: protocol.DROPPED_OUT,
 }
 
 log = logging.getLogger(__name__)
@@ -112,17 +113,19 @@ class Devices:
     def note_failures(self, failures: dict[int, str]) -> None:
         """A device whose reply was refused may have new data, or have lost the starting weights."""
         for client, reason in failures.items():
-            if reason not in wire.ABSENCES:
+            if reason not in protocol.ABSENCES:
                 self._greet_at.pop(self._members[client].node, None)
 
     def _greet(self, online: set[int]) -> None:
         model, now = self._plan.model, time.monotonic()
         due = sorted(node for node in online if self._greet_at.get(node, now) <= now)
         sends_weights = due and model.settings.pretrained
-        weights = {"pretrained": wire.to_record(model.stock_weights({}))} if sends_weights else {}
+        weights = (
+            {"pretrained": protocol.to_record(model.stock_weights({}))} if sends_weights else {}
+        )
         for node in due:
             config = self._strategy.opening_query(self.config)
-            query = Message(RecordDict({"config": config}), node, wire.DESCRIBE)
+            query = Message(RecordDict({"config": config}), node, protocol.DESCRIBE)
             greeting = self._wrap([query])
             greeting.content.update(weights)
             self._greet_at[node] = now + self._deadline
@@ -136,38 +139,40 @@ class Devices:
             try:
                 self._admit(self._unwrap(reply, [query])[0])
                 self._greet_at[node] = math.inf
-            except wire.BadReplyError as error:
+            except protocol.BadReplyError as error:
                 log.warning("Node %d cannot join: %s", node, error)
 
     def _admit(self, reply: Message) -> None:
         clients = len(self._members)
         client, member = read_member(reply, clients, self._strategy.statistics_form())
         if member is None:
-            raise wire.BadReplyError(f"it is client {client}, and the run has clients={clients}")
+            raise protocol.BadReplyError(
+                f"it is client {client}, and the run has clients={clients}"
+            )
         if held := [
             k for k, each in enumerate(self._members) if each.node == member.node and k != client
         ]:
-            raise wire.BadReplyError(f"it joined as client {held[0]}, and now says {client}")
+            raise protocol.BadReplyError(f"it joined as client {held[0]}, and now says {client}")
         holder = self._members[client].node
         if holder != member.node and holder in self._grid.get_node_ids():
             if not self._strategy.members:  # at the start, nothing tells which is the right one
                 raise RunError(rival_claims(client, holder, member.node))
-            raise wire.BadReplyError(rival_claims(client, holder, member.node))
+            raise protocol.BadReplyError(rival_claims(client, holder, member.node))
         self._members[client] = member
 
     def _wrap(self, requests: Sequence[Message]) -> Message:
         content, first = parcel.pack(requests, self._label), requests[0].metadata
         # It expires, so that a slow device does not work through rounds that are long over.
         return Message(
-            content, first.dst_node_id, wire.PARCEL, ttl=self._deadline, group_id=first.group_id
+            content, first.dst_node_id, protocol.PARCEL, ttl=self._deadline, group_id=first.group_id
         )
 
     def _unwrap(self, reply: Message, requests: Sequence[Message]) -> list[Message]:
         if reply.has_error():
             reason = ABSENCE_BY_CODE.get(reply.error.code) or reply.error.reason or "it failed"
-            return [wire.refusal(request, reason) for request in requests]
+            return [protocol.refusal(request, reason) for request in requests]
         if notice := parcel.read_label(reply).get("notice"):
-            log.warning("Node %d: %s", reply.metadata.src_node_id, wire.printable(str(notice)))
+            log.warning("Node %d: %s", reply.metadata.src_node_id, protocol.printable(str(notice)))
         return parcel.unpack_replies(reply, requests)
 
 

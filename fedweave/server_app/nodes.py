@@ -8,9 +8,9 @@ from flwr.app import ConfigRecord, Message
 from flwr.serverapp import Grid
 
 from fedweave.errors import RunError
+from fedweave.federation import protocol
 from fedweave.server_app.courier import deliver
 from fedweave.server_app.plan import Plan
-from fedweave.strategies.base import wire
 from fedweave.strategies.base.exchange import Exchange
 
 
@@ -19,7 +19,7 @@ class SimulatedNodes:
 
     def __init__(self, grid: Grid, plan: Plan) -> None:
         self._grid, self._plan = grid, plan
-        self.config = ConfigRecord({wire.SETTINGS: json.dumps(plan.settings.as_dict())})
+        self.config = ConfigRecord({protocol.SETTINGS: json.dumps(plan.settings.as_dict())})
 
     def open(self) -> None:
         self._plan.strategy.open(self._grid, self._plan.model.initial, self.config)
@@ -27,7 +27,7 @@ class SimulatedNodes:
     def deliver(self, exchange: Exchange[Any]) -> Iterable[Message]:
         for reply in deliver(self._grid, exchange.requests(), self._plan.settings.deadline):
             # To go on without its client would be another experiment.
-            if failure := wire.worker_failure(reply):
+            if failure := protocol.worker_failure(reply):
                 raise RunError(
                     f"Round {exchange.server_round} stopped, and `fedweave resume` plays it again. "
                     f"A worker failed: {failure}"

@@ -24,7 +24,7 @@ from fedweave.strategies.base.loading import (
     check_all_keys_used,
 )
 from fedweave.strategies.base.server import ServerHalf
-from fedweave.training.devices import resolve_device, warn_of_unused_gpu
+from fedweave.training.accelerators import resolve_device, warn_of_unused_gpu
 from fedweave.training.step import SMALLEST_BATCH_FOR_STATISTICS
 
 log = logging.getLogger(__name__)

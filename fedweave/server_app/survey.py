@@ -8,11 +8,12 @@ from flwr.serverapp import Grid
 from fedweave.datasets.assembly import MOST_CLASSES
 from fedweave.datasets.names import name_key, number_names
 from fedweave.errors import RunError
+from fedweave.federation import protocol
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.devices import DEADLINE_SECONDS, ask_devices, label_for, wait_for_devices
 from fedweave.settings.inputs import MOST_CLIENTS
 from fedweave.settings.run import Settings
-from fedweave.strategies.base import parcel, wire
+from fedweave.strategies.base import parcel
 from fedweave.strategies.base.roster import rival_claims
 
 log = logging.getLogger(__name__)
@@ -50,21 +51,23 @@ def _survey(grid: Grid, folder: RunFolder, settings: Settings) -> dict[int, list
     deadline, label = settings.deadline or DEADLINE_SECONDS, label_for(folder, settings)
     wait_for_devices(grid, settings.dataset.devices or 1, deadline)
     requests = [
-        Message(parcel.pack([], label), node, wire.SURVEY, ttl=deadline)
+        Message(parcel.pack([], label), node, protocol.SURVEY, ttl=deadline)
         for node in grid.get_node_ids()
     ]
     nodes: dict[int, int] = {}
     held, trouble = {}, "None answered." if requests else "None is connected."
     for node, reply in ask_devices(grid, requests, deadline):
         try:
-            client = wire.read_count(wire.check_answered(reply), "client-id", most=MOST_CLIENTS - 1)
+            client = protocol.read_count(
+                protocol.check_answered(reply), "client-id", most=MOST_CLIENTS - 1
+            )
             about = reply.content.config_records.get("about", ConfigRecord())
-            if not 0 < len(classes := wire.read_texts(about, "classes")) <= MOST_CLASSES:
-                raise wire.BadReplyError(f"it names {len(classes)} classes")
+            if not 0 < len(classes := protocol.read_texts(about, "classes")) <= MOST_CLASSES:
+                raise protocol.BadReplyError(f"it names {len(classes)} classes")
             if nodes.setdefault(client, node) != node:
                 raise RunError(rival_claims(client, nodes[client], node))
             held[client] = classes
-        except wire.BadReplyError as error:
+        except protocol.BadReplyError as error:
             trouble = f"Node {node} cannot join: {error}"
             log.warning("%s", trouble)
     if not held:

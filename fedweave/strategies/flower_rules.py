@@ -18,8 +18,8 @@ from annotated_types import Ge, Lt
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
+from fedweave.federation import protocol
 from fedweave.settings.values import BelowOne, Positive
-from fedweave.strategies.base import wire
 from fedweave.strategies.base.memory import check_memory, most_in_a_round
 from fedweave.strategies.base.server import Upload
 from fedweave.strategies.fedavg import FedAvg
@@ -64,7 +64,9 @@ class FlowerRule(FedAvg):
             if held := getattr(rule, attribute):
                 pairs = zip(names, held, strict=True) if by_position else held.items()
                 self.state[attribute] = {name: torch.tensor(array) for name, array in pairs}
-        stepped = {name: t.to(current[name].dtype) for name, t in wire.from_record(record).items()}
+        stepped = {
+            name: t.to(current[name].dtype) for name, t in protocol.from_record(record).items()
+        }
         buffers = [omit(upload.returned["model"], current) for upload in uploads]
         self.state["model"] = stepped | self.merge_buffers(buffers, [up.examples for up in uploads])
 
@@ -72,9 +74,9 @@ class FlowerRule(FedAvg):
         return average(buffers, examples)
 
     def _as_reply(self, upload: Upload) -> Message:
-        arrays = wire.to_record(pick(upload.returned["model"], self.layout.parameters))
+        arrays = protocol.to_record(pick(upload.returned["model"], self.layout.parameters))
         metrics = MetricRecord({"num-examples": upload.examples})
-        return Message(RecordDict({"arrays": arrays, "metrics": metrics}), 0, wire.TRAIN)
+        return Message(RecordDict({"arrays": arrays, "metrics": metrics}), 0, protocol.TRAIN)
 
 
 @contextmanager
@@ -97,7 +99,7 @@ class FedAvgM(FlowerRule):
 
     def rule(self, current: Tensors, replies: int) -> flower.Strategy:
         rule = flower.FedAvgM(server_learning_rate=self.lr, server_momentum=self.momentum)
-        rule.current_arrays = wire.to_record(current)
+        rule.current_arrays = protocol.to_record(current)
         return rule
 
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, NullLocator
 
-from fedweave.reports.pictures import COLOURS
+from fedweave.reports.plots import COLOURS
 from fedweave.studies.records import Records
 
 

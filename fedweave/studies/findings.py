@@ -18,7 +18,7 @@ from fedweave.reports.tables import NOTHING, Table
 from fedweave.studies.records import Records
 
 if TYPE_CHECKING:
-    from fedweave.reports.pictures import Picture
+    from fedweave.reports.plots import Picture
 
 INTERVALS = "± gives the 95% interval over seeds, and * marks a paired difference that excludes 0."
 
@@ -73,7 +73,7 @@ def _save_pictures(
         return
     from matplotlib import style
 
-    from fedweave.reports.pictures import STYLE
+    from fedweave.reports.plots import STYLE
 
     folder.mkdir(exist_ok=True)
     with style.context(["default", STYLE, {"font.size": 9}]), warnings.catch_warnings():

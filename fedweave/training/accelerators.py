@@ -1,5 +1,6 @@
-"""What this machine's GPUs are, whether torch can use them, and how their failures look."""
+"""Chooses the CPU or the GPU to compute on, and explains a GPU that is unusable or has failed."""
 
+import logging
 import os
 import re
 import subprocess
@@ -9,6 +10,9 @@ from functools import cache
 
 import torch
 
+from fedweave.errors import UsageError
+from fedweave.settings.run import Recipe
+
 SMI_PATIENCE_SECONDS = 20
 OLDER_BUILD = "install PyTorch's build for CUDA 12.6, as pytorch.org/get-started/locally shows"
 
@@ -16,6 +20,47 @@ OLDER_BUILD = "install PyTorch's build for CUDA 12.6, as pytorch.org/get-started
 FAULT = re.compile(
     r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS|MPS backend out of memory"
 )
+
+log = logging.getLogger(__name__)
+
+
+def resolve_device(setting: str) -> torch.device:
+    if setting == "cpu" or (setting == "mps" and torch.backends.mps.is_available()):
+        return torch.device(setting)
+    obstacle = None if setting == "mps" else cuda_obstacle()
+    if setting != "mps" and not obstacle and torch.cuda.is_available():
+        return torch.device("cuda")
+    if setting == "auto":
+        return torch.device("cpu")
+    raise UsageError(
+        f"device={setting}, but {obstacle or 'torch finds no such device here'}. "
+        "Use device=cpu or device=auto."
+    )
+
+
+def warn_of_unused_gpu(setting: str) -> None:
+    if setting == "auto" and (obstacle := cuda_obstacle()):
+        log.warning("Training runs on the CPU, since %s.", obstacle)
+
+
+def prepare_device(setting: str, recipe: Recipe) -> torch.device:
+    torch.backends.cudnn.deterministic = True
+    # Left alone, torch would round the inputs of convolutions to TF32, but not those of products.
+    in_tf32 = recipe.precision == "tf32"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = in_tf32
+    return resolve_device(setting)
+
+
+def memory_format(device: torch.device) -> torch.memory_format:
+    # On mps, channels-last breaks BatchNorm's backward pass in some versions of torch.
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed the generator that dropout draws from."""
+    torch.default_generator.manual_seed(seed)
+    if device.type in ("cuda", "mps"):
+        getattr(torch, device.type).manual_seed(seed)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from fedweave.models.network import Layout, Network
 from fedweave.seeding import derive_seed, random_stream
 from fedweave.settings.run import Recipe
 from fedweave.tensors import Tensors, pick
-from fedweave.training.accelerators import name_of
-from fedweave.training.devices import memory_format, seed_device
+from fedweave.training.accelerators import memory_format, name_of, seed_device
 from fedweave.training.direct import DirectStep, SmallCnn
 from fedweave.training.graphs import GraphedStep, Graphs
 from fedweave.training.sgd import Correction, Sgd

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from fedweave.client_app.seat import make_learner
+from fedweave.client_app.runtime import make_learner
 from fedweave.kernels import compiler
 from fedweave.kernels.c.stage import SOURCE
 from fedweave.kernels.stage import NativeStage

@@ -90,7 +90,7 @@ def test_every_figure(capsys):
 
 @pytest.fixture
 def _without_pictures(monkeypatch):
-    monkeypatch.setattr("fedweave.reports.pictures.pictures_of", lambda section: [])
+    monkeypatch.setattr("fedweave.reports.plots.pictures_of", lambda section: [])
 
 
 @pytest.mark.usefixtures("_without_pictures")

@@ -17,9 +17,9 @@ from fedweave.client_app.workspace import open_workspace
 from fedweave.conf.compose import compose_settings
 from fedweave.engines.local import LocalGrid
 from fedweave.engines.pool import InProcess
+from fedweave.federation import protocol
 from fedweave.storage import load_bundle
 from fedweave.strategies import ClientData, Layout, Learner, Recipe, respond
-from fedweave.strategies.base import wire
 from fedweave.strategies.base.loading import SET_BY_THE_RUN, build_client_half, build_server_half
 from tests.support.devices import OneDevice, meta_learner
 from tests.support.federation import TappedGrid, run_on
@@ -52,7 +52,7 @@ def observed(strategy, tmp_path_factory):
     def record(request, reply):
         for message in (request, reply):
             travelled.extend(
-                item for part in wire.read_bundle(message).values() for item in part.items()
+                item for part in protocol.read_bundle(message).values() for item in part.items()
             )
         if request.metadata.message_type == "evaluate":
             states.extend(load_bundle(file)[0] for file in folder.glob("checkpoint/clients/*/*"))

@@ -4,8 +4,8 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from fedweave.federation import protocol
 from fedweave.strategies import Upload
-from fedweave.strategies.base import wire
 from fedweave.strategies.fedapa import FedAPA, FedAPAClient
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.learning import (
@@ -129,7 +129,7 @@ def test_no_head_tensor_enters_a_message():
     def record(request, reply):
         for message in (request, reply):
             seen.extend(
-                item for part in wire.read_bundle(message).values() for item in part.items()
+                item for part in protocol.read_bundle(message).values() for item in part.items()
             )
         return reply
 

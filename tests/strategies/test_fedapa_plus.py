@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fedweave.strategies.base import wire
+from fedweave.federation import protocol
 from fedweave.strategies.fedapa_plus import FedAPAPlus
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.learning import opened, play_round, random_weights, tiny_network
@@ -93,7 +93,7 @@ def test_its_messages_have_the_form_of_fedapas():
 
         def record(request, reply):
             for message in (request, reply) if is_training(request) else ():
-                bundle = wire.read_bundle(message)
+                bundle = protocol.read_bundle(message)
                 seen.append({p: {n: t.shape for n, t in bundle[p].items()} for p in bundle})
             return reply
 

@@ -13,10 +13,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedweave.datasets.decoding import Picture
 from fedweave.datasets.listing import Entry, Listing
 from fedweave.datasets.names import SPLIT_NAMES, split_named, words_of
 from fedweave.datasets.partition import SPLITS
-from fedweave.datasets.pictures import Picture
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
+from fedweave.datasets.decoding import Picture
 from fedweave.datasets.listing import Entry, Listing
 from fedweave.datasets.names import SPLIT_NAMES, split_named
 from fedweave.datasets.own.columns import find_columns, is_usual
 from fedweave.datasets.partition import SPLITS
-from fedweave.datasets.pictures import Picture
 from fedweave.datasets.readers.parquet import check_complete, class_names, opened
 from fedweave.datasets.walking import walk
 from fedweave.errors import UsageError

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from fedweave.datasets.decoding import IMAGE_SUFFIXES
 from fedweave.datasets.listing import Entry, Listing
 from fedweave.datasets.names import folded, split_named
 from fedweave.datasets.own.columns import find_columns, matching
-from fedweave.datasets.pictures import IMAGE_SUFFIXES
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
 

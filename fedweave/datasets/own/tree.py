@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedweave.datasets.decoding import IMAGE_SUFFIXES
 from fedweave.datasets.listing import Entry, Listing
 from fedweave.datasets.names import SPLIT_NAMES, folded, name_key, split_named, words_of
-from fedweave.datasets.pictures import IMAGE_SUFFIXES
 from fedweave.datasets.walking import walk
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedweave.datasets.decoding import IMAGE_SUFFIXES
 from fedweave.datasets.images import ImageSet, ImageShape, Split, decode_image
-from fedweave.datasets.pictures import IMAGE_SUFFIXES
 from fedweave.datasets.readers import visible
 from fedweave.errors import UsageError
 

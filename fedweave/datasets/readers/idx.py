@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedweave.datasets.decoding import Pixels
 from fedweave.datasets.images import ImageSet, ImageShape, Split, numbered_classes
-from fedweave.datasets.pictures import Pixels
 from fedweave.datasets.readers import visible
 from fedweave.errors import UsageError
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedweave.strategies.base.memory import check_memory
 from fedweave.strategies.base.server import ServerHalf, Upload
 from fedweave.tensors import STRETCH, Bundle, Packing, Tensors, inner_products, large_matrix, pick
-from fedweave.training.devices import on_all_cores
+from fedweave.training.threads import on_all_cores
 
 
 @dataclass(kw_only=True, eq=False)

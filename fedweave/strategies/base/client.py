@@ -8,7 +8,7 @@ import torch
 from flwr.app import ConfigRecord, Message
 
 from fedweave.datasets.examples import ClientData
-from fedweave.strategies.base import wire
+from fedweave.federation import protocol
 from fedweave.tensors import Bundle, Tensors
 from fedweave.training.learner import Learner
 from fedweave.training.streams import wait_for_stream
@@ -49,8 +49,8 @@ def respond(
 ) -> tuple[Message, Bundle]:
     """The reply to a query, train or evaluate message, and the client's state after it."""
     kind = request.metadata.message_type
-    keeps_trained = wire.AFTER_TRAINING in request.content["config"]
-    if kind == wire.SCORE:
+    keeps_trained = protocol.AFTER_TRAINING in request.content["config"]
+    if kind == protocol.SCORE:
         weights = predicting_weights(request, half, learner, data, client, state)
         correct = _count_correct(learner, weights, "")
         if keeps_trained:
@@ -59,16 +59,16 @@ def respond(
         downloaded = to_host({"correct": correct})["correct"]
         counts: dict[str, int | float] = {name: int(count) for name, count in downloaded.items()}
         counts |= {"test-examples": len(data.test), "validation-examples": len(data.validation)}
-        return wire.reply_to(request, {}, counts), state
+        return protocol.reply_to(request, {}, counts), state
     received, state = _begin(kind, request, learner, data, client, state)
-    if kind == wire.DESCRIBE:
+    if kind == protocol.DESCRIBE:
         counts = {
             "client-id": client,
             "train-examples": len(data.train),
             "validation-examples": len(data.validation),
             "test-examples": len(data.test),
         }
-        reply = wire.reply_to(request, to_host(half.describe(learner)), counts)
+        reply = protocol.reply_to(request, to_host(half.describe(learner)), counts)
         reply.content["about"] = ConfigRecord(
             {"device": learner.device.type, "hardware": learner.hardware()}
         )
@@ -82,7 +82,7 @@ def respond(
         "train-loss": float(upload.pop(METRICS)["loss"]),
         "kept-state": int(bool(state)),
     }
-    return wire.reply_to(request, upload, counts), state
+    return protocol.reply_to(request, upload, counts), state
 
 
 def predicting_weights(
@@ -94,7 +94,7 @@ def predicting_weights(
     state: Bundle,
 ) -> Tensors:
     # Scoring and saving share their random streams, so the saved model is the one scored.
-    return half.model(learner, *_begin(wire.SCORE, request, learner, data, client, state))
+    return half.model(learner, *_begin(protocol.SCORE, request, learner, data, client, state))
 
 
 def to_host(bundle: Bundle) -> Bundle:
@@ -113,8 +113,10 @@ def _begin(
 ) -> tuple[Bundle, Bundle]:
     """Start the learner's turn, and put what was received and the state on its device."""
     config = request.content["config"]
-    learner.begin(data, client, cast(int, config[wire.SEED]), cast(int, config[wire.ROUND]), task)
-    received = wire.read_bundle(request, config.get(wire.TRANSFER))
+    learner.begin(
+        data, client, cast(int, config[protocol.SEED]), cast(int, config[protocol.ROUND]), task
+    )
+    received = protocol.read_bundle(request, config.get(protocol.TRANSFER))
     own = {part: tensors for part, tensors in state.items() if part != TRAINED}
     received, own = move_bundles([received, own], learner.device)
     return received, own

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedweave.errors import RunError
-from fedweave.strategies.base import wire
+from fedweave.federation import protocol
 from fedweave.strategies.base.privacy import noisy_average, sample_in_secret
 from fedweave.strategies.base.roster import needed_for, sample_clients, share_of_round
 from fedweave.strategies.base.shelf import Shelf
@@ -64,8 +64,8 @@ class Exchange(ABC, Generic[Outcome]):
         self.attempt = 1
         self.failures: dict[int, str] = {}
         self._half, self._clients = half, clients
-        self._config = {**config, wire.SEED: half.seed, wire.ROUND: server_round}
-        self._config |= {wire.TRANSFER: half.transfer}
+        self._config = {**config, protocol.SEED: half.seed, protocol.ROUND: server_round}
+        self._config |= {protocol.TRANSFER: half.transfer}
         self._asked: dict[int, int] = {}  # the client at each node
         self._latest: dict[str, tuple[Tensors, ArrayRecord]] = {}
 
@@ -85,12 +85,15 @@ class Exchange(ABC, Generic[Outcome]):
         for part, tensors in bundle.items():
             # A broadcast is encoded once.
             if part not in self._latest or self._latest[part][0] is not tensors:
-                self._latest[part] = tensors, wire.to_record(wire.narrow(tensors, half.transfer))
+                self._latest[part] = (
+                    tensors,
+                    protocol.to_record(protocol.narrow(tensors, half.transfer)),
+                )
             content[part] = self._latest[part][1]
         turn = {
-            wire.ATTEMPT: self.attempt,
-            wire.STATE_VERSION: half.versions[client],
-            wire.COMMITTED_VERSION: half.committed_versions[client],
+            protocol.ATTEMPT: self.attempt,
+            protocol.STATE_VERSION: half.versions[client],
+            protocol.COMMITTED_VERSION: half.committed_versions[client],
         }
         content["config"] = ConfigRecord(self._config | turn)
         node = half.members[client].node
@@ -108,11 +111,13 @@ class Exchange(ABC, Generic[Outcome]):
             if (client := self._asked.pop(reply.metadata.src_node_id, None)) is not None:
                 unanswered.discard(client)
                 try:
-                    accepted[client] = parse(client, wire.check_answered(reply))
-                except wire.BadReplyError as error:
+                    accepted[client] = parse(client, protocol.check_answered(reply))
+                except protocol.BadReplyError as error:
                     failures[client] = str(error)
         for client in unanswered:
-            failures[client] = wire.OFFLINE if client in self._half.offline else wire.TOO_LATE
+            failures[client] = (
+                protocol.OFFLINE if client in self._half.offline else protocol.TOO_LATE
+            )
         self.failures = dict(sorted(failures.items()))
         self._check_quorum(len(accepted), quorum)
         for client, reason in self.failures.items():
@@ -131,13 +136,13 @@ class Exchange(ABC, Generic[Outcome]):
             if answered
             else "every client failed"
         )
-        absent = sum(reason in wire.ABSENCES for reason in self.failures.values())
+        absent = sum(reason in protocol.ABSENCES for reason in self.failures.values())
         error = NoQuorumError if answered + absent >= needed else RunError
         raise error(f"Round {self.server_round}: {shortfall}. Client {client}: {reason}")
 
 
 class Training(Exchange[list[Upload]]):
-    kind, consequence = wire.TRAIN, "is left out"
+    kind, consequence = protocol.TRAIN, "is left out"
 
     def __init__(self, half: "ServerHalf", server_round: int, config: ConfigRecord) -> None:
         self.rate = share_of_round(half.participation, half.seed, server_round)
@@ -162,7 +167,7 @@ class Training(Exchange[list[Upload]]):
                     previous, shelved = bundle, self._shelf.keep(self._as_received(bundle))
                 self._sent[client] = shelved
                 request = self._request(client, bundle)
-                self._bytes_down += wire.count_bytes(request)
+                self._bytes_down += protocol.count_bytes(request)
                 yield request
 
     def collect(self, replies: Iterable[Message]) -> list[Upload]:
@@ -170,11 +175,11 @@ class Training(Exchange[list[Upload]]):
         form, members = self._half.upload_form(), self._half.members
 
         def parse(client: int, reply: Message) -> Upload:
-            returned = wire.read_checked_bundle(reply, form, self._half.transfer)
-            examples = wire.read_count(reply, "num-examples", 1, members[client].train)
-            loss = wire.read_number(reply, "train-loss")
-            self._kept_state[client] = bool(wire.read_count(reply, "kept-state", most=1))
-            self._bytes_up += wire.count_bytes(reply)
+            returned = protocol.read_checked_bundle(reply, form, self._half.transfer)
+            examples = protocol.read_count(reply, "num-examples", 1, members[client].train)
+            loss = protocol.read_number(reply, "train-loss")
+            self._kept_state[client] = bool(protocol.read_count(reply, "kept-state", most=1))
+            self._bytes_up += protocol.count_bytes(reply)
             return Upload(client, examples, loss, self._sent[client], self._shelf.keep(returned))
 
         try:
@@ -206,7 +211,9 @@ class Training(Exchange[list[Upload]]):
         )
 
     def _as_received(self, bundle: Bundle) -> Bundle:
-        return {part: wire.as_received(each, self._half.transfer) for part, each in bundle.items()}
+        return {
+            part: protocol.as_received(each, self._half.transfer) for part, each in bundle.items()
+        }
 
     def _in_private(self, uploads: Sequence[Upload]) -> Upload:
         """The one upload that the strategy sees, so that all it does is post-processing."""
@@ -218,7 +225,7 @@ class Training(Exchange[list[Upload]]):
 
 
 class Scoring(Exchange[MetricRecord]):
-    kind, consequence = wire.SCORE, "is not scored"
+    kind, consequence = protocol.SCORE, "is not scored"
 
     def __init__(self, half: "ServerHalf", server_round: int, config: ConfigRecord) -> None:
         super().__init__(half, server_round, range(half.clients), config)
@@ -230,15 +237,19 @@ class Scoring(Exchange[MetricRecord]):
 
     def collect(self, replies: Iterable[Message]) -> MetricRecord:
         """Accuracy pooled over the clients, and for each client, with NaN where there is none."""
-        reported = ACCURACIES | (TRAINED_ACCURACIES if wire.AFTER_TRAINING in self._config else {})
+        reported = ACCURACIES | (
+            TRAINED_ACCURACIES if protocol.AFTER_TRAINING in self._config else {}
+        )
 
         def parse(client: int, reply: Message) -> dict[str, tuple[int, int]]:
             member = self._half.members[client]
             sizes = {"test": member.test, "validation": member.validation}
-            if any(wire.read_count(reply, f"{split}-examples") != sizes[split] for split in sizes):
-                raise wire.BadReplyError("its data has changed since it joined")
+            if any(
+                protocol.read_count(reply, f"{split}-examples") != sizes[split] for split in sizes
+            ):
+                raise protocol.BadReplyError("its data has changed since it joined")
             return {
-                name: (wire.read_count(reply, count, most=sizes[split]), sizes[split])
+                name: (protocol.read_count(reply, count, most=sizes[split]), sizes[split])
                 for name, (count, split) in reported.items()
             }
 
@@ -255,7 +266,7 @@ class Scoring(Exchange[MetricRecord]):
 class Saving(Scoring):
     """Has each client write the model that it is scored with."""
 
-    kind, consequence = wire.SAVE_MODEL, "has not saved its model"
+    kind, consequence = protocol.SAVE_MODEL, "has not saved its model"
 
     def collect(self, replies: Iterable[Message]) -> MetricRecord:
         return MetricRecord({"saved": len(self._accept(replies, lambda client, reply: None))})

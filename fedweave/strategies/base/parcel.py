@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from flwr.app import ConfigRecord, Message, RecordDict
 
-from fedweave.strategies.base import wire
+from fedweave.federation import protocol
 
 KINDS, ERRORS = "kinds", "errors"
 
@@ -37,10 +37,11 @@ def unpack_replies(parcel: Message, requests: Sequence[Message]) -> list[Message
     errors = _texts(parcel, ERRORS)
     if len(errors) != len(requests):
         return [
-            wire.refusal(request, "its reply is not in the form asked for") for request in requests
+            protocol.refusal(request, "its reply is not in the form asked for")
+            for request in requests
         ]
     return [
-        wire.refusal(request, error)
+        protocol.refusal(request, error)
         if error
         else Message(_content(parcel, place), reply_to=request)
         for place, (request, error) in enumerate(zip(requests, errors, strict=True))
@@ -54,4 +55,4 @@ def _content(parcel: Message, place: int) -> RecordDict:
 
 
 def _texts(parcel: Message, key: str) -> list[str]:
-    return wire.read_texts(read_label(parcel), key)
+    return protocol.read_texts(read_label(parcel), key)

@@ -10,9 +10,9 @@ from flwr.serverapp import Grid
 from numpy.random import Generator
 
 from fedweave.errors import RunError
+from fedweave.federation import protocol
 from fedweave.seeding import random_stream
 from fedweave.settings.values import Participation
-from fedweave.strategies.base import wire
 from fedweave.tensors import Bundle
 
 NODE_PATIENCE_SECONDS = 120
@@ -47,17 +47,17 @@ def wait_for_nodes(grid: Grid, least: int) -> list[int]:
 
 def read_member(reply: Message, clients: int, statistics: Bundle) -> tuple[int, Member | None]:
     """The id that a node claims, and the member that it is unless it is a spare."""
-    client = wire.read_count(wire.check_answered(reply), "client-id")
+    client = protocol.read_count(protocol.check_answered(reply), "client-id")
     if client >= clients:
         return client, None
     train, validation, test = (
-        wire.read_count(reply, f"{split}-examples", most=MOST_EXAMPLES)
+        protocol.read_count(reply, f"{split}-examples", most=MOST_EXAMPLES)
         for split in ("train", "validation", "test")
     )
     about = reply.content.config_records.get("about", ConfigRecord())
     device = str(about.get("device"))
-    hardware = wire.printable(str(about.get("hardware", device.upper())))[:LONGEST_HARDWARE]
-    told = wire.read_checked_bundle(reply, statistics)
+    hardware = protocol.printable(str(about.get("hardware", device.upper())))[:LONGEST_HARDWARE]
+    told = protocol.read_checked_bundle(reply, statistics)
     return client, Member(
         reply.metadata.src_node_id, train, validation, test, told, device, hardware
     )
@@ -66,14 +66,14 @@ def read_member(reply: Message, clients: int, statistics: Bundle) -> tuple[int, 
 def call_roll(grid: Grid, config: ConfigRecord, clients: int, statistics: Bundle) -> list[Member]:
     """Ask every node who it is. Node ids change between runs; client ids do not."""
     queries = [
-        Message(RecordDict({"config": config}), node, wire.DESCRIBE)
+        Message(RecordDict({"config": config}), node, protocol.DESCRIBE)
         for node in wait_for_nodes(grid, clients)
     ]
     members: dict[int, Member] = {}
     for reply in grid.send_and_receive(queries):
         try:
             client, member = read_member(reply, clients, statistics)
-        except wire.BadReplyError as error:
+        except protocol.BadReplyError as error:
             raise RunError(f"A node could not join: {error}") from error
         if member and members.setdefault(client, member) is not member:
             raise RunError(rival_claims(client, members[client].node, member.node))

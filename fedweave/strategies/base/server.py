@@ -13,11 +13,11 @@ from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
 from fedweave.errors import RunError, UsageError
+from fedweave.federation import protocol
 from fedweave.models.network import Layout
 from fedweave.settings.protection import PrivacySettings
 from fedweave.settings.run import Transfer
 from fedweave.settings.values import Participation
-from fedweave.strategies.base import wire
 from fedweave.strategies.base.exchange import Scoring, Training
 from fedweave.strategies.base.exchange import Upload as Upload
 from fedweave.strategies.base.roster import Member, call_roll
@@ -143,7 +143,7 @@ class ServerHalf(Strategy):
         self.begin(initial, call_roll(grid, query, self.clients, self.statistics_form()))
 
     def opening_query(self, config: ConfigRecord) -> ConfigRecord:
-        return ConfigRecord({**config, wire.SEED: self.seed, wire.ROUND: 0})
+        return ConfigRecord({**config, protocol.SEED: self.seed, protocol.ROUND: 0})
 
     def begin(self, initial: Tensors, members: list[Member]) -> None:
         """Set up the state before round 1."""
@@ -165,7 +165,7 @@ class ServerHalf(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         if not self.members or server_round <= self.server_round:  # a new call of start()
-            initial = wire.from_record(arrays)
+            initial = protocol.from_record(arrays)
             self.vet(initial)
             self.open(grid, initial, config)
         self._training = Training(self, server_round, config)
@@ -176,7 +176,7 @@ class ServerHalf(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord]:
         metrics = self._training.apply(self._training.collect(replies))
         model = self.global_model()
-        return (None if model is None else wire.to_record(model)), metrics
+        return (None if model is None else protocol.to_record(model)), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

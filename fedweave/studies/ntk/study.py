@@ -15,10 +15,10 @@ from fedweave.studies.ntk.findings import (
 )
 from fedweave.studies.ntk.settings import NtkSettings
 from fedweave.studies.records import Records
-from fedweave.training.devices import using_threads
+from fedweave.training.threads import using_threads
 
 if TYPE_CHECKING:
-    from fedweave.reports.pictures import Picture
+    from fedweave.reports.plots import Picture
 
 
 @using_threads(1)
@@ -38,7 +38,7 @@ def run(study: NtkSettings) -> None:
         )
 
         def draw() -> Iterator["Picture"]:
-            from fedweave.studies.ntk.pictures import pictures_of
+            from fedweave.studies.ntk.plots import pictures_of
 
             grams = experiments.grams_at(study, problems[0], min(study.drift.widths))
             return pictures_of(results, curves, drift, generalization, grams)

@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy.stats import spearmanr
 
-from fedweave.engines.comparison import is_finished
+from fedweave.experiments.sweep import is_finished
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.sign_stability import read_results
 from fedweave.settings.run import Settings

@@ -9,8 +9,8 @@ from pathlib import Path
 from fedweave.conf.compose import compose_settings
 from fedweave.conf.overrides import key_of
 from fedweave.datasets.sources import load_dataset
-from fedweave.engines.comparison import is_finished, place_run, run_side_by_side
 from fedweave.errors import UsageError
+from fedweave.experiments.sweep import is_finished, place_run, run_side_by_side
 from fedweave.models.architectures import ARCHITECTURES
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings

@@ -23,10 +23,10 @@ from fedweave.studies.pretraining.runs import (
 )
 from fedweave.studies.pretraining.settings import PretrainingSettings
 from fedweave.studies.records import Records
-from fedweave.training.devices import using_threads
+from fedweave.training.threads import using_threads
 
 if TYPE_CHECKING:
-    from fedweave.reports.pictures import Picture
+    from fedweave.reports.plots import Picture
 
 
 def run(study: PretrainingSettings) -> None:
@@ -68,7 +68,7 @@ def _report(runs: dict[Cell, Settings], ranking: Records, out: Path) -> None:
     write_records(out, results=results, sign_stability=signs, correlations=correlated)
 
     def draw() -> Iterator["Picture"]:
-        from fedweave.studies.pretraining.pictures import pictures_of
+        from fedweave.studies.pretraining.plots import pictures_of
 
         return pictures_of(results, signs)
 

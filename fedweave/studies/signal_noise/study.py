@@ -10,10 +10,10 @@ from fedweave.studies.records import Records
 from fedweave.studies.signal_noise.experiments import Experiments, add_fitted_bound
 from fedweave.studies.signal_noise.findings import about, cost_of_local_steps, reach_of_pretraining
 from fedweave.studies.signal_noise.settings import SignalNoiseSettings
-from fedweave.training.devices import using_threads
+from fedweave.training.threads import using_threads
 
 if TYPE_CHECKING:
-    from fedweave.reports.pictures import Picture
+    from fedweave.reports.plots import Picture
 
 
 @using_threads(1)
@@ -35,7 +35,7 @@ def run(study: SignalNoiseSettings) -> None:
         write_records(out, decomposition=filters, angles=angles)
 
         def draw() -> Iterator["Picture"]:
-            from fedweave.studies.signal_noise.pictures import pictures_of
+            from fedweave.studies.signal_noise.plots import pictures_of
 
             return pictures_of(grid, filters, angles)
 

@@ -16,13 +16,13 @@ from torch.testing import assert_close
 from fedweave.engines.broadcasts import Sender
 from fedweave.engines.local import LocalGrid
 from fedweave.engines.pool import InProcess
+from fedweave.federation import protocol
 from fedweave.kernels.swap import speed_up
 from fedweave.models.architectures import ARCHITECTURES
 from fedweave.models.model import build_model
 from fedweave.server_app.courier import poll
 from fedweave.settings.inputs import ModelSettings
 from fedweave.storage import SAFETENSORS_TYPES, load_tensors, save_tensors
-from fedweave.strategies.base import wire
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.learning import learner_for, random_examples, tiny_network
 from tests.support.runs import metrics, outcome, run
@@ -93,15 +93,18 @@ TENSORS = {
 
 
 def test_our_arrays_are_flowers_byte_for_byte():
-    ours, theirs = wire.to_record(TENSORS), {n: Array(t.contiguous()) for n, t in TENSORS.items()}
+    ours, theirs = (
+        protocol.to_record(TENSORS),
+        {n: Array(t.contiguous()) for n, t in TENSORS.items()},
+    )
     assert dict(ours) == theirs
-    assert_close(wire.from_record(ours), TENSORS)
+    assert_close(protocol.from_record(ours), TENSORS)
 
 
 def test_an_array_in_column_order_is_read_rightly():
     values = np.arange(6.0).reshape(2, 3)
     record = ArrayRecord({"w": Array(np.asfortranarray(values))})
-    assert wire.from_record(record)["w"].tolist() == values.tolist()
+    assert protocol.from_record(record)["w"].tolist() == values.tolist()
 
 
 def test_our_files_are_read_by_safetensors():
@@ -111,7 +114,7 @@ def test_our_files_are_read_by_safetensors():
 
 
 def test_a_worker_is_sent_a_broadcast_once_and_a_new_record_again():
-    first, second = (wire.to_record({"w": torch.full((1000,), value)}) for value in (1.0, 2.0))
+    first, second = (protocol.to_record({"w": torch.full((1000,), value)}) for value in (1.0, 2.0))
     pipe, ends = io.BytesIO(), [0]
     sender, requests = Sender(pipe), [[first], [first], [second], [first, second]]
     for request in requests:

@@ -9,11 +9,11 @@ from flwr.app import Message
 
 from fedweave.client_app.state import StateStore
 from fedweave.datasets.examples import ClientData
+from fedweave.federation import protocol
 from fedweave.kernels.swap import speed_up
 from fedweave.models.architectures import ARCHITECTURES
 from fedweave.models.model import Model
 from fedweave.settings.run import OWN_HALVES, Recipe
-from fedweave.strategies.base import wire
 from fedweave.strategies.base.client import ClientHalf, predicting_weights, respond, to_host
 from fedweave.training.direct import SmallCnn
 from fedweave.training.graphs import Graphs
@@ -33,19 +33,19 @@ class Seat:
     def answer(self, request: Message) -> Message:
         kind = request.metadata.message_type
         turn = self.half, self.learner, self.data, self.client
-        if kind == wire.DESCRIBE:
+        if kind == protocol.DESCRIBE:
             return respond(request, *turn, {})[0]
-        server_round = read_number(request, wire.ROUND)
-        start = read_number(request, wire.STATE_VERSION)
-        needed = {start, read_number(request, wire.COMMITTED_VERSION)}
+        server_round = read_number(request, protocol.ROUND)
+        start = read_number(request, protocol.STATE_VERSION)
+        needed = {start, read_number(request, protocol.COMMITTED_VERSION)}
         state = self.store.load(start)
-        if kind == wire.SAVE_MODEL:
+        if kind == protocol.SAVE_MODEL:
             weights = predicting_weights(request, *turn, state)
             self.model.save(to_host({"model": weights})["model"], self.model_file, server_round)
             self.store.prune(server_round, needed)
-            return wire.reply_to(request, {}, {})
+            return protocol.reply_to(request, {}, {})
         reply, state = respond(request, *turn, state)
-        if kind == wire.TRAIN and state:
+        if kind == protocol.TRAIN and state:
             self.store.prune(server_round, needed)
             self.store.save(to_host(state), server_round)
         return reply

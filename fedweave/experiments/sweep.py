@@ -13,8 +13,8 @@ from pathlib import Path
 from fedweave import __version__
 from fedweave.conf.overrides import key_of
 from fedweave.datasets.partitioners import make_partition
-from fedweave.engines.crew import Crew
 from fedweave.engines.launch import check_engine, execute
+from fedweave.engines.process_pool import Crew
 from fedweave.engines.resources import check_sharing, room_for_workers, visible_gpus
 from fedweave.engines.worker import answer_parent
 from fedweave.errors import FedweaveError, UsageError
@@ -88,7 +88,7 @@ def run_side_by_side(
     jobs = min(jobs or (1 if on_flower else room), len(runs))
     check_sharing(f"jobs={jobs}", jobs, len(gpus))
     # With fewer runs than GPUs, each run spreads its own workers over all of them.
-    crew = Crew("fedweave.engines.comparison", jobs, gpus if jobs >= len(gpus) else [])
+    crew = Crew("fedweave.experiments.sweep", jobs, gpus if jobs >= len(gpus) else [])
 
     def run(settings: Settings) -> tuple[Settings, str]:
         with crew.idle_worker() as worker:

@@ -24,8 +24,8 @@ from fedweave.engines.worker import handle
 from fedweave.errors import RunError
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.app import app
+from fedweave.server_app.loop import serve
 from fedweave.server_app.plan import create_run
-from fedweave.server_app.rounds import serve
 from tests.support.processes import PROJECT
 from tests.support.runs import SMALL, STRATEGIES, metrics, refusal, run, summary
 from tests.support.sites import RECIPE, SHAPE, give_data, in_simulation, write_sites

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from flwr.app import ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
+from fedweave.federation import protocol
 from fedweave.run_folder import RoundRecord, RunFolder
 from fedweave.server_app import sign_stability
 from fedweave.server_app.checkpoint import Checkpoints, check_resumable
@@ -20,9 +21,8 @@ from fedweave.server_app.progress import show_result, showing_progress
 from fedweave.server_app.summary import scored_label, warn_of_other_hardware, write_summary
 from fedweave.server_app.survey import complete_settings
 from fedweave.server_app.tracking import Tracker
-from fedweave.strategies.base import wire
 from fedweave.strategies.base.exchange import Exchange, NoQuorumError, Saving, Scoring, Training
-from fedweave.training.devices import using_threads
+from fedweave.training.threads import using_threads
 
 Outcome = TypeVar("Outcome")
 Kind = TypeVar("Kind", bound=Training | Scoring)
@@ -131,7 +131,7 @@ class RoundLoop:
     def _save_results(self, server_round: int) -> None:
         strategy = self._strategy
         if (model := strategy.global_model()) is not None:
-            as_scored = wire.as_received(model, strategy.transfer)
+            as_scored = protocol.as_received(model, strategy.transfer)
             self._plan.model.save(as_scored, self._folder.global_model, server_round)
         if (mixing := strategy.mixing()) is not None:
             self._folder.write_mixing(mixing.numpy())
@@ -145,7 +145,9 @@ class RoundLoop:
         if isinstance(ahead, kind):
             return ahead
         self._nodes.look_around()
-        scoring_points = {wire.AFTER_TRAINING: True} if self._settings.eval.after_training else {}
+        scoring_points = (
+            {protocol.AFTER_TRAINING: True} if self._settings.eval.after_training else {}
+        )
         config = ConfigRecord({**self._nodes.config, **scoring_points})
         return kind(self._strategy, server_round, config)
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from fedweave.cli.main import main
 from fedweave.errors import RunError
-from fedweave.strategies.base import wire
+from fedweave.federation import protocol
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.runs import metrics, outcome, run, summary
 
@@ -30,7 +30,7 @@ def first_changes(out, *overrides):
 
     def note(request, reply):
         if is_training(request, server_round=1):
-            sent, returned = (wire.read_bundle(m)["model"] for m in (request, reply))
+            sent, returned = (protocol.read_bundle(m)["model"] for m in (request, reply))
             name = "body.fc1.weight"
             changes[request.metadata.dst_node_id] = returned[name] - sent[name]
         return reply
@@ -100,6 +100,6 @@ def test_float16_halves_the_bytes_and_nearly_keeps_the_loss(strategy):
 
 def test_float16_leaves_alone_what_it_cannot_hold():
     tensors = {"small": torch.tensor([0.1]), "large": torch.tensor([7e4]), "count": torch.tensor(9)}
-    sent = wire.narrow(tensors, "float16")
+    sent = protocol.narrow(tensors, "float16")
     assert [t.dtype for t in sent.values()] == [torch.float16, torch.float32, torch.int64]
-    assert wire.widen(sent, "float16")["small"].item() == float(np.float16(0.1))
+    assert protocol.widen(sent, "float16")["small"].item() == float(np.float16(0.1))

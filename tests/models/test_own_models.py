@@ -8,11 +8,11 @@ from torch.testing import assert_close
 
 import fedweave
 from fedweave.errors import UsageError
+from tests.models.test_models import build
 from tests.support.learning import learner_for, random_examples
 from tests.support.networks import Net
 from tests.support.pictures import load
 from tests.support.runs import SMALL, refusal, run, summary
-from tests.test_models import build
 
 NET = "tests.support.networks.Net"
 DIGIT = (24, 24, 1)

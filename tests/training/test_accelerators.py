@@ -8,11 +8,11 @@ import torch
 
 from fedweave.conf.compose import compose_settings
 from fedweave.engines import resources
-from fedweave.engines.crew import Crew
 from fedweave.engines.flower import federation_config
+from fedweave.engines.process_pool import Crew
 from fedweave.strategies import Examples
 from fedweave.training import accelerators
-from fedweave.training.devices import memory_format
+from fedweave.training.accelerators import memory_format
 from tests.support.devices import OneDevice, meta_learner
 from tests.support.runs import refusal, run
 

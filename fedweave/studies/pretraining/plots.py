@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fedweave.reports.pictures import Picture, make_panels
+from fedweave.reports.plots import Picture, make_panels
 from fedweave.studies.drawing import colour, legend_above
 from fedweave.studies.pretraining.results import MEASURES, uneven_splits
 from fedweave.studies.records import Records

@@ -8,13 +8,13 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from fedweave.cli.main import main
-from fedweave.client_app.seat import make_learner
+from fedweave.client_app.runtime import make_learner
 from fedweave.datasets import resident
 from fedweave.models.model import build_model
 from fedweave.settings.inputs import ModelSettings
 from fedweave.strategies import ClientData, Examples, Recipe
 from fedweave.strategies.fedavg import FedAvgClient
-from fedweave.training.devices import prepare_device
+from fedweave.training.accelerators import prepare_device
 from fedweave.training.graphs import CudaRecorder, Graphs
 from tests.support.learning import as_floats, random_examples
 from tests.support.processes import fedweave

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fedweave.reports.pictures import Picture, make_panels
+from fedweave.reports.plots import Picture, make_panels
 from fedweave.studies.drawing import colour, draw_means, legend_above, log_axis_at
 from fedweave.studies.records import Records
 

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from fedweave.engines.broadcasts import Sender
-from fedweave.engines.nursery import nursery
+from fedweave.engines.fork_server import nursery
 from fedweave.engines.worker import STREAMS_VARIABLE
 
 EXIT_PATIENCE_SECONDS = 5

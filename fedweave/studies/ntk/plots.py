@@ -6,7 +6,7 @@ from statistics import median_low
 from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 
-from fedweave.reports.pictures import Picture, make_panels
+from fedweave.reports.plots import Picture, make_panels
 from fedweave.studies.drawing import colour, draw_means, legend_above, log_axis_at, log_scale
 from fedweave.studies.ntk.experiments import Grams
 from fedweave.studies.ntk.findings import DISTANCES

@@ -1,0 +1,38 @@
+"""How many threads torch computes with."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+Piece = TypeVar("Piece")
+Result = TypeVar("Result")
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """The last bits of torch's sums depend on the number of threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def on_all_cores(work: Callable[[Piece], Result], pieces: Iterable[Piece]) -> list[Result]:
+    """Each piece is done by one thread, so the bits do not depend on the number of cores."""
+    with (
+        using_threads(1),
+        ThreadPoolExecutor(
+            usable_cores(), initializer=torch.set_num_threads, initargs=(1,)
+        ) as pool,
+    ):
+        return list(pool.map(work, pieces))
