@@ -16,6 +16,7 @@ from fedweave.datasets.decoding import Picture, Pixels, UnreadableError, read_pi
 from fedweave.datasets.examples import Examples
 from fedweave.datasets.images import ImageShape
 from fedweave.errors import UsageError
+from fedweave.models.decision_rule import WithRule
 from fedweave.models.model import ModelFacts, restore_model
 from fedweave.run_folder import RunFolder
 from fedweave.storage import load_facts
@@ -49,7 +50,7 @@ class Classifier:
             stacked, no_labels = torch.from_numpy(np.stack(pixels)), torch.zeros(len(pixels))
             ((batch, _),) = Examples.of(stacked, no_labels, self.mean, self.std).batches(BATCH)
             scores.append(self.network(batch))
-        return torch.cat(scores).softmax(dim=1).numpy()
+        return torch.cat(scores).float().softmax(dim=1).numpy()
 
     def _read(self, image: Picture, number: int) -> Pixels:
         height, width, channels = self.image_shape
@@ -65,17 +66,20 @@ def load_model(
 ) -> Classifier:
     """The model in a file, or a run folder's global model or that of `client`.
 
-    A network of your own is imported only if `trust` repeats its import path.
+    A network or a decision rule of your own is imported only if `trust` repeats its import path.
+    For both, it has a comma between the two.
     """
     file = _model_file(RunFolder(Path(path)), client)
     facts = _read_facts(file)
-    if facts.settings.is_imported and trust != facts.model:
+    if not set(facts.imports) <= set((trust or "").split(",")):
+        paths = ",".join(facts.imports)
         raise UsageError(
-            f"{file} is for the network {facts.model!a}, and loading it runs that code. "
-            f"If you trust it, add --trust {facts.model!a}, or trust={facts.model!a} in Python."
+            f"{file} needs {paths!a}, and loading it runs that code. "
+            f"If you trust it, add --trust {paths!a}, or trust={paths!a} in Python."
         )
-    model = restore_model(facts, file)
-    return Classifier(model.network.eval(), model.classes, model.image_shape, model.mean, model.std)
+    model, rule = restore_model(facts, file)
+    network = WithRule(model.network, rule) if rule else model.network
+    return Classifier(network.eval(), model.classes, model.image_shape, model.mean, model.std)
 
 
 def _model_file(folder: RunFolder, client: int | None) -> Path:

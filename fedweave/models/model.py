@@ -11,8 +11,9 @@ from pydantic import BaseModel, JsonValue
 from fedweave.errors import UsageError
 from fedweave.models.adoption import adopt
 from fedweave.models.architectures import Architecture, Task
+from fedweave.models.decision_rule import DecisionRule, split_file_tensors
 from fedweave.models.folding import fold, unfold
-from fedweave.models.named import described, find_architecture
+from fedweave.models.named import described, find_architecture, import_callable
 from fedweave.models.network import Network
 from fedweave.models.pretrained import (
     IMAGENET_MEAN,
@@ -40,10 +41,16 @@ class ModelFacts(BaseModel):
     classes: tuple[str, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    rule: str | None = None  # the import path of a decision rule
 
     @property
     def settings(self) -> ModelSettings:
         return ModelSettings(name=self.model, norm=self.norm, args=self.args)
+
+    @property
+    def imports(self) -> list[str]:
+        """The import paths of the code that loading it runs."""
+        return [path for path in (self.settings.is_imported and self.model, self.rule) if path]
 
 
 @dataclass(frozen=True)
@@ -59,12 +66,15 @@ class Model:
     std: tuple[float, ...]
     lost_statistics: bool  # pretrained with BatchNorm, now run with GroupNorm
 
-    def stock_weights(self, weights: Tensors) -> Tensors:
-        """`weights` under the names and in the shapes of the plain network, as in torchvision."""
+    def stock_weights(self, weights: Tensors, exact_scores: bool = False) -> Tensors:
+        """`weights` under the names and in the shapes of the plain network, as in torchvision.
+
+        SqueezeNet's head is shifted to suit torchvision's, unless a rule needs the `exact_scores`.
+        """
         architecture = self.architecture
         on_host = {name: tensor.cpu() for name, tensor in (self.initial | weights).items()}
         whole = unfold(self.network, on_host, self.initial_unfolded)
-        if architecture.stock_head:
+        if architecture.stock_head and not exact_scores:
             weight, bias = architecture.stock_head(whole["head.weight"], whole["head.bias"])
             whole |= {"head.weight": weight, "head.bias": bias}
         prefixes = {"body": "", "head": f"{architecture.head}."}
@@ -73,7 +83,9 @@ class Model:
             for name, tensor in whole.items()
         }
 
-    def save(self, weights: Tensors, path: Path, server_round: int) -> None:
+    def save(
+        self, weights: Tensors, path: Path, server_round: int, rule: DecisionRule | None = None
+    ) -> None:
         facts: dict[str, object] = {
             "model": self.settings.name,
             "norm": self.settings.norm,
@@ -85,7 +97,11 @@ class Model:
         }
         if self.settings.args:
             facts["args"] = self.settings.args
-        save_tensors(path, self.stock_weights(weights), facts)
+        tensors = self.stock_weights(weights, exact_scores=rule is not None)
+        if rule:
+            facts["rule"] = rule.import_path
+            tensors |= rule.file_tensors()
+        save_tensors(path, tensors, facts)
 
 
 def build_model(
@@ -131,15 +147,19 @@ def build_model(
     )
 
 
-def restore_model(facts: ModelFacts, file: Path) -> Model:
-    """The model that was saved in `file`. A network of the user's own is imported."""
+def restore_model(facts: ModelFacts, file: Path) -> tuple[Model, DecisionRule | None]:
+    """What was saved in `file`. It imports `facts.imports`."""
     settings = facts.settings.model_copy(update={"pretrained": str(file)})
     model = build_model(settings, facts.image_shape, facts.classes, seed=0)
     # Pretrained weights may come without a head, but these must not.
-    saved, built = load_tensors(file)[0], model.stock_weights({})
+    saved, state = split_file_tensors(load_tensors(file)[0])
+    built = model.stock_weights({}, exact_scores=bool(facts.rule))
     if {n: t.shape for n, t in saved.items()} != {n: t.shape for n, t in built.items()}:
         raise UsageError(f"{file} does not hold the weights of {facts.model} for its classes.")
-    return model
+    if not facts.rule:
+        return model, None
+    function = import_callable(facts.rule, f"The decision rule {facts.rule}")
+    return model, DecisionRule(function, state)
 
 
 def _fold(network: Network, task: Task, settings: ModelSettings) -> None:

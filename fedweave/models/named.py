@@ -23,7 +23,7 @@ def find_architecture(settings: ModelSettings) -> Architecture:
     if name in ARCHITECTURES:
         return ARCHITECTURES[name]
     if settings.is_imported:
-        return Architecture(partial(_build_own, _import(name)), head=None)
+        return Architecture(partial(_build_own, import_callable(name, f"model={name}")), head=None)
     from torchvision import models
 
     if name not in (known := models.list_models(models)):
@@ -87,17 +87,17 @@ def _call(
     return module
 
 
-def _import(path: str) -> Callable[..., object]:
+def import_callable(path: str, subject: str) -> Callable[..., Any]:
     module, _, name = path.rpartition(".")
     try:
         factory: object = getattr(importlib.import_module(module), name)
     except Exception as error:  # importing runs the user's code
         raise UsageError(
-            f"model={path} cannot be imported: {described(error)}. It should be module.Class, "
-            "with the module installed or in the working folder."
+            f"{subject} cannot be imported: {described(error)}. It should be module.Class or "
+            "module.function, with the module installed or in the working folder."
         ) from error
     if not callable(factory):
-        raise UsageError(f"model={path} is neither a class nor a function.")
+        raise UsageError(f"{subject} is neither a class nor a function.")
     return factory
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedweave.errors import UsageError
+from fedweave.models.decision_rule import split_file_tensors
 from fedweave.models.named import WITH_SIDE_HEADS
 from fedweave.settings.inputs import ModelSettings
 from fedweave.storage import load_tensors
@@ -148,7 +149,8 @@ def _from_file(path: Path) -> Pretrained:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     if is_safetensors:
-        return _with_facts(*load_tensors(path))
+        tensors, facts = load_tensors(path)
+        return _with_facts(split_file_tensors(tensors)[0], facts)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise nearly anything

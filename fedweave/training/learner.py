@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from fedweave.datasets.examples import ClientData, Examples
 from fedweave.kernels.swap import runs_natively
+from fedweave.models.decision_rule import DecisionRule, WithRule
 from fedweave.models.network import Layout, Network
 from fedweave.seeding import derive_seed, random_stream
 from fedweave.settings.run import Recipe
@@ -143,11 +144,11 @@ class Learner:
         return torch.cat([none, *found]), examples.labels[examples.rows]
 
     @torch.no_grad()
-    def count_correct(self, examples: Examples) -> Tensor:
-        self.network.eval()
+    def count_correct(self, examples: Examples, rule: DecisionRule | None = None) -> Tensor:
+        classifier = (WithRule(self.network, rule) if rule else self.network).eval()
         correct = torch.zeros((), dtype=torch.int64, device=self.device)
         for images, labels in examples.batches(SCORING_BATCH):
-            best = self.network(images).max(dim=1)
+            best = classifier(images).max(dim=1)
             correct += ((best.indices == labels) & best.values.isfinite()).sum()
         return correct
 
