@@ -1,15 +1,28 @@
-"""The cache's place, and files that are whole or absent, whenever the process is killed."""
+"""The cache's place, locks, and files that are whole or absent whenever the process is killed."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 
 def cache_root() -> Path:
     if chosen := os.environ.get("FEDWEAVE_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedweave"
+
+
+@contextmanager
+def locked(lock_file: Path, if_busy: Exception, timeout: float = 0) -> Iterator[None]:
+    """Keep other processes out of a folder. The operating system frees the lock of a killed one."""
+    try:
+        held = FileLock(lock_file).acquire(timeout)
+    except Timeout:
+        raise if_busy from None
+    with held:
+        yield
 
 
 @contextmanager

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from fedweave.conf.compose import unused_run_folder
 from fedweave.errors import UsageError
+from fedweave.files import locked
 from fedweave.run_folder import RunFolder
 from fedweave.storage import FORMAT, check_format
 from fedweave.studies.settings import StudySettings
@@ -43,11 +42,8 @@ def claiming(out: Path, study: str, settings: dict[str, Any], resumable: bool) -
         check_free(out, settings if resumable else None)
     except OSError as error:
         raise UsageError(f"out={out} cannot be written: {error.strerror}.") from error
-    try:
-        with FileLock(out / ".lock", timeout=0):
-            yield
-    except Timeout:
-        raise UsageError(f"{out} is in use by a study that is still going.") from None
+    with locked(out / ".lock", UsageError(f"{out} is in use by a study that is still going.")):
+        yield
 
 
 @contextmanager
