@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedweave.conf.compose import compose_settings, unused_run_folder
 from fedweave.conf.overrides import expand_sweeps, separate_text
-from fedweave.engines.fork_server import nursery
+from fedweave.engines.fork_server import fork_server
 from fedweave.errors import FedweaveError, RunError
 from fedweave.run_folder import RunFolder, to_yaml
 from fedweave.server_app.progress import describe_accuracy
@@ -40,7 +40,7 @@ def execute_resumably(folder: RunFolder) -> None:
 
 def _run(settings: Settings) -> RunFolder:
     if settings.engine.name == "local" and settings.engine.workers != 0:
-        nursery.warm_up()  # the workers' imports run beside this process's own
+        fork_server.warm_up()  # the workers' imports run beside this process's own
     with importing_torch():  # which --cfg can do without
         from fedweave.engines.launch import prepare_new
 

@@ -7,14 +7,12 @@ its children rerun the user's script.
 
 import os
 import pickle
-import runpy
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import IO
 
 import psutil
@@ -27,20 +25,13 @@ ALLOCATOR = f"glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2
 PIPE_BYTES = 2**20  # a small model passes in one write; the most that Linux allows by default
 
 
-@dataclass(frozen=True)
-class Child:
-    process: psutil.Process
-    stdin: IO[bytes]
-    stdout: IO[bytes]
-
-
 def child_environment() -> dict[str, str]:
     """Lets a child import whatever this process can, a user's own strategy included."""
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     return {"GLIBC_TUNABLES": ALLOCATOR} | dict(os.environ) | {"PYTHONPATH": path}
 
 
-class Nursery:
+class ForkServer:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -50,7 +41,7 @@ class Nursery:
         with self._lock:
             if self._process and self._process.poll() is None:
                 return
-            self._line, theirs = socket.socketpair()
+            self._socket, theirs = socket.socketpair()
             with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", __name__],
@@ -60,27 +51,27 @@ class Nursery:
                     start_new_session=True,  # Ctrl-C is for the parent
                 )
 
-    def start(self, module: str, variables: dict[str, str]) -> Child:
-        """Like `python -m module`, with pipes for its input and output."""
+    def fork(self, variables: dict[str, str]) -> tuple[psutil.Process, IO[bytes], IO[bytes]]:
+        """A new worker with these further environment variables, its input and its output."""
         (their_input, our_output), (our_input, their_output) = _pipe(), _pipe()
         with self._lock:
             self.warm_up()
             try:
-                socket.send_fds(self._line, [b"."], [their_input, their_output, 2])
+                socket.send_fds(self._socket, [b"."], [their_input, their_output, 2])
             finally:
                 os.close(their_input)
                 os.close(their_output)
         stdin, stdout = os.fdopen(our_output, "wb"), os.fdopen(our_input, "rb")
         try:
             pid = pickle.load(stdout)
-            pickle.dump((module, child_environment() | variables, os.getcwd()), stdin)  # noqa: PTH109
+            pickle.dump((child_environment() | variables, os.getcwd()), stdin)  # noqa: PTH109
             stdin.flush()
-            return Child(psutil.Process(pid), stdin, stdout)
+            return psutil.Process(pid), stdin, stdout
         except (EOFError, OSError, psutil.Error) as error:
             raise RunError("A worker process could not be started; is memory short?") from error
 
 
-nursery = Nursery()
+fork_server = ForkServer()
 
 
 def _pipe() -> tuple[int, int]:
@@ -94,11 +85,9 @@ def _pipe() -> tuple[int, int]:
 
 def _fork_on_request() -> None:
     """Returns in each child, with the descriptors that were sent as its standard streams."""
-    with importing_torch():
-        import fedweave.client_app.app  # noqa: F401
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # ended children leave no zombies
-    with socket.socket(fileno=os.dup(0)) as line:
-        while streams := socket.recv_fds(line, 1, 3)[1]:
+    with socket.socket(fileno=os.dup(0)) as requests:
+        while streams := socket.recv_fds(requests, 1, 3)[1]:
             is_child = os.fork() == 0
             for number, stream in enumerate(streams):
                 if is_child:
@@ -110,11 +99,12 @@ def _fork_on_request() -> None:
     os._exit(0)
 
 
-def _become_worker() -> None:
+def _adopt_environment(module: str) -> None:
+    """The parent's variables, import path and folder may have changed since the server started."""
     os.write(1, pickle.dumps(os.getpid()))
     try:
         with open(0, "rb", buffering=0, closefd=False) as unbuffered:
-            module, environment, folder = pickle.load(unbuffered)
+            environment, folder = pickle.load(unbuffered)
     except EOFError:  # the parent is gone
         os._exit(0)
     os.chdir(folder)
@@ -123,9 +113,11 @@ def _become_worker() -> None:
     os.environ.clear()
     os.environ.update(environment)
     sys.path[:] = environment["PYTHONPATH"].split(os.pathsep)
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":
+    with importing_torch():
+        from fedweave.engines import worker
     _fork_on_request()
-    _become_worker()
+    _adopt_environment(worker.__name__)
+    worker.serve()

@@ -1,4 +1,4 @@
-"""Worker processes that take messages from one queue."""
+"""Runs the ClientApp on a process pool: redoes the work of a dead worker, and keeps deadlines."""
 
 import logging
 import threading
@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 from flwr.app import Context, Message
 
-from fedweave.engines.process_pool import Crew, WorkerProcess
+from fedweave.engines.process_pool import ProcessPool, Worker
 from fedweave.engines.worker import handle
 from fedweave.federation import protocol
 
@@ -18,62 +18,61 @@ log = logging.getLogger(__name__)
 
 
 class WorkerPool:
-    """A crew that runs the ClientApp."""
-
     def __init__(self, workers: int, gpus: list[str], streams: int = 1) -> None:
-        self._crew = Crew("fedweave.engines.worker", workers, gpus, streams)
-        self._opening: tuple[Message, Context] | None = None
-        self._warm: WeakSet[WorkerProcess] = WeakSet()
+        self._pool = ProcessPool(workers, gpus, streams)
+        self._handshake: tuple[Message, Context] | None = None
+        self._warm: WeakSet[Worker] = WeakSet()
         self.appetite = workers * (streams + 1)
         """The requests to have submitted at a time, so that no worker waits for its next."""
         self.deadline: float | None = None
         """Seconds for each request from when a worker takes it, as if each client had a device."""
 
     def submit(self, request: Message, context: Context) -> Future[Message]:
-        if request.metadata.message_type == protocol.DESCRIBE and self._opening is None:
-            self._opening = request, context
-        return self._crew.threads.submit(self._run, request, context)
+        if request.metadata.message_type == protocol.DESCRIBE and self._handshake is None:
+            self._handshake = request, context
+        return self._pool.submit(self._call_with_retries, request, context)
 
     def close(self) -> None:
-        self._crew.close()
+        self._pool.close()
 
-    def _run(self, request: Message, context: Context) -> Message:
-        with self._crew.idle_worker() as worker:
-            failures = 0
-            while True:
-                process = worker.process
-                reply, late = self._ask_in_time(process, request, context)
-                if late or self._crew.closed:
-                    worker.replace(process)
-                    return protocol.refusal(request, protocol.TOO_LATE)
-                cause = DIED if reply is None else protocol.worker_failure(reply)
-                if reply is not None and cause is None:
-                    return reply
-                failures += process.streams == 1
-                if failures == TRIES:
-                    return protocol.refusal(request, f"{protocol.WORKER_FAILED}{cause}")
-                if worker.replace(process):
-                    fewer = f", with cuda.streams={worker.process.streams}" * (process.streams > 1)
-                    log.warning("A worker died, and its work is redone%s: %s", fewer, cause)
+    def _call_with_retries(self, worker: Worker, request: Message, context: Context) -> Message:
+        failures = 0
+        while True:
+            reply, is_late = self._call_by_deadline(worker, request, context)
+            if is_late or self._pool.closed:
+                self._pool.replace(worker)
+                return protocol.refusal(request, protocol.TOO_LATE)
+            cause = DIED if reply is None else protocol.worker_failure(reply)
+            if reply is not None and cause is None:
+                return reply
+            failures += worker.streams == 1
+            if failures == TRIES:
+                return protocol.refusal(request, f"{protocol.WORKER_FAILED}{cause}")
+            is_first = self._pool.replace(worker)
+            failed, worker = worker, self._pool.workers[worker.index]
+            if is_first:
+                fewer = f", with cuda.streams={worker.streams}" if failed.streams > 1 else ""
+                log.warning("A worker died, and its work is redone%s: %s", fewer, cause)
 
-    def _ask_in_time(
-        self, process: WorkerProcess, request: Message, context: Context
+    def _call_by_deadline(
+        self, worker: Worker, request: Message, context: Context
     ) -> tuple[Message | None, bool]:
-        """The reply if there was one, and whether the process was stopped for being late."""
+        """The reply if there was one, and whether the worker was killed for being late."""
         if self.deadline is None:
-            return process.ask(request, context), False
-        if self._opening and process not in self._warm:
-            process.ask(*self._opening)  # starting up and loading data are not the client's time
-            self._warm.add(process)
+            return worker.call(handle, request, context), False
+        if self._handshake and worker not in self._warm:
+            worker.call(handle, *self._handshake)  # loading the data is not the client's time
+            self._warm.add(worker)
         late = threading.Event()
 
-        def stop_it() -> None:
+        def expire() -> None:
             late.set()
-            process.kill()
+            worker.kill()
 
-        timer = threading.Timer(self.deadline, stop_it)
+        # Not a timeout on the reply: a worker that hangs may also block the sending.
+        timer = threading.Timer(self.deadline, expire)
         timer.start()
-        reply = process.ask(request, context)
+        reply = worker.call(handle, request, context)
         timer.cancel()
         timer.join()
         return reply, late.is_set()

@@ -1,126 +1,121 @@
-"""Worker processes, and the pipes to them."""
+"""A pool of worker processes that can be killed and replaced one by one.
+
+`ProcessPoolExecutor` breaks for good when one worker dies, and gives each one call at a time.
+"""
 
 import itertools
 import pickle
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import psutil
 
 from fedweave.engines.broadcasts import Sender
-from fedweave.engines.fork_server import nursery
+from fedweave.engines.fork_server import fork_server
 from fedweave.engines.worker import STREAMS_VARIABLE
 
-EXIT_PATIENCE_SECONDS = 5
+EXIT_TIMEOUT_SECONDS = 5
+
+Result = TypeVar("Result")
 
 
-class WorkerProcess:
-    """Answers through `worker.answer_parent`. Several threads may ask it at a time."""
+class Worker:
+    """The parent's end of one worker process. Several threads may call it at a time."""
 
-    def __init__(self, module: str, gpu: str | None, streams: int) -> None:
-        self.streams = streams
+    def __init__(self, index: int, gpu: str | None, streams: int) -> None:
+        self.index, self.gpu, self.streams = index, gpu, streams
         variables = {STREAMS_VARIABLE: str(streams)}
         if gpu:
             # With the default of 8 hardware queues, further streams would wait for each other.
             variables |= {"CUDA_VISIBLE_DEVICES": gpu, "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
-        self._child = nursery.start(module, variables)
-        self._sender, self._sending = Sender(self._child.stdin), threading.Lock()
-        self._tickets = itertools.count()
-        self._awaited: dict[int, Future[Any]] = {}
-        self._has_ended = False
+        self._process, self._stdin, self._stdout = fork_server.fork(variables)
+        self._sender, self._sending = Sender(self._stdin), threading.Lock()
+        self._call_ids = itertools.count()
+        self._pending: dict[int, Future[Any]] = {}
         threading.Thread(target=self._receive, daemon=True).start()
 
-    def ask(self, *arguments: object) -> Any:
-        """The reply, or None if the process died."""
-        reply: Future[Any] = Future()
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result | None:
+        """What an importable function returns in the worker, or None if the worker died."""
+        result: Future[Result | None] = Future()
         with self._sending:
-            if self._has_ended:
+            if self._stdin.closed:
                 return None
-            self._awaited[ticket := next(self._tickets)] = reply
+            self._pending[call_id := next(self._call_ids)] = result
             with suppress(OSError):  # `_receive` finds the process gone too
-                self._sender.send((ticket, arguments))
-        return reply.result()
+                self._sender.send((call_id, function, arguments))
+        return result.result()
 
     def kill(self) -> None:
         with suppress(psutil.NoSuchProcess):
-            self._child.process.kill()
+            self._process.kill()
+        with self._sending, suppress(OSError):
+            self._stdin.close()
 
     def stop(self) -> None:
+        """Kill it, and wait until its memory is free."""
         self.kill()
-        with self._sending, suppress(OSError):
-            self._has_ended = True
-            self._child.stdin.close()
         with suppress(psutil.TimeoutExpired):
-            self._child.process.wait(EXIT_PATIENCE_SECONDS)
+            self._process.wait(EXIT_TIMEOUT_SECONDS)
 
     def _receive(self) -> None:
         try:
-            with suppress(OSError, EOFError, pickle.UnpicklingError), self._child.stdout as pipe:
+            with suppress(OSError, EOFError, pickle.UnpicklingError), self._stdout:
                 while True:
-                    self._hand_over(*pickle.load(pipe))
+                    self._resolve(*pickle.load(self._stdout))
         finally:
             self.kill()
-            with self._sending:
-                self._has_ended = True
-            for reply in self._awaited.values():
-                reply.set_result(None)
+            for result in self._pending.values():
+                result.set_result(None)
 
-    def _hand_over(self, ticket: int, reply: object) -> None:
-        self._awaited.pop(ticket).set_result(reply)
+    def _resolve(self, call_id: int, result: object) -> None:
+        self._pending.pop(call_id).set_result(result)
 
 
-class Worker:
-    """A place on a GPU or a core, whose process is replaced when it fails."""
+class ProcessPool:
+    """Workers that take the GPUs in turn, and a thread to wait on each of their streams."""
 
-    def __init__(self, module: str, gpu: str | None, streams: int) -> None:
-        self._module, self._gpu = module, gpu
-        self._lock, self._is_retired = threading.Lock(), False
-        self.process = WorkerProcess(module, gpu, streams)
+    def __init__(self, size: int, gpus: list[str], streams: int = 1) -> None:
+        self.workers = [
+            Worker(index, gpus[index % len(gpus)] if gpus else None, streams)
+            for index in range(size)
+        ]
+        self.closed = False
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(size * streams)
+        self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for index in [*range(size)] * streams:
+            self._idle.put(index)
 
-    def replace(self, failed: WorkerProcess) -> bool:
+    def submit(self, task: Callable[..., Result], *arguments: object) -> Future[Result]:
+        """Run `task(worker, *arguments)` in a thread, once some worker has a free stream."""
+        return self._threads.submit(self._run, task, arguments)
+
+    def replace(self, failed: Worker) -> bool:
         """False if another thread has done so. Memory may be short, so the streams are halved."""
+        failed.stop()
         with self._lock:
-            if self._is_retired or failed is not self.process:
+            if self.closed or self.workers[failed.index] is not failed:
                 return False
-            failed.stop()
-            self.process = WorkerProcess(self._module, self._gpu, max(1, failed.streams // 2))
+            streams = max(1, failed.streams // 2)
+            self.workers[failed.index] = Worker(failed.index, failed.gpu, streams)
             return True
 
-    def retire(self) -> None:
-        with self._lock:
-            self._is_retired = True
-            self.process.kill()
-
-
-class Crew:
-    """Workers, and a thread to wait on each of their streams. They take the GPUs in turn."""
-
-    def __init__(self, module: str, size: int, gpus: list[str], streams: int = 1) -> None:
-        self._workers = [
-            Worker(module, gpus[k % len(gpus)] if gpus else None, streams) for k in range(size)
-        ]
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers * streams:
-            self._idle.put(worker)
-        self.threads = ThreadPoolExecutor(size * streams)
-        self.closed = False
-
-    @contextmanager
-    def idle_worker(self) -> Iterator[Worker]:
-        worker = self._idle.get()
-        try:
-            yield worker
-        finally:
-            self._idle.put(worker)
-
     def close(self) -> None:
-        self.closed = True
-        for worker in self._workers:
-            worker.retire()
-        self.threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            worker.process.stop()
+        with self._lock:
+            self.closed = True
+        for worker in self.workers:
+            worker.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self.workers:
+            worker.stop()
+
+    def _run(self, task: Callable[..., Result], arguments: tuple[object, ...]) -> Result:
+        index = self._idle.get()
+        try:
+            return task(self.workers[index], *arguments)
+        finally:
+            self._idle.put(index)

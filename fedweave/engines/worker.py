@@ -1,7 +1,4 @@
-"""A process that runs the ClientApp: `python -m fedweave.engines.worker`.
-
-It reads pickled requests from its parent on standard input, and ends when that closes.
-"""
+"""What runs inside a worker process. It ends as soon as a pipe to its parent closes."""
 
 import os
 import pickle
@@ -11,7 +8,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from flwr.app import Context, Message
 
@@ -23,6 +19,7 @@ STREAMS_VARIABLE = "FEDWEAVE_WORKER_STREAMS"
 
 
 def handle(request: Message, context: Context) -> Message:
+    """The ClientApp's reply, which is an error message if it raised."""
     try:
         return app(request, context)
     except Exception as error:
@@ -30,24 +27,24 @@ def handle(request: Message, context: Context) -> Message:
         return protocol.refusal(request, f"{type(error).__name__}: {error}")
 
 
-def answer_parent(work: Callable[..., object]) -> None:
-    """Call `work` on each tuple of arguments that the parent sends, and send back the result."""
+def serve() -> None:
+    """Make the calls that arrive on standard input, and send their results to standard output."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a stray print must not enter the pipe
     jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
     results: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
 
-    def answer(ticket: int, arguments: tuple[Any, ...]) -> None:
-        results.put((ticket, work(*arguments)))
+    def call(call_id: int, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
+        results.put((call_id, function(*arguments)))
 
-    def listen() -> None:
-        jobs.put(partial(answer, *pickle.load(sys.stdin.buffer)))
+    def receive() -> None:
+        jobs.put(partial(call, *pickle.load(sys.stdin.buffer)))
 
-    def speak() -> None:
+    def send() -> None:
         pickle.dump(results.get(), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 
-    for task in (listen, speak):
+    for task in (receive, send):
         threading.Thread(target=_until_parent_ends, args=(task,), daemon=True).start()
     if (streams := int(os.environ.pop(STREAMS_VARIABLE, 1))) > 1:
         interleave(jobs, streams)
@@ -70,4 +67,4 @@ def _until_parent_ends(task: Callable[[], None]) -> None:
 
 
 if __name__ == "__main__":
-    answer_parent(handle)
+    serve()

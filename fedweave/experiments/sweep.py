@@ -14,9 +14,8 @@ from fedweave import __version__
 from fedweave.conf.overrides import key_of
 from fedweave.datasets.partitioners import make_partition
 from fedweave.engines.launch import check_engine, execute
-from fedweave.engines.process_pool import Crew
+from fedweave.engines.process_pool import ProcessPool, Worker
 from fedweave.engines.resources import check_sharing, room_for_workers, visible_gpus
-from fedweave.engines.worker import answer_parent
 from fedweave.errors import FedweaveError, UsageError
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.plan import create_run, make_plan, ray_cluster, vet
@@ -88,19 +87,18 @@ def run_side_by_side(
     jobs = min(jobs or (1 if on_flower else room), len(runs))
     check_sharing(f"jobs={jobs}", jobs, len(gpus))
     # With fewer runs than GPUs, each run spreads its own workers over all of them.
-    crew = Crew("fedweave.experiments.sweep", jobs, gpus if jobs >= len(gpus) else [])
+    pool = ProcessPool(jobs, gpus if jobs >= len(gpus) else [])
 
-    def run(settings: Settings) -> tuple[Settings, str]:
-        with crew.idle_worker() as worker:
-            error = worker.process.ask(_with_workers(settings, room // jobs))
-            if error is None and not crew.closed:
-                error = _record_failure(settings, "its process died; is memory short?")
-            if error:  # a CUDA error would fail every later run of this process
-                worker.replace(worker.process)
-        return settings, error
+    def run(worker: Worker, settings: Settings) -> tuple[Settings, str]:
+        error = worker.call(_carry_out, _with_workers(settings, room // jobs))
+        if error is None and not pool.closed:
+            error = _record_failure(settings, "its process died; is memory short?")
+        if error:  # a CUDA error would fail every later run of this process
+            pool.replace(worker)
+        return settings, error or ""
 
-    with closing(crew):
-        for future in as_completed([crew.threads.submit(run, settings) for settings in runs]):
+    with closing(pool):
+        for future in as_completed([pool.submit(run, settings) for settings in runs]):
             yield future.result()
 
 
@@ -117,6 +115,7 @@ def _with_workers(settings: Settings, cores: int) -> Settings:
 
 def _carry_out(settings: Settings) -> str:
     """In a worker process: bring one run to its end, and return its error or nothing."""
+    logging.getLogger("fedweave").handlers = [logging.NullHandler()]  # keeps the screen quiet
     folder = RunFolder(settings.out)
     try:
         if folder.config.exists():
@@ -138,8 +137,3 @@ def _record_failure(settings: Settings, error: str) -> str:
     if folder.summary.exists():
         folder.write_summary(folder.read_summary() | {"status": "failed", "error": error})
     return error
-
-
-if __name__ == "__main__":
-    logging.getLogger("fedweave").addHandler(logging.NullHandler())  # keeps the screen quiet
-    answer_parent(_carry_out)

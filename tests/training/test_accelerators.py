@@ -9,7 +9,7 @@ import torch
 from fedweave.conf.compose import compose_settings
 from fedweave.engines import resources
 from fedweave.engines.flower import federation_config
-from fedweave.engines.process_pool import Crew
+from fedweave.engines.process_pool import ProcessPool, Worker
 from fedweave.strategies import Examples
 from fedweave.training import accelerators
 from fedweave.training.accelerators import memory_format
@@ -65,17 +65,11 @@ def test_flowers_workers_fit_on_the_gpus():
 
 
 @pytest.mark.usefixtures("_three_gpus")
-def test_local_workers_take_the_visible_gpus_in_turn(monkeypatch):
-    Path("gpu_teller.py").write_text(
-        "import os\nfrom fedweave.engines.worker import answer_parent\n"
-        "answer_parent(lambda: os.environ['CUDA_VISIBLE_DEVICES'])\n"
-    )
-    monkeypatch.syspath_prepend(Path.cwd())
-    given = []
-    with closing(Crew("gpu_teller", 4, resources.visible_gpus(compose_settings([])))) as crew:
-        for _ in range(4):
-            with crew.idle_worker() as worker:
-                given.append(worker.process.ask())
+def test_local_workers_take_the_visible_gpus_in_turn():
+    with closing(ProcessPool(4, resources.visible_gpus(compose_settings([])))) as pool:
+        given = [
+            pool.submit(Worker.call, os.getenv, "CUDA_VISIBLE_DEVICES").result() for _ in range(4)
+        ]
     assert given == ["4", "5", "7", "4"]
 
 
