@@ -1,34 +1,22 @@
 """From a listing to a data set: numbers for its classes and sites, and the rows of each split."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.datasets.images import ImageSet, Labels, Split
+from fedweave.datasets.decode_buffer import BufferedSplit, DecodeBuffer
+from fedweave.datasets.images import ImageSet, ImageShape, Labels, Split
 from fedweave.datasets.listing import Entry, Listing
 from fedweave.datasets.names import number_names
 from fedweave.datasets.partition import Rows
-from fedweave.datasets.spool import Spool
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
 
 MOST_CLASSES = 25_000
 
 
-@dataclass(frozen=True)
-class SpooledSplit(Split):
-    """Its `images` give only the shape. The pixels stay on disk until the cache asks for them."""
-
-    pixels: Iterator[bytes] = field(kw_only=True)
-
-    def blocks(self) -> Iterator[bytes]:
-        return self.pixels
-
-
-@dataclass(frozen=True)
-class Numbered:
+class Numbered(NamedTuple):
     classes: tuple[str, ...]
     site_names: tuple[str, ...]
     labels: Labels
@@ -36,14 +24,18 @@ class Numbered:
     splits: NDArray[np.str_]
 
 
-def assemble(listing: Listing, settings: DatasetSettings) -> ImageSet:
+def assemble(
+    listing: Listing | ImageSet, settings: DatasetSettings, shape: ImageShape | None = None
+) -> ImageSet:
     """With corrupt images skipped, the result is that of a source which never had them."""
+    if isinstance(listing, ImageSet):
+        return listing
     table = _number(listing.entries, listing, settings)  # refuses before the long work
-    spool = Spool(listing, settings)
-    if spool.skipped:
-        if not spool.kept:
-            raise UsageError(f"No image is readable. The first: {spool.skipped[0]}.")
-        table = _number([listing.entries[number] for number in spool.kept], listing, settings)
+    buffer = DecodeBuffer(listing, settings, shape)
+    if buffer.skipped:
+        if not buffer.kept:
+            raise UsageError(f"No image is readable. The first: {buffer.skipped[0]}.")
+        table = _number([listing.entries[number] for number in buffer.kept], listing, settings)
     is_test = _test_rows(table, settings.test_share)
     held_out = table.splits == "validation"
 
@@ -53,17 +45,17 @@ def assemble(listing: Listing, settings: DatasetSettings) -> ImageSet:
             # Interleaved, so that the first N rows hold all classes and sites in proportion.
             position, size = _place_in_group(labels, sites, held_out[rows])
             rows = rows[np.lexsort((sites, labels, position / size))]
-        return SpooledSplit(
-            np.broadcast_to(np.uint8(0), (len(rows), *spool.shape)),
+        return BufferedSplit(
+            np.broadcast_to(np.uint8(0), (len(rows), *buffer.shape)),
             table.labels[rows],
             table.sites[rows] if table.site_names and (sites >= 0).all() else None,
             held_out[rows] if held_out[rows].any() else None,
-            pixels=spool.read(rows),
+            pixels=buffer.read(rows),
         )
 
     train, test = split(np.flatnonzero(~is_test)), split(np.flatnonzero(is_test))
     return ImageSet(
-        train, test, table.classes, sites=table.site_names, skipped=tuple(spool.skipped)
+        train, test, table.classes, sites=table.site_names, skipped=tuple(buffer.skipped)
     )
 
 
@@ -73,12 +65,13 @@ def _number(entries: list[Entry], listing: Listing, settings: DatasetSettings) -
         raise UsageError(f"{settings.path or settings.repo} has no training images.")
     if not (splits == "test").any():  # ImageNet and its kin call their test set val
         splits[splits == "validation"] = "test"
+    given = [entry.label for entry in entries]
     if classes := listing.classes:
-        numbers = {name: number for number, name in enumerate(classes)}
-        labels = np.array([numbers[entry.label] for entry in entries], np.int64)
+        numbers: dict[str | int, int] = {name: number for number, name in enumerate(classes)}
+        labels = np.array([numbers.get(label, label) for label in given], np.int64)
     else:
         places = [(entry.split, entry.site) for entry in entries]
-        classes, labels = number_names([e.label for e in entries], places, settings.exact_names)
+        classes, labels = number_names(list(map(str, given)), places, settings.exact_names)
         _check_classes(classes, labels, splits == "train")
     site_names, sites = _number_sites(entries, splits, settings.exact_names)
     return Numbered(classes, site_names, labels, sites, splits)

@@ -16,7 +16,7 @@ from fedweave.datasets.images import ImageSet, Split
 from fedweave.errors import UsageError
 from fedweave.files import cache_root
 
-# Part of every entry's name. Raise it when a reader's output or the layout below changes.
+# Part of every entry's name. Raise it when a source's output or the layout below changes.
 CACHE_VERSION = 2
 
 
@@ -26,14 +26,14 @@ class CachedSet(ImageSet):
 
 
 def cached(
-    name: str, sources: Iterable[str | Path], decode: Callable[[], ImageSet], variant: str = ""
+    name: str, files: Iterable[str | Path], decode: Callable[[], ImageSet], variant: str = ""
 ) -> CachedSet:
-    """The result of `decode`, which runs again only when one of the source files changes.
+    """The result of `decode`, which runs again only when one of the files changes.
 
     `variant` says which data of that name is meant, and how it is decoded.
     """
     family = cache_root() / "decoded" / f"{name}-v{CACHE_VERSION}-{_digest([variant])}"
-    entry = family / _digest(map(_stamp, sources))
+    entry = family / _digest(map(_stamp, files))
     if found := _open(entry):
         return found
     with writing_lock(family):
@@ -56,13 +56,13 @@ def writing_lock(entry: Path) -> FileLock:
     return FileLock(entry.with_name(f"{entry.name}.lock"))
 
 
-def _stamp(source: str | Path) -> str:
+def _stamp(file: str | Path) -> str:
     try:
-        status = os.stat(source)  # noqa: PTH116 (making a Path takes longer than this call)
-    except OSError:  # the reader will name it
-        return f"{source}"
+        status = os.stat(file)  # noqa: PTH116 (making a Path takes longer than this call)
+    except OSError:  # the source will name it
+        return f"{file}"
     # Copying and unpacking can keep a file's size and its time of writing, but not its ctime.
-    return f"{source}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}"
+    return f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}"
 
 
 def _digest(texts: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Pixels = NDArray[np.uint8]
-Picture: TypeAlias = "str | Path | bytes | Image | NDArray[Any]"
+ImageLike: TypeAlias = "str | Path | bytes | Image | NDArray[Any]"
 """A file, its content, Pillow's image, or height × width (× channels) of bytes or 0-to-1 floats."""
 
 # Pillow reads more, but hands some formats to other programs.
@@ -31,12 +31,12 @@ class UnreadableError(Exception):
     """Says why, in words that follow the image's name."""
 
 
-def read_picture(picture: Picture, size: tuple[int, int] | None, channels: int | None) -> Pixels:
-    """Height × width × channels. What is None stays as the picture has it."""
+def decode_image(source: ImageLike, size: tuple[int, int] | None, channels: int | None) -> Pixels:
+    """Height × width × channels. What is None stays as the image has it."""
     from PIL import Image, UnidentifiedImageError
 
     try:
-        image = _in_bytes(_open(picture, size))
+        image = _in_bytes(_open(source, size))
         mode = {1: "L", 3: "RGB", None: Image.getmodebase(image.mode).replace("P", "RGB")}[channels]
         if image.has_transparency_data:  # on white, as viewers show it
             white = Image.new("RGBA", image.size, "white")
@@ -52,7 +52,11 @@ def read_picture(picture: Picture, size: tuple[int, int] | None, channels: int |
     return np.atleast_3d(np.asarray(image))
 
 
-def _open(source: Picture, size: tuple[int, int] | None) -> "Image":
+Picture: TypeAlias = ImageLike
+read_picture = decode_image
+
+
+def _open(source: ImageLike, size: tuple[int, int] | None) -> "Image":
     from PIL import Image, ImageOps
 
     if isinstance(source, np.ndarray):

@@ -1,13 +1,13 @@
-"""Decoded images, as every reader returns them."""
+"""Decoded images with their labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.datasets.decoding import Picture, Pixels, UnreadableError, read_picture
+from fedweave.datasets.decoding import Pixels
 from fedweave.errors import UsageError
 
 Labels = NDArray[np.int64]
@@ -26,13 +26,9 @@ class Split:
         return len(self.labels)
 
     def first(self, count: int | None) -> Self:
-        sites, held_out = self.sites, self.held_out
-        return type(self)(
-            self.images[:count],
-            self.labels[:count],
-            None if sites is None else sites[:count],
-            None if held_out is None else held_out[:count],
-        )
+        sites = None if self.sites is None else self.sites[:count]
+        held_out = None if self.held_out is None else self.held_out[:count]
+        return type(self)(self.images[:count], self.labels[:count], sites, held_out)
 
     def blocks(self) -> Iterator[bytes | memoryview]:
         """The pixels in row order, in pieces that fit in memory."""
@@ -53,24 +49,9 @@ class ImageSet:
         return height, width, channels
 
 
-def decode_image(picture: Picture, shape: ImageShape, origin: str) -> Pixels:
-    """An image of a benchmark, which must have its size already."""
-    height, width, channels = shape
-    try:
-        pixels = read_picture(picture, None, channels)
-    except UnreadableError as error:
-        raise UsageError(f"{origin} {error}. Replace or remove it.") from error
-    if pixels.shape != shape:
-        raise UsageError(
-            f"{origin} is {pixels.shape[1]}×{pixels.shape[0]} pixels where {width}×{height} "
-            "are expected. Do dataset and dataset.path name the same data?"
-        )
-    return pixels
-
-
-def numbered_classes(*splits: Split) -> tuple[str, ...]:
+def numbered_classes(labels: Sequence[int] | Labels) -> tuple[str, ...]:
     """Names for the classes of a source that has only numbers."""
-    highest = max(int(split.labels.max(initial=0)) for split in splits)
-    if highest > sum(map(len, splits)):
+    highest = int(np.max(labels, initial=0))
+    if highest > len(labels):
         raise UsageError(f"dataset.path holds the label {highest}; labels should count from 0.")
     return tuple(map(str, range(highest + 1)))

@@ -1,31 +1,31 @@
 """What a source says about its images, before any is decoded."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from fedweave.datasets.decoding import Picture
+from fedweave.datasets.decoding import ImageLike
 from fedweave.datasets.images import ImageSet
+
+NamedImages = Iterable[tuple[str, ImageLike]]
+"""Each with a name for messages."""
 
 
 class Entry(NamedTuple):
-    label: str
+    label: str | int  # a name, or a position in the listing's classes
     split: str = "train"  # or validation, or test
     site: str = ""
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     entries: list[Entry]
-    pictures: Iterable[tuple[str, Picture]]  # in the same order, each with a name for messages
+    images: NamedImages  # in the same order
     classes: tuple[str, ...] = ()  # if the source numbers them itself
     sorted_by_class: bool = False
 
-    @classmethod
-    def of(cls, data: ImageSet) -> Self:
-        splits = {"train": data.train, "test": data.test}
-        return cls(
-            [Entry(data.classes[label], name) for name in splits for label in splits[name].labels],
-            (("An image", image) for split in splits.values() for image in split.images),
-            data.classes,
-        )
+
+class Source(NamedTuple):
+    """The files are found on every load, and read only if the cache is older than they are."""
+
+    files: Sequence[str | Path]
+    read: Callable[[], Listing | ImageSet]  # the latter if the files hold numbered rows of pixels

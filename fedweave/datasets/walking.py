@@ -21,7 +21,7 @@ def walk(
     if (real := os.path.realpath(folder)) in above:  # a link that leads back up
         return
     with os.scandir(folder) as found:
-        entries = [entry for entry in found if not is_stray(entry.name)]
+        entries = [entry for entry in found if not _is_stray(entry.name)]
     for entry in sorted(entries, key=_order):
         if entry.is_dir():
             yield from walk(entry.path, suffixes, (*above, real))
@@ -29,7 +29,14 @@ def walk(
             yield entry.path
 
 
-def is_stray(name: str) -> bool:
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries in plain name order, which is the row order of a named data set."""
+    if not folder.is_dir():
+        return []
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
+
+
+def _is_stray(name: str) -> bool:
     return name.startswith(STRAY_PREFIXES) or name.lower() in STRAY_NAMES
 
 

@@ -1,17 +1,18 @@
 """Parquet files with a column of images, as Hugging Face stores its data sets."""
 
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
-from fedweave.datasets.decoding import Picture
-from fedweave.datasets.listing import Entry, Listing
+from fedweave.datasets.images import numbered_classes
+from fedweave.datasets.listing import Entry, Listing, NamedImages, Source
 from fedweave.datasets.names import SPLIT_NAMES, split_named
-from fedweave.datasets.own.columns import find_columns, is_usual
 from fedweave.datasets.partition import SPLITS
-from fedweave.datasets.readers.parquet import check_complete, class_names, opened
+from fedweave.datasets.sources.columns import find_columns, is_usual
 from fedweave.datasets.walking import walk
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
@@ -21,13 +22,19 @@ ROWS_AT_A_TIME = 64
 log = logging.getLogger(__name__)
 
 
-def files(path: Path, settings: DatasetSettings) -> list[Path]:
-    if path.is_file():
-        return [path]
-    found = (Path(file).relative_to(path) for file in walk(path, (".parquet",)))
-    if chosen := choose_subset(found, settings):
-        return [path / shard for shard in chosen]
-    raise UsageError(f"dataset.path={path} holds no .parquet file.")
+def find(path: Path, settings: DatasetSettings) -> Source:
+    shards = [path]
+    if not path.is_file():
+        found = (Path(file).relative_to(path) for file in walk(path, (".parquet",)))
+        shards = [path / shard for shard in choose_subset(found, settings)]
+    if not shards:
+        raise UsageError(f"dataset.path={path} holds no .parquet file.")
+    return Source(shards, lambda: _list_any_columns(shards, path, settings))
+
+
+def find_benchmark(folder: Path, contents: list[Path]) -> Source | None:
+    shards = [file for file in contents if file.suffix.lower() == ".parquet"]
+    return Source(shards, lambda: _list_benchmark(shards, folder)) if shards else None
 
 
 def choose_subset(shards: Iterable[PurePath], settings: DatasetSettings) -> list[PurePath]:
@@ -46,19 +53,49 @@ def choose_subset(shards: Iterable[PurePath], settings: DatasetSettings) -> list
     return subsets[settings.subset]
 
 
-def read(path: Path, settings: DatasetSettings) -> Listing:
+def _list_benchmark(shards: list[Path], folder: Path) -> Listing:
+    """Nothing is inferred: the labels are the class numbers, and no other column counts."""
+    labels: list[int] = []
+    splits, image_columns, names = [], {}, []
+    for split in ("train", "test"):
+        named = [shard for shard in shards if shard.name.lower().startswith(split)]
+        _check_complete(named, split, folder)
+        for shard in named:
+            with _opened(shard) as file:
+                image_columns[shard] = _first_column(file, ("img", "image"), shard)
+                column = _first_column(file, ("label", "fine_label"), shard)
+                values = file.read([column])[column].to_pylist()
+                names.append(_class_names(file, column))
+            if not all(type(value) is int for value in values):
+                raise UsageError(
+                    f"{shard}: column {column} should hold a whole number in every row."
+                )
+            labels += values
+            splits += [split] * len(values)
+    classes = names[0] or numbered_classes(labels)
+    return Listing(list(map(Entry, labels, splits)), _images(image_columns), classes)
+
+
+def _first_column(file: Any, candidates: tuple[str, ...], shard: Path) -> str:
+    header = file.schema_arrow.names
+    if found := [name for name in candidates if name in header]:
+        return found[0]
+    raise UsageError(f"{shard} has no column {' or '.join(candidates)}, only {', '.join(header)}.")
+
+
+def _list_any_columns(shards: list[Path], path: Path, settings: DatasetSettings) -> Listing:
     entries: list[Entry] = []
     image_columns: dict[Path, str] = {}
     declared: dict[str, None] = {}  # an ordered set
-    for shard, split in _with_splits(files(path, settings), path):
-        with opened(shard) as file:
+    for shard, split in _with_splits(shards, path):
+        with _opened(shard) as file:
             columns = _columns(file, settings, shard)
             if found := _entries(file, columns, split, shard):
                 entries += found
-                declared |= dict.fromkeys(class_names(file.schema_arrow, columns["label"]))
+                declared |= dict.fromkeys(_class_names(file, columns["label"]))
                 image_columns[shard] = columns["image"]
     is_declared = {entry.label for entry in entries} <= declared.keys()
-    return Listing(entries, _pictures(image_columns), tuple(declared) if is_declared else ())
+    return Listing(entries, _images(image_columns), tuple(declared) if is_declared else ())
 
 
 def _with_splits(shards: list[Path], path: Path) -> list[tuple[Path, str | None]]:
@@ -71,8 +108,40 @@ def _with_splits(shards: list[Path], path: Path) -> list[tuple[Path, str | None]
     for shard in found.pop(None, ()):
         log.warning("%s is not of the train, validation or test split, and is left out.", shard)
     for split, named in found.items():
-        check_complete(named, str(split), path)
+        _check_complete(named, str(split), path)
     return [(shard, split) for split in SPLITS for shard in found[split]]
+
+
+def _check_complete(shards: list[Path], split: str, folder: Path) -> None:
+    if not shards:
+        raise UsageError(f"{folder} has no {split}-*.parquet file.")
+    _, numbered, total = shards[0].stem.partition("-of-")
+    promised = total.split("-")[0]
+    if numbered and promised.isdecimal() and int(promised) != len(shards):
+        raise UsageError(
+            f"{folder} has {len(shards)} {split} shards, but their names speak of {int(promised)}. "
+            "Add the missing ones or remove the copies."
+        )
+
+
+@contextmanager
+def _opened(shard: Path) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with shard.open("rb") as file:
+            yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise UsageError(f"{shard} is not a readable Parquet file: {error}") from error
+
+
+def _class_names(file: Any, column: str) -> tuple[str, ...]:
+    try:
+        features = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
+        return tuple(map(str, features[column]["names"]))
+    except (KeyError, TypeError, ValueError):
+        return ()
 
 
 def _columns(file: Any, settings: DatasetSettings, shard: Path) -> dict[str, str]:
@@ -107,7 +176,7 @@ def _entries(file: Any, columns: dict[str, str], split: str | None, shard: Path)
 
 def _texts(file: Any, column: str, shard: Path) -> list[str]:
     """A column as names, with an empty one where a row has none."""
-    names = class_names(file.schema_arrow, column)
+    names = _class_names(file, column)
 
     def text(value: object) -> str:
         match value:
@@ -124,9 +193,9 @@ def _texts(file: Any, column: str, shard: Path) -> list[str]:
     return list(map(text, file.read([column])[column].to_pylist()))
 
 
-def _pictures(image_columns: dict[Path, str]) -> Iterator[tuple[str, Picture]]:
+def _images(image_columns: dict[Path, str]) -> NamedImages:
     for shard, column in image_columns.items():
-        with opened(shard) as file:
+        with _opened(shard) as file:
             batches = file.iter_batches(ROWS_AT_A_TIME, columns=[column], use_threads=False)
             cells = (cell for batch in batches for cell in batch[column].to_pylist())
             for row, cell in enumerate(cells):
@@ -134,6 +203,6 @@ def _pictures(image_columns: dict[Path, str]) -> Iterator[tuple[str, Picture]]:
                 if content is not None and not isinstance(content, bytes):
                     raise UsageError(
                         f"{shard}: column {column} holds no image files. "
-                        "Choose another with dataset.image_column=NAME."
+                        "With dataset=hub, dataset.image_column=NAME chooses another."
                     )
                 yield f"Row {row} of {shard}", content or b""

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fedweave.datasets.decoding import Pixels
-from fedweave.datasets.images import ImageSet, ImageShape, Split, numbered_classes
-from fedweave.datasets.readers import visible
+from fedweave.datasets.images import ImageSet, Split, numbered_classes
+from fedweave.datasets.listing import Source
 from fedweave.errors import UsageError
 
 NAMES = (
@@ -21,27 +21,28 @@ GZIP_MAGIC = b"\x1f\x8b"
 UNSIGNED_BYTES = 0x0800
 
 
-def find(folder: Path) -> list[Path]:
+def find_benchmark(folder: Path, contents: list[Path]) -> Source | None:
     # Some unpackers write `train-images.idx3-ubyte`.
     present = {
         file.name.lower().removesuffix(".gz").replace(".", "-"): file
-        for file in visible(folder)
+        for file in contents
         if file.is_file()
     }
     missing = [name for name in NAMES if name not in present]
     if len(missing) == len(NAMES):
-        return []
+        return None
     if missing:
         raise UsageError(f"{folder} lacks {', '.join(missing)}.")
-    return [present[name] for name in NAMES]
+    files = [present[name] for name in NAMES]
+    return Source(files, lambda: _read(files))
 
 
-def read(files: list[Path], shape: ImageShape) -> ImageSet:
+def _read(files: list[Path]) -> ImageSet:
     train, test = (
         Split(_read_array(images, 3)[..., None], _read_array(labels, 1).astype(np.int64))
         for images, labels in (files[:2], files[2:])
     )
-    return ImageSet(train, test, numbered_classes(train, test))
+    return ImageSet(train, test, numbered_classes(np.append(train.labels, test.labels)))
 
 
 def _read_array(path: Path, dimensions: int) -> Pixels:

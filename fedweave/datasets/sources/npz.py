@@ -5,16 +5,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.datasets.decoding import Picture
-from fedweave.datasets.listing import Entry, Listing
+from fedweave.datasets.listing import Entry, Listing, NamedImages, Source
 from fedweave.datasets.names import SPLIT_NAMES, split_named, words_of
 from fedweave.datasets.partition import SPLITS
 from fedweave.errors import UsageError
@@ -33,50 +31,43 @@ DARKEST_WHITE = 32
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
 
 
-@dataclass(frozen=True)
 class Member:
     """An array in the archive."""
 
-    path: Path
-    name: str
+    def __init__(self, path: Path, name: str) -> None:
+        self.path, self.name = path, name
+        with _archive(path) as archive, archive.open(name) as file:
+            npy = np.lib.format
+            is_first = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            self.shape, self._by_column, self.dtype = read_header(file)
+            self._header_bytes = file.tell()
+        if self.dtype.kind not in "biufSU" or not self.shape:
+            raise UsageError(
+                f"{self} is not an array of numbers or text, and is never unpickled. "
+                "Save labels with .astype(str), and images in one size."
+            )
 
     def __str__(self) -> str:
         return f"{self.name.removesuffix('.npy')} in {self.path}"
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        with self._opened() as (_, shape, _, _):
-            return shape
-
     def blocks(self) -> Iterator[NDArray[Any]]:
-        with self._opened() as (file, shape, by_column, dtype):
-            row_bytes = dtype.itemsize * math.prod(shape[1:])
-            step = max(1, shape[0] if by_column else BLOCK_BYTES // max(1, row_bytes))
-            for start in range(0, shape[0], step):
-                count = min(step, shape[0] - start)
-                values = np.frombuffer(file.read(count * row_bytes), dtype)
-                yield values.reshape((count, *shape[1:]), order="F" if by_column else "C")
-
-    @contextmanager
-    def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:
+        rows, *row_shape = self.shape
+        row_bytes = self.dtype.itemsize * math.prod(row_shape)
+        step = max(1, rows if self._by_column else BLOCK_BYTES // max(1, row_bytes))
         with _archive(self.path) as archive, archive.open(self.name) as file:
-            npy = np.lib.format
-            is_first = npy.read_magic(file) == (1, 0)
-            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-            shape, by_column, dtype = read_header(file)
-            if dtype.kind not in "biufSU" or not shape:
-                raise UsageError(
-                    f"{self} is not an array of numbers or text, and is never unpickled. "
-                    "Save labels with .astype(str), and images in one size."
-                )
-            yield file, shape, by_column, dtype
+            file.read(self._header_bytes)  # a seek would switch off the checksum
+            for start in range(0, rows, step):
+                count = min(step, rows - start)
+                values = np.frombuffer(file.read(count * row_bytes), self.dtype)
+                yield values.reshape((count, *row_shape), order="F" if self._by_column else "C")
 
 
-def files(path: Path, settings: DatasetSettings) -> list[Path]:
-    return [path]
+def find(path: Path, settings: DatasetSettings) -> Source:
+    return Source([path], lambda: _list(path, settings))
 
 
-def read(path: Path, settings: DatasetSettings) -> Listing:
+def _list(path: Path, settings: DatasetSettings) -> Listing:
     entries: list[Entry] = []
     images = []
     for split, members in _find_members(path).items():
@@ -88,7 +79,7 @@ def read(path: Path, settings: DatasetSettings) -> Listing:
             sites = _names(members["client"]) if "client" in members else [""] * count
             entries += map(Entry, _names(members["y"]), [split] * count, sites)
             images.append(members["x"])
-    return Listing(entries, _pictures(images, settings.pixel_range))
+    return Listing(entries, _images(images, settings.pixel_range))
 
 
 @contextmanager
@@ -137,9 +128,7 @@ def _names(member: Member) -> list[str]:
     return list(map(str, values.tolist()))
 
 
-def _pictures(
-    members: list[Member], pixel_range: tuple[float, float] | None
-) -> Iterator[tuple[str, Picture]]:
+def _images(members: list[Member], pixel_range: tuple[float, float] | None) -> NamedImages:
     channels_first = list(map(_has_channels_first, members))
     black, white = pixel_range or _infer_range(members)
     for member, is_first in zip(members, channels_first, strict=True):
@@ -152,7 +141,7 @@ def _pictures(
 
 
 def _has_channels_first(member: Member) -> bool:
-    if next(member.blocks()).dtype.kind in "SU":
+    if member.dtype.kind in "SU":
         raise UsageError(f"{member} holds text, not pixels. For paths, use a CSV file.")
     match member.shape:
         case (_, _, _):
@@ -167,7 +156,7 @@ def _has_channels_first(member: Member) -> bool:
 
 def _infer_range(members: list[Member]) -> tuple[float, float]:
     """Over all splits together, so that they are scaled alike."""
-    kinds = {next(member.blocks()).dtype for member in members}
+    kinds = {member.dtype for member in members}
     if kinds == {np.dtype(np.uint8)}:
         return 0, 255
     are_whole = all(kind.kind in "iu" for kind in kinds)

@@ -1,14 +1,14 @@
 """Images in folders, whose names give the class and perhaps the split and the site."""
 
 import os
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 from fedweave.datasets.decoding import IMAGE_SUFFIXES
-from fedweave.datasets.listing import Entry, Listing
+from fedweave.datasets.listing import Entry, Listing, Source
 from fedweave.datasets.names import SPLIT_NAMES, folded, name_key, split_named, words_of
-from fedweave.datasets.walking import walk
+from fedweave.datasets.walking import visible, walk
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
 
@@ -21,14 +21,44 @@ ANY = "*"
 FILLERS = {"set", "data", "dataset", "images", "imgs", "split", "seg"}
 
 
-def files(path: Path, settings: DatasetSettings) -> Iterator[str]:
-    return walk(path, IMAGE_SUFFIXES)
-
-
-def read(path: Path, settings: DatasetSettings) -> Listing:
-    images = list(files(path, settings))
+def find(path: Path, settings: DatasetSettings) -> Source:
+    images = list(walk(path, IMAGE_SUFFIXES))
     if not images:
         raise UsageError(f"dataset.path={path} holds no image files.")
+    return Source(images, lambda: _list_any_layout(images, path, settings))
+
+
+def find_benchmark(folder: Path, contents: list[Path]) -> Source | None:
+    images = [
+        file
+        for split in contents
+        if split.name.lower() in ("train", "test")
+        for class_folder in visible(split)
+        for file in visible(class_folder)
+        if file.suffix.lower() in IMAGE_SUFFIXES
+    ]
+    return Source(images, lambda: _list_benchmark(images, folder)) if images else None
+
+
+def _list_benchmark(images: list[Path], folder: Path) -> Listing:
+    """Nothing is inferred: the layout is split/class, and the names are taken as they stand."""
+    # macOS spells accents in file names differently from other systems.
+    labels = [unicodedata.normalize("NFC", image.parent.name) for image in images]
+    splits = [image.parents[1].name.lower() for image in images]
+    if missing := {"train", "test"} - set(splits):
+        raise UsageError(f"{folder} has no images under {min(missing)}/<class>/.")
+    entries = list(map(Entry, labels, splits))
+    trained = dict.fromkeys(str(entry.label) for entry in entries if entry.split == "train")
+    if unknown := set(labels) - trained.keys():
+        raise UsageError(
+            f"{folder}: test/{min(unknown)} has no folder of the same name under train/."
+        )
+    classes = tuple(sorted(trained, key=int if all(map(str.isdecimal, trained)) else str))
+    named = ((str(image), image) for image in images)
+    return Listing(entries, named, classes, sorted_by_class=True)
+
+
+def _list_any_layout(images: list[str], path: Path, settings: DatasetSettings) -> Listing:
     counts = Counter(image.rpartition(os.sep)[0] for image in images)
     places = {folder: Path(folder).relative_to(path).parts for folder in counts}
     if settings.layout:
@@ -79,8 +109,8 @@ def _infer_layout(places: list[Place], path: Path) -> list[str]:
                 "those are splits. Move one away, or set dataset.layout, as in site/class."
             )
     # A level with one name only wraps the rest, unless no other level is left for the class.
-    telling = [depth for depth in free if len(set(map(name_key, levels[depth]))) > 1] or free[-1:]
-    match telling:
+    varying = [depth for depth in free if len(set(map(name_key, levels[depth]))) > 1] or free[-1:]
+    match varying:
         case []:
             raise UsageError(
                 f"{path} has no folder for each class. Make those, or set dataset.path to a CSV "

@@ -5,37 +5,52 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedweave.datasets.decoding import Picture, Pixels, UnreadableError, read_picture
-from fedweave.datasets.images import ImageShape
-from fedweave.datasets.listing import Listing
+from fedweave.datasets.decoding import ImageLike, Pixels, UnreadableError, decode_image
+from fedweave.datasets.images import ImageShape, Split
+from fedweave.datasets.listing import Listing, NamedImages
 from fedweave.errors import UsageError
 from fedweave.files import cache_root
 from fedweave.settings.inputs import LONGEST_SIDE, DatasetSettings
 
 
-class Spool:
+@dataclass(frozen=True)
+class BufferedSplit(Split):
+    """Its `images` give only the shape. The pixels stay on disk until the cache asks for them."""
+
+    pixels: Iterator[bytes] = field(kw_only=True)
+
+    def blocks(self) -> Iterator[bytes]:
+        return self.pixels
+
+
+class DecodeBuffer:
     """The readable images in the source's order. Grey ones take a single channel."""
 
-    def __init__(self, listing: Listing, settings: DatasetSettings) -> None:
+    def __init__(
+        self, listing: Listing, settings: DatasetSettings, expected: ImageShape | None
+    ) -> None:
+        """`expected` is the shape of a named data set, which may not lose an image."""
         self.kept: list[int] = []
         self.skipped: list[str] = []
         self.shape: ImageShape = (0, 0, 0)
-        self._settings, self._count = settings, len(listing.entries)
+        self._size, self._expected = settings.height_and_width, expected
+        self._channels = expected[2] if expected else settings.channels
+        self._count = len(listing.entries)
         self._first, self._edges = "", [0]
         self._file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        for number, (origin, picture) in enumerate(_with_progress(listing)):
+        for number, (origin, image) in enumerate(_with_progress(listing)):
             try:
-                self._add(picture, origin)
+                self._add(image, origin)
                 self.kept.append(number)
             except UnreadableError as error:
                 if not settings.skip_corrupt:
-                    raise UsageError(
-                        f"{origin} {error}. Replace or remove it, or add dataset.skip_corrupt=true."
-                    ) from error
+                    or_skip = "" if expected else ", or add dataset.skip_corrupt=true"
+                    raise UsageError(f"{origin} {error}. Replace or remove it{or_skip}.") from error
                 self.skipped.append(f"{origin} {error}")
 
     def read(self, rows: Iterable[int]) -> Iterator[bytes]:
@@ -47,21 +62,25 @@ class Spool:
             is_whole = len(pixels) == height * width * channels
             yield pixels if is_whole else np.frombuffer(pixels, np.uint8).repeat(3).tobytes()
 
-    def _add(self, picture: Picture, origin: str) -> None:
-        channels = self._settings.channels
-        pixels = read_picture(picture, self._settings.height_and_width, channels)
+    def _add(self, image: ImageLike, origin: str) -> None:
+        pixels = decode_image(image, self._size, self._channels)
         # By content, since a grey image is often saved as a colour one.
         if pixels.shape[2] == 3 and _is_grey(pixels):
             pixels = pixels[..., :1]
         height, width, own_channels = pixels.shape
+        if self._expected and (height, width) != self._expected[:2]:
+            raise UsageError(
+                f"{origin} is {width}×{height} pixels where {self._expected[1]}×"
+                f"{self._expected[0]} are expected. Do dataset and dataset.path name the same data?"
+            )
         self._first = self._first or origin
         if self.kept and (height, width) != self.shape[:2]:
             raise UsageError(
                 f"{origin} is {width}×{height} pixels, but {self._first} is "
                 f"{self.shape[1]}×{self.shape[0]}. Set one size for all, as in dataset.size=64."
             )
-        if (channels or own_channels) > self.shape[2]:
-            self.shape = (height, width, channels or own_channels)
+        if (channels := self._channels or own_channels) > self.shape[2]:
+            self.shape = (height, width, channels)
             self._check_limits(origin)
         self._edges.append(self._edges[-1] + self._file.write(pixels.tobytes()))
 
@@ -85,11 +104,11 @@ def _is_grey(pixels: Pixels) -> bool:
     return pixels[..., 0].tobytes() == pixels[..., 1].tobytes() == pixels[..., 2].tobytes()
 
 
-def _with_progress(listing: Listing) -> Iterable[tuple[str, Picture]]:
+def _with_progress(listing: Listing) -> NamedImages:
     if not sys.stderr.isatty():
-        return listing.pictures
+        return listing.images
     from rich.console import Console
     from rich.progress import track
 
     screen = Console(stderr=True)
-    return track(listing.pictures, "decoding", len(listing.entries), console=screen, transient=True)
+    return track(listing.images, "decoding", len(listing.entries), console=screen, transient=True)

@@ -1,12 +1,14 @@
 """The pickled batches of CIFAR's own archives, which torchvision unpacks."""
 
 import pickle
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedweave.datasets.images import ImageSet, ImageShape, Split
+from fedweave.datasets.images import ImageSet, Split
+from fedweave.datasets.listing import Source
 from fedweave.errors import UsageError
 
 # The class names first, then the training batches, then the test batch.
@@ -34,17 +36,17 @@ class ArrayUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def find(folder: Path) -> list[Path]:
+def find_benchmark(folder: Path, contents: list[Path]) -> Source | None:
     for names in LAYOUTS:
-        if (folder / names[0]).is_file():
-            files = [folder / name for name in names]
+        files = [folder / name for name in names]
+        if files[0].is_file():
             if missing := [file.name for file in files if not file.is_file()]:
                 raise UsageError(f"{folder} lacks {', '.join(missing)}. Unpack the archive again.")
-            return files
-    return []
+            return Source(files, partial(_read, files))
+    return None
 
 
-def read(files: list[Path], shape: ImageShape) -> ImageSet:
+def _read(files: list[Path]) -> ImageSet:
     meta, *train, test = files
     (names,) = _fields(meta, "label_names")
     return ImageSet(_read_split(train), _read_split([test]), tuple(names))

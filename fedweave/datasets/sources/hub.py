@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path, PurePath
 
 from fedweave.datasets.cache import writing_lock
-from fedweave.datasets.own.shards import choose_subset
+from fedweave.datasets.sources.parquet import choose_subset
 from fedweave.errors import UsageError
 from fedweave.files import cache_root
 from fedweave.settings.inputs import DatasetSettings

@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 
 from fedweave.datasets.decoding import IMAGE_SUFFIXES
-from fedweave.datasets.listing import Entry, Listing
+from fedweave.datasets.listing import Entry, Listing, Source
 from fedweave.datasets.names import folded, split_named
-from fedweave.datasets.own.columns import find_columns, matching
+from fedweave.datasets.sources.columns import find_columns, matching
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
 
@@ -25,12 +25,7 @@ MOST_TITLE_ROWS = 30
 NO_VALUE = re.compile(r"#?n/?a|nan|null|-?inf|[-?]|#.+[!?]", re.IGNORECASE)
 
 
-def files(path: Path, settings: DatasetSettings) -> Iterator[str | Path]:
-    yield path
-    yield from (image for _, image, _ in _records(path, settings))
-
-
-def read(path: Path, settings: DatasetSettings) -> Listing:
+def find(path: Path, settings: DatasetSettings) -> Source:
     lines: dict[str, int] = {}
     entries = []
     for line, image, entry in _records(path, settings):
@@ -39,9 +34,8 @@ def read(path: Path, settings: DatasetSettings) -> Listing:
         entries.append(entry)
     if not entries:
         raise UsageError(f"{path} lists no image below its header.")
-    return Listing(
-        entries, ((f"{image} (line {n} of {path})", image) for image, n in lines.items())
-    )
+    images = ((f"{image} (line {line} of {path})", image) for image, line in lines.items())
+    return Source([path, *lines], lambda: Listing(entries, images))
 
 
 def _records(path: Path, settings: DatasetSettings) -> Iterator[tuple[int, str, Entry]]:

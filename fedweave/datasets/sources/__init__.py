@@ -1,0 +1,76 @@
+"""From the `dataset.*` keys to a cached data set."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedweave.datasets.assembly import assemble
+from fedweave.datasets.cache import CachedSet, cached
+from fedweave.datasets.images import Split
+from fedweave.datasets.listing import Source
+from fedweave.datasets.sources import folders, npz, parquet, table
+from fedweave.datasets.sources.benchmarks import load_benchmark
+from fedweave.datasets.sources.hub import download_repository
+from fedweave.errors import UsageError
+from fedweave.settings.inputs import OWN_SOURCES, DatasetSettings
+
+OTHER_FILES = {
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save it as CSV"),
+    **dict.fromkeys((".zip", ".tar", ".gz", ".tgz"), "Unpack it"),
+    ".npz": "Use dataset=npz",
+    ".parquet": "Use dataset=hub",
+}
+
+
+def load_dataset(settings: DatasetSettings) -> CachedSet:
+    """Every row of the data set. The limits are applied when it is partitioned."""
+    if settings.is_on_devices:
+        return _without_images(settings)
+    try:
+        return _load_own(settings) if settings.name in OWN_SOURCES else load_benchmark(settings)
+    except OSError as error:
+        place = f" from {settings.path}" if settings.path else ""
+        raise UsageError(f"dataset={settings.name} cannot be loaded{place}: {error}") from error
+
+
+def _without_images(settings: DatasetSettings) -> CachedSet:
+    """All that a server knows of its devices' data. Two classes stand in until they have told."""
+    if not (settings.height_and_width and settings.channels):
+        raise UsageError("dataset=devices needs dataset.size and dataset.channels.")
+    shape = (0, *settings.height_and_width, settings.channels)
+    none = Split(np.empty(shape, np.uint8), np.empty(0, np.int64))
+    return CachedSet(none, none, tuple(settings.classes or "01"), digest="")
+
+
+def _load_own(settings: DatasetSettings) -> CachedSet:
+    path = _own_path(settings)
+    source = _own_source(path, settings)
+    variant = f"{path} {settings.model_dump(exclude={'path', 'train_limit', 'test_limit'})}"
+    return cached(settings.name, source.files, lambda: assemble(source.read(), settings), variant)
+
+
+def _own_path(settings: DatasetSettings) -> Path:
+    if settings.repo and settings.path:
+        raise UsageError("dataset.repo and dataset.path are both set. Leave one out.")
+    if settings.repo:
+        return download_repository(settings.repo, settings)
+    if not settings.path:
+        or_repo = " or dataset.repo=OWNER/NAME" if settings.name == "hub" else ""
+        raise UsageError(f"dataset={settings.name} needs dataset.path=...{or_repo}")
+    path = Path(settings.path).absolute()
+    if not path.exists():
+        hint = " A name on Hugging Face goes in dataset.repo." if settings.name == "hub" else ""
+        raise UsageError(f"dataset.path={path} does not exist.{hint}")
+    return path
+
+
+def _own_source(path: Path, settings: DatasetSettings) -> Source:
+    if settings.name == "npz":
+        return npz.find(path, settings)
+    if settings.name == "hub":
+        return parquet.find(path, settings)
+    if path.is_dir():
+        return folders.find(path, settings)
+    if remedy := OTHER_FILES.get(path.suffix.lower()):
+        raise UsageError(f"dataset.path={path} is neither a folder nor a CSV file. {remedy}.")
+    return table.find(path, settings)
