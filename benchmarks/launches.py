@@ -13,11 +13,11 @@ from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.resident import ResidentData
 from fedweave.engines.identity import assume_identity
 from fedweave.federation import protocol
+from fedweave.federation.state import sample_clients
 from fedweave.server_app.plan import make_plan
 from fedweave.settings.run import Settings
 from fedweave.strategies import respond
 from fedweave.strategies.base.loading import build_client_half
-from fedweave.strategies.base.roster import sample_clients
 from fedweave.training.graphs import Graphs
 
 META = torch.device("meta")

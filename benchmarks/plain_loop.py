@@ -8,8 +8,8 @@ from torch.nn.functional import cross_entropy
 from benchmarks.stock_flower.stock_app import make_model
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import load_dataset
+from fedweave.federation.state import sample_clients
 from fedweave.settings.run import Settings
-from fedweave.strategies.base.roster import sample_clients
 from fedweave.training.accelerators import resolve_device
 
 

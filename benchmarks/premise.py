@@ -1,7 +1,7 @@
 """FedAPA's premise: does its proxy loss stand for a client's true loss on validation data?
 
 No server could measure this, since it takes a client's data and head beside all the bodies. So the
-two halves are driven here by hand, in one process. Takes the words of `fedweave run`.
+two halves are driven here by hand, in one process. Takes the overrides of `fedweave run`.
 """
 
 import sys
@@ -14,13 +14,13 @@ import torch
 from scipy.stats import pearsonr, spearmanr
 from torch import Tensor
 
-from fedweave.client_app.runtime import Seat
-from fedweave.client_app.workspace import Workspace
+from fedweave.client_app.simulation import Simulation
 from fedweave.conf.compose import compose_settings
+from fedweave.federation.registry import ClientInfo
+from fedweave.federation.state import sample_clients
 from fedweave.server_app.plan import create_run, make_plan
 from fedweave.settings.run import Settings
-from fedweave.strategies import Bundle, Tensors, Upload
-from fedweave.strategies.base.roster import Member, sample_clients
+from fedweave.strategies import Bundle, Learner, Tensors, Upload
 from fedweave.strategies.fedapa import FedAPA
 
 SETTING = ("experiment=fedapa_paper", "validation=0.1", "train.native=true")
@@ -29,7 +29,7 @@ FEWEST_VALIDATION_IMAGES = 20
 
 
 @dataclass(frozen=True)
-class Turn:
+class Update:
     """One client's round. The true loss is that of a mix under the head that it held before."""
 
     client: int
@@ -39,41 +39,38 @@ class Turn:
     agreement: float  # the correlation, over the peers' weights, of the two losses' gradients
 
 
-def observe(settings: Settings) -> Iterator[Turn]:
+def observe(settings: Settings) -> Iterator[Update]:
     create_run(settings)
-    plan, space = make_plan(settings), Workspace(settings)
+    plan, runtime = make_plan(settings), Simulation(settings).runtime
     server = plan.strategy
     assert isinstance(server, FedAPA)
-    seats = [space.seat(client) for client in range(settings.clients)]
-    members = [Member(seat.client, len(seat.data.train), 0, 0, {}) for seat in seats]
-    server.begin(plan.model.initial, members)
+    learner = runtime.learner()
+    sizes = [len(runtime.data_of(client).train) for client in range(settings.clients)]
+    server.begin(plan.model.initial, [ClientInfo(0, size, 0, 0, {}) for size in sizes])
+    candidates = [client for client, size in enumerate(sizes) if size]
     states: dict[int, Bundle] = {}
     for number in range(1, settings.rounds + 1):
-        sampled = sample_clients(server.trainers, settings.participation, settings.seed, number)
+        sampled = sample_clients(candidates, settings.participation, settings.seed, number)
         uploads = []
         for client, sent in zip(sampled, server.send_to_each(sampled), strict=True):
-            seat, before = seats[client], states.get(client, {})
-            seat.learner.begin(seat.data, client, settings.seed, number, "train")
-            returned, states[client] = seat.half.train(seat.learner, sent, before)
-            uploads.append(Upload(client, len(seat.data.train), 0.0, sent, returned))
-            if (
-                number > WARM_UP
-                and before
-                and len(seat.data.validation) >= FEWEST_VALIDATION_IMAGES
-            ):
-                yield _measure(server, uploads[-1], seat, before["head"])
+            data, before = runtime.data_of(client), states.get(client, {})
+            learner.begin(data, client, settings.seed, number, "train")
+            returned, states[client] = runtime.half.train(learner, sent, before)
+            uploads.append(Upload(client, sizes[client], 0.0, sent, returned))
+            if number > WARM_UP and before and len(data.validation) >= FEWEST_VALIDATION_IMAGES:
+                yield _measure(server, uploads[-1], learner, before["head"])
         server.update(uploads)
 
 
-def _measure(server: FedAPA, upload: Upload, seat: Seat, head: Tensors) -> Turn:
+def _measure(server: FedAPA, upload: Upload, learner: Learner, head: Tensors) -> Update:
     packing, client = server.packing, upload.client
-    ((images, labels),) = seat.data.validation.batches(len(seat.data.validation))
+    ((images, labels),) = learner.data.validation.batches(len(learner.data.validation))
     trained = packing.pack(upload.returned["model"])
-    seat.learner.network.eval()
+    learner.network.eval()
 
     def true_loss(weights: Tensor) -> Tensor:
         body = packing.unpack(weights @ server.models)
-        return seat.learner.cross_entropy(images, labels, weights=body | head)
+        return learner.cross_entropy(images, labels, weights=body | head)
 
     weights = server.mixing()[client].clone().requires_grad_()
     proxy = (trained - weights @ server.models)[packing.trainable].square().sum() / 2
@@ -84,23 +81,27 @@ def _measure(server: FedAPA, upload: Upload, seat: Seat, head: Tensors) -> Turn:
         true_loss(server.constrain(row, [client])[0]).item()
         for row in (server.step([upload]), server.mixing()[[client]])
     )
-    return Turn(client, proxy.item(), true.item(), stepped < unstepped, pearsonr(*slopes).statistic)
+    return Update(
+        client, proxy.item(), true.item(), stepped < unstepped, pearsonr(*slopes).statistic
+    )
 
 
-def summarize(turns: list[Turn]) -> dict[str, float]:
+def summarize(updates: list[Update]) -> dict[str, float]:
     def follows(client: int) -> float:
-        own = [(turn.proxy_loss, turn.true_loss) for turn in turns if turn.client == client]
+        own = [
+            (update.proxy_loss, update.true_loss) for update in updates if update.client == client
+        ]
         return float(spearmanr(own).statistic)
 
     return {
-        "turns": len(turns),
+        "updates": len(updates),
         "rank correlation of the losses over rounds, median client": median(
-            map(follows, {turn.client for turn in turns})
+            map(follows, {update.client for update in updates})
         ),
-        "correlation of their gradients over peers, median turn": median(
-            turn.agreement for turn in turns
+        "correlation of their gradients over peers, median update": median(
+            update.agreement for update in updates
         ),
-        "share of steps that lower the true loss": fmean(turn.step_helps for turn in turns),
+        "share of steps that lower the true loss": fmean(update.step_helps for update in updates),
     }
 
 

@@ -11,10 +11,11 @@ from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.resident import ResidentData
 from fedweave.engines.identity import assume_identity
 from fedweave.errors import UsageError
+from fedweave.federation.registry import ClientInfo
 from fedweave.server_app.plan import make_plan
 from fedweave.strategies import Bundle, Upload
 from fedweave.strategies.base.loading import build_client_half
-from fedweave.strategies.base.roster import Member
+from fedweave.strategies.base.server import validate_strategy
 from fedweave.training.threads import using_threads
 from fedweave.transfers import HOST
 
@@ -54,14 +55,14 @@ def server_seconds(words: Sequence[str]) -> float:
     settings = compose_settings(words)
     plan, half = make_plan(settings), build_client_half(settings.strategy)
     server, model = plan.strategy, plan.model
-    server.vet(model.initial)
+    validate_strategy(server, model.initial)
     partition = make_partition(plan.data, settings)
     data = ResidentData(plan.data, partition, settings, (model.mean, model.std), HOST)
     learner, clients = make_learner(model, settings.train, half, HOST), range(settings.clients)
     members = []
     for client in clients:
         learner.begin(data.of_client(client), client, settings.seed, 0, "query")
-        members.append(Member(client, len(learner.data.train), 0, 0, half.describe(learner)))
+        members.append(ClientInfo(client, len(learner.data.train), 0, 0, half.describe(learner)))
     server.begin(model.initial, members)
     states: list[Bundle] = [{} for _ in clients]
     for server.server_round in range(1, ROUNDS + 1):

@@ -117,7 +117,7 @@ class Assignment(Section):
     run: Annotated[str, StringConstraints(pattern=r"^[0-9][0-9a-z-]{0,63}$")]  # its folder's name
     strategy: StrategySettings
     model: ModelSettings
-    is_pretrained: bool  # if so, the weights come with the opening query
+    is_pretrained: bool  # if so, the weights come with the handshake
     dataset: DatasetSettings  # for the classes and the shape
     train: Recipe
     validation: BelowOne

@@ -38,7 +38,7 @@ class RunFolder:
         self.global_model = self.path / "models" / "global.safetensors"
         self.checkpoint = self.path / "checkpoint" / "server.safetensors"
         self.name_on_devices = self.path / "checkpoint" / "name-on-devices"
-        self.ledger = self.path / "checkpoint" / "privacy.json"
+        self.privacy = self.path / "checkpoint" / "privacy.json"
 
     def client_model(self, client: int) -> Path:
         return self.path / "models" / f"client-{client}.safetensors"

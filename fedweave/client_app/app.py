@@ -1,54 +1,21 @@
 """The ClientApp. It keeps nothing between messages that could change a result."""
 
-from dataclasses import replace
-from typing import cast
-
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
-from fedweave.client_app import device, faults
-from fedweave.client_app.runtime import read_number
-from fedweave.client_app.workspace import Workspace, open_workspace
-from fedweave.errors import FedweaveError
+from fedweave.client_app.device import Device
+from fedweave.client_app.simulation import open_simulation
+from fedweave.errors import FedweaveError, UsageError
 from fedweave.federation import protocol
 from fedweave.training.accelerators import is_accelerator_fault
-from fedweave.training.threads import using_threads
+
+NO_DATA = "its node config has no dataset.name and dataset.path"
 
 
-def unless_on_device(request: Message, context: Context, simulate: ClientAppCallable) -> Message:
-    """A node with data of its own never acts on the paths in a simulation's settings."""
-    has_data = any(key.startswith("dataset.") for key in context.node_config)
-    return (device.app if has_data else simulate)(request, context)
-
-
-app = ClientApp(mods=[unless_on_device])
-
-
-@app.query("count_nodes")
-def count_nodes(request: Message, context: Context) -> Message:
-    if "num-partitions" not in context.node_config:
-        return name_no_data(request, context)
-    return protocol.reply_to(request, {}, {"nodes": int(context.node_config["num-partitions"])})
-
-
-@app.query("survey")
-@app.train("parcel")
-def name_no_data(request: Message, context: Context) -> Message:
-    return protocol.refusal(request, "its node config has no dataset.name and dataset.path")
-
-
-@app.query()
-@app.train()
-@app.evaluate()
-@app.evaluate("save_model")
-def simulate(request: Message, context: Context) -> Message:
+def refusing_on_error(request: Message, context: Context, handle: ClientAppCallable) -> Message:
     try:
-        space = open_workspace(
-            cast(str, request.content["config"][protocol.SETTINGS]), context.run_id
-        )
-        with using_threads(space.settings.threads):
-            return _answer(request, space, int(context.node_config["partition-id"]))
+        return handle(request, context)
     except FedweaveError as error:
         return protocol.refusal(request, str(error))
     except RuntimeError as error:
@@ -58,16 +25,44 @@ def simulate(request: Message, context: Context) -> Message:
         return protocol.refusal(request, f"{protocol.WORKER_FAILED}{cause}")
 
 
-def _answer(request: Message, space: Workspace, client: int) -> Message:
-    if client >= space.settings.clients:
-        return protocol.reply_to(request, {}, {"client-id": client})
-    seat = space.seat(client)
-    if request.metadata.message_type != protocol.TRAIN:
-        return seat.answer(request)
-    if client in space.corrupt:
-        seat = replace(seat, half=faults.Corrupting(honest=seat.half, faults=space.settings.faults))
-    # It trains first, so that its state moves on as that of a device would whose reply is lost.
-    reply = seat.answer(request)
-    turn = read_number(request, protocol.ROUND), read_number(request, protocol.ATTEMPT)
-    is_lost = faults.drops_out(space.settings, client, *turn)
-    return protocol.refusal(request, protocol.DROPPED_OUT) if is_lost else reply
+app = ClientApp(mods=[refusing_on_error])
+
+
+@app.query("count_nodes")
+def count_nodes(request: Message, context: Context) -> Message:
+    if _has_own_data(context):
+        return protocol.reply_to(request, {}, {"nodes": 0})  # a device cannot know of the others
+    if "num-partitions" not in context.node_config:
+        raise UsageError(NO_DATA)
+    return protocol.reply_to(request, {}, {"nodes": int(context.node_config["num-partitions"])})
+
+
+@app.query("survey")
+def survey(request: Message, context: Context) -> Message:
+    return _device(context).answer_survey(request)
+
+
+@app.train("parcel")
+def batch(request: Message, context: Context) -> Message:
+    return _device(context).answer_batch(request)
+
+
+@app.query()
+@app.train()
+@app.evaluate()
+@app.evaluate("save_model")
+def simulate(request: Message, context: Context) -> Message:
+    if _has_own_data(context):  # it never acts on the paths in a simulation's settings
+        raise UsageError("it is a device with its own data, so the run needs dataset=devices")
+    simulation = open_simulation(str(request.content["config"][protocol.SETTINGS]), context.run_id)
+    return simulation.answer(request, int(context.node_config["partition-id"]))
+
+
+def _has_own_data(context: Context) -> bool:
+    return any(key.startswith("dataset.") for key in context.node_config)
+
+
+def _device(context: Context) -> Device:
+    if not _has_own_data(context):
+        raise UsageError(NO_DATA)
+    return Device(context.node_config)

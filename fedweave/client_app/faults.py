@@ -5,8 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
+from flwr.app import Message
 from torch import Tensor
 
+from fedweave.federation.protocol import ATTEMPT, ROUND, read_setting
 from fedweave.seeding import random_stream
 from fedweave.settings.protection import FaultSettings
 from fedweave.settings.run import Settings
@@ -15,9 +17,8 @@ from fedweave.tensors import Bundle, Tensors
 from fedweave.training.learner import Learner
 
 
-def drops_out(settings: Settings, client: int, server_round: int, attempt: int) -> bool:
-    if not settings.faults.dropout:
-        return False
+def drops_out(settings: Settings, client: int, request: Message) -> bool:
+    server_round, attempt = read_setting(request, ROUND), read_setting(request, ATTEMPT)
     stream = random_stream(settings.seed, f"drop out {attempt}", server_round, client)
     return stream.random() < settings.faults.dropout
 

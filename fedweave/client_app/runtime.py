@@ -1,8 +1,7 @@
-"""One client as a message finds it, whether it is simulated or a device."""
+"""Answers a run's requests, for simulated clients and for a device alike."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import cast
+import copy
+from collections.abc import Callable
 
 import torch
 from flwr.app import Message
@@ -10,45 +9,69 @@ from flwr.app import Message
 from fedweave.client_app.state import StateStore
 from fedweave.datasets.examples import ClientData
 from fedweave.federation import protocol
+from fedweave.federation.protocol import read_setting
 from fedweave.kernels.swap import speed_up
 from fedweave.models.architectures import ARCHITECTURES
 from fedweave.models.model import Model
+from fedweave.run_folder import RunFolder
 from fedweave.settings.run import OWN_HALVES, Recipe
 from fedweave.strategies.base.client import ClientHalf, predicting_weights, respond, to_host
 from fedweave.training.direct import SmallCnn
 from fedweave.training.graphs import Graphs
 from fedweave.training.learner import Learner
+from fedweave.training.streams import stream_number
 
 
-@dataclass(frozen=True)
-class Seat:
-    client: int
-    half: ClientHalf
-    model: Model
-    learner: Learner
-    data: ClientData
-    store: StateStore
-    model_file: Path
+class ClientRuntime:
+    def __init__(
+        self,
+        model: Model,
+        recipe: Recipe,
+        half: ClientHalf,
+        device: torch.device,
+        data_of: Callable[[int], ClientData],
+        folder: RunFolder,
+        *,
+        durable: bool,
+        graphs: Callable[[], Graphs | None] = lambda: None,
+    ) -> None:
+        self.half, self.data_of = half, data_of
+        self._model, self._folder, self._durable, self._graphs = model, folder, durable, graphs
+        self._first = make_learner(model, recipe, half, device, graphs())
+        self._learners = {stream_number(): self._first}
 
-    def answer(self, request: Message) -> Message:
+    def answer(self, request: Message, client: int, half: ClientHalf | None = None) -> Message:
+        """`half` stands in for the strategy's own."""
         kind = request.metadata.message_type
-        turn = self.half, self.learner, self.data, self.client
-        if kind == protocol.DESCRIBE:
-            return respond(request, *turn, {})[0]
-        server_round = read_number(request, protocol.ROUND)
-        start = read_number(request, protocol.STATE_VERSION)
-        needed = {start, read_number(request, protocol.COMMITTED_VERSION)}
-        state = self.store.load(start)
+        task = request, half or self.half, self.learner(), self.data_of(client), client
+        if kind == protocol.HANDSHAKE:
+            return respond(*task, {})[0]
+        store, server_round = self.store(client), read_setting(request, protocol.ROUND)
+        start = read_setting(request, protocol.STATE_VERSION)
+        needed = {start, read_setting(request, protocol.COMMITTED_VERSION)}
+        state = store.load(start)
         if kind == protocol.SAVE_MODEL:
-            weights = predicting_weights(request, *turn, state)
-            self.model.save(to_host({"model": weights})["model"], self.model_file, server_round)
-            self.store.prune(server_round, needed)
+            weights = to_host({"model": predicting_weights(*task, state)})["model"]
+            self._model.save(weights, self._folder.client_model(client), server_round)
+            store.prune(server_round, needed)
             return protocol.reply_to(request, {}, {})
-        reply, state = respond(request, *turn, state)
+        reply, state = respond(*task, state)
         if kind == protocol.TRAIN and state:
-            self.store.prune(server_round, needed)
-            self.store.save(to_host(state), server_round)
+            store.prune(server_round, needed)
+            store.save(to_host(state), server_round)
         return reply
+
+    def store(self, client: int) -> StateStore:
+        return StateStore(self._folder.client_state(client), self._durable)
+
+    def learner(self) -> Learner:
+        """Clients that train at the same time each need a network."""
+        if (number := stream_number()) not in self._learners:
+            first = self._first
+            self._learners[number] = Learner(
+                copy.deepcopy(first.network), first.recipe, first.initial, graphs=self._graphs()
+            )
+        return self._learners[number]
 
 
 def make_learner(
@@ -66,7 +89,3 @@ def make_learner(
     if not type(half).__module__.startswith(OWN_HALVES):
         small_cnn = None  # a user's own half may hook into the layers, or freeze some
     return Learner(network, recipe, model.initial, graphs=graphs, small_cnn=small_cnn)
-
-
-def read_number(request: Message, key: str) -> int:
-    return int(cast(int, request.content["config"][key]))

@@ -15,7 +15,7 @@ if __name__ == "__main__":
     with importing_torch():
         from flwr.supernode.cli import flwr_clientapp
 
-        from fedweave.client_app.device import app
+        from fedweave.client_app.app import app
     sys.path.append(str(Path.cwd()))  # for the owner's own modules, where `allow` names them
     # `patch.multiple` raises if a later Flower has renamed these.
     with patch.multiple(

@@ -9,13 +9,13 @@ from fedweave.engines.local import check_local, run_locally
 from fedweave.errors import UsageError
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.checkpoint import check_resumable
-from fedweave.server_app.plan import create_run, reopen_run, vet_new_run
+from fedweave.server_app.plan import create_run, reopen_run, validate_new_run
 from fedweave.settings.run import Settings
 
 
 def check_new(settings: Settings) -> None:
     check_engine(settings)
-    vet_new_run(settings)
+    validate_new_run(settings)
 
 
 def prepare_new(settings: Settings) -> RunFolder:
@@ -39,7 +39,7 @@ def prepare_resume(path: Path, changes: dict[str, Any]) -> RunFolder:
                 f"Use rounds={len(logged) + 1} or more."
             )
         check_engine(settings)
-        check_resumable(folder, reopen_run(folder, settings))
+        check_resumable(reopen_run(settings))
         if changes:
             folder.write_settings(settings)
     return folder

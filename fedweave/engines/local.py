@@ -13,9 +13,9 @@ from fedweave.engines.identity import assign_id, assume_identity
 from fedweave.engines.pool import InProcess, WorkerPool
 from fedweave.engines.resources import count_streams, count_workers, visible_gpus
 from fedweave.errors import UsageError
+from fedweave.federation.simulated import StreamingGrid
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.app import app
-from fedweave.server_app.courier import StreamingGrid
 from fedweave.settings.run import Settings
 
 FIRST_NODE_ID = 100  # clear of the SuperLink's own id

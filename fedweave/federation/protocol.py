@@ -7,6 +7,7 @@ bundle, as one ArrayRecord for each part.
 import io
 import math
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,14 +17,14 @@ from torch import Tensor
 
 from fedweave.tensors import Bundle, Tensors
 
-DESCRIBE = "query"
+HANDSHAKE = DESCRIBE = "query"
 TRAIN = "train"
-SCORE = "evaluate"
+EVALUATE = "evaluate"
 # Only fedweave's own apps exchange these.
 COUNT_NODES = "query.count_nodes"
 SAVE_MODEL = "evaluate.save_model"
 SURVEY = "query.survey"
-PARCEL = "train.parcel"
+BATCH = "train.parcel"
 
 # Keys of "config"
 SEED = "seed"
@@ -77,8 +78,8 @@ def widen(tensors: Tensors, transfer: object) -> Tensors:
     return {name: t.float() if t.dtype == torch.float16 else t for name, t in tensors.items()}
 
 
-def as_received(tensors: Tensors, transfer: object) -> Tensors:
-    return widen(narrow(tensors, transfer), transfer)
+def as_received(bundle: Bundle, transfer: object) -> Bundle:
+    return {part: widen(narrow(tensors, transfer), transfer) for part, tensors in bundle.items()}
 
 
 def count_bytes(message: Message) -> int:
@@ -156,8 +157,12 @@ def worker_failure(reply: Message) -> str | None:
     return reason if reply.error.code == ErrorCode.UNKNOWN else None
 
 
+def read_setting(request: Message, key: str) -> int:
+    return int(cast(int, request.content["config"][key]))
+
+
 def printable(text: str) -> str:
-    """A client's words, made fit for the server's terminal."""
+    """A client's text, made fit for the server's terminal."""
     return "".join(c if c.isprintable() else " " for c in text.strip()[-LONGEST_REASON:])
 
 

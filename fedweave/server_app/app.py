@@ -1,18 +1,24 @@
 """The ServerApp."""
 
+import logging
 import shlex
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedweave.conf.compose import compose_settings
 from fedweave.errors import FedweaveError, RunError, UsageError
-from fedweave.federation import protocol
+from fedweave.federation.simulated import check_nodes, count_nodes
+from fedweave.federation.transport import transport_for
 from fedweave.run_folder import RunFolder
-from fedweave.server_app.console import show_warnings
-from fedweave.server_app.loop import serve
-from fedweave.server_app.plan import create_run
-from fedweave.strategies.base.roster import NODE_PATIENCE_SECONDS, wait_for_nodes
+from fedweave.server_app.checkpoint import check_resumable
+from fedweave.server_app.console import also_warning, show_warnings
+from fedweave.server_app.loop import RoundLoop
+from fedweave.server_app.plan import create_run, reopen_run
+from fedweave.server_app.progress import show_result
+from fedweave.server_app.summary import write_summary
+from fedweave.settings.run import Settings
+from fedweave.training.threads import using_threads
 
 app = ServerApp()
 
@@ -27,46 +33,55 @@ def main(grid: Grid, context: Context) -> None:
         raise error.with_traceback(None) from None
 
 
+def serve(grid: Grid, folder: RunFolder) -> None:
+    """Carry the run in `folder` on to its last round."""
+    into_log = logging.FileHandler(
+        folder.warnings, encoding="utf-8", delay=True, errors="backslashreplace"
+    )
+    with folder.locked(), also_warning(into_log), using_threads(1):
+        plan = reopen_run(_complete_settings(grid, folder))
+        check_resumable(plan)
+        try:
+            RoundLoop(plan).run(grid)
+        except KeyboardInterrupt:
+            write_summary(plan, "interrupted")
+            raise
+        except Exception as error:
+            write_summary(plan, "failed", error=str(error) or repr(error))
+            raise
+        write_summary(plan, "finished")
+    show_result(folder)
+
+
 def _folder_to_serve(grid: Grid, context: Context) -> RunFolder:
     overrides, resume = (str(context.run_config.get(key, "")) for key in ("overrides", "resume"))
     if resume and overrides:
         raise UsageError("The run config takes resume or overrides, not both.")
     if resume:
         folder = RunFolder.open(resume)
-        if not (settings := folder.read_settings()).dataset.is_on_devices:
-            _check_enough(_count_nodes(grid), settings.clients)
+        check_nodes(grid, folder.read_settings())
         return folder
     try:
-        words = ["engine=flower", *shlex.split(overrides)]
+        given = ["engine=flower", *shlex.split(overrides)]
     except ValueError as error:
         raise UsageError(f"overrides={overrides!r} cannot be split into words: {error}.") from error
-    nodes = 0 if "dataset=devices" in words else _count_nodes(grid)
-    settings = compose_settings(words if nodes else ["dataset=devices", *words], nodes)
-    if not settings.dataset.is_on_devices:
-        _check_enough(nodes, settings.clients)
+    nodes = 0 if "dataset=devices" in given else count_nodes(grid)
+    settings = compose_settings(given if nodes else ["dataset=devices", *given], nodes)
+    check_nodes(grid, settings)
     folder = create_run(settings)
     print(f"Writing to {folder.path}", flush=True)
     return folder
 
 
-def _count_nodes(grid: Grid) -> int:
-    """Asks the first node to appear, since the others may still be joining. Devices say 0."""
-    request = Message(RecordDict(), wait_for_nodes(grid, 1)[0], protocol.COUNT_NODES)
-    reply = next(iter(grid.send_and_receive([request], timeout=NODE_PATIENCE_SECONDS)), None)
+def _complete_settings(grid: Grid, folder: RunFolder) -> Settings:
+    """What the settings leave to the clients is asked once, and then written in."""
+    stored = folder.read_settings()
     try:
-        return protocol.read_count(protocol.check_answered(reply), "nodes")
-    except protocol.BadReplyError as error:
-        raise RunError(
-            f"The first node did not start: {error}. "
-            "In a simulation, does this machine have what client-resources asks for?"
-        ) from error
-
-
-def _check_enough(nodes: int, clients: int) -> None:
-    if not nodes:
-        raise UsageError("These nodes are devices with their own data. Add dataset=devices.")
-    if nodes < clients:
-        raise UsageError(
-            f"The run has clients={clients}, but Flower has {nodes} nodes. "
-            f'Add --federation-config "num-supernodes={clients}".'
-        )
+        settings = transport_for(stored).discover(grid)
+    except RunError as error:
+        folder.write_summary({"status": "failed", "error": str(error), "rounds": 0})
+        raise
+    if settings != stored:
+        folder.partition.unlink(missing_ok=True)  # it is written again, for these clients
+        folder.write_settings(settings)
+    return settings

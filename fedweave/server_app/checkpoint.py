@@ -3,15 +3,16 @@
 import hashlib
 import math
 import time
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fedweave.datasets.partition import Partition
 from fedweave.datasets.partition_file import read_partition_file
 from fedweave.errors import UsageError
+from fedweave.federation.accountant import PrivacyAccountant
+from fedweave.federation.state import RunState
 from fedweave.files import make_durable
-from fedweave.run_folder import RunFolder
-from fedweave.server_app.ledger import Ledger
 from fedweave.server_app.plan import Plan
 from fedweave.storage import load_bundle, load_facts, save_bundle
 
@@ -23,81 +24,86 @@ LONGEST_GAP_SECONDS = 300
 class Checkpoints:
     """Commits rounds by the clock: a large state, or short rounds, would spend the run on it."""
 
-    def __init__(self, folder: RunFolder, plan: Plan) -> None:
-        self._folder, self._strategy = folder, plan.strategy
-        self._identity = run_identity(folder, plan)
+    def __init__(self, plan: Plan, run: RunState) -> None:
+        self._folder, self._strategy, self._transport = plan.folder, plan.strategy, plan.transport
+        self._run, self._identity = run, run_identity(plan)
+        # A round that is played again costs a private run its budget.
+        is_private = bool(plan.settings.privacy.noise_multiplier)
+        self._every_round = is_private or not plan.transport.rounds_are_cheap
         self._due = -math.inf
-        self._on_devices = plan.settings.dataset.is_on_devices
-        # A round that is played again costs a device its time, and a private run its budget.
-        self._every_round = self._on_devices or bool(plan.settings.privacy.noise_multiplier)
-        self.committed = 0
+        self._committed = 0
+        self._logged: int | None = None  # the round that both the state and the log are at
 
-    def restore(self) -> None:
-        """Bring the opened strategy and the metrics to the last committed round."""
-        folder, strategy = self._folder, self._strategy
+    def restore(self) -> int:
+        """Bring the state and the metrics to the last committed round, and return that."""
+        folder, strategy, run = self._folder, self._strategy, self._run
         if folder.checkpoint.exists():
             strategy.state = {}  # or both would be in memory
             strategy.state, facts = load_bundle(folder.checkpoint, lazily=True)
-            self.committed = strategy.server_round = facts["round"]
-            strategy.versions = facts["versions"]
-            strategy.committed_versions = list(strategy.versions)
-        folder.cut_metrics(self.committed)
+            self._committed = strategy.server_round = facts["round"]
+            run.versions, run.committed_versions = facts["versions"], list(facts["versions"])
+        folder.cut_metrics(self._committed)
         folder.remove_partial_files()
+        return self._committed
+
+    def note_state_ahead(self) -> None:
+        """From now until the round is logged, there is nothing to commit."""
+        self._logged = None
 
     def commit_if_due(self, server_round: int) -> None:
+        """`server_round` has just been logged."""
+        self._logged = server_round
         if self._every_round or time.monotonic() >= self._due:
             self.commit(server_round)
 
+    @contextmanager
+    def committing_on_exit(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self._logged and self._logged != self._committed:
+                self.commit(self._logged)
+
     def commit(self, server_round: int) -> None:
-        """`server_round` is the latest that is logged, and the one that the state is from."""
-        if server_round == self.committed:
-            return
-        folder, strategy, started = self._folder, self._strategy, time.monotonic()
-        make_durable(folder.metrics)
-        for client, version in enumerate(strategy.versions):
-            if version > self.committed and not self._on_devices:
-                make_durable(_state_file(folder, client, version))
-        facts = {"round": server_round, "versions": strategy.versions, "identity": self._identity}
-        save_bundle(folder.checkpoint, strategy.state, facts)
-        self.committed, strategy.committed_versions = server_round, list(strategy.versions)
+        folder, versions, started = self._folder, self._run.versions, time.monotonic()
+        for file in (folder.metrics, *self._transport.state_files(versions, after=self._committed)):
+            make_durable(file)
+        facts = {"round": server_round, "versions": versions, "identity": self._identity}
+        save_bundle(folder.checkpoint, self._strategy.state, facts)
+        self._committed, self._run.committed_versions = server_round, list(versions)
         now = time.monotonic()
         self._due = now + min(PATIENCE * (now - started), LONGEST_GAP_SECONDS)
 
 
-def check_resumable(folder: RunFolder, plan: Plan) -> None:
+def check_resumable(plan: Plan) -> None:
     """Refuse, without changing a file, if further rounds would not belong to those committed."""
+    folder = plan.folder
 
     def refuse(reason: str) -> UsageError:
         return UsageError(f"{folder.path} cannot be resumed: {reason}")
 
     nothing_yet: dict[str, Any] = {"round": 0, "versions": [], "identity": {}}
     facts = load_facts(folder.checkpoint) if folder.checkpoint.exists() else nothing_yet
-    identity = run_identity(folder, plan)
+    identity = run_identity(plan)
     for key, value in facts["identity"].items():
         if identity.get(key) != value:
             raise refuse(f"{key} is not what the run started with. Put it back, or start anew.")
-    simulated = not plan.settings.dataset.is_on_devices
-    for client, version in enumerate(facts["versions"] if simulated else ()):
-        if version and not (state := _state_file(folder, client, version)).exists():
-            raise refuse(f"{state} is missing.")
+    for file in plan.transport.state_files(facts["versions"]):
+        if not file.exists():
+            raise refuse(f"{file} is missing.")
     logged = sum(1 for _ in folder.read_metrics())
     if logged < facts["round"]:
         raise refuse(f"{folder.metrics} has {logged} of its {facts['round']} rounds.")
-    privacy = plan.settings.privacy
-    if privacy.noise_multiplier and Ledger(folder, privacy).releases < logged:
-        raise refuse(f"{folder.ledger} is missing or older, so the privacy spent is not known.")
+    if (accountant := PrivacyAccountant.of(plan.settings)) and accountant.releases < logged:
+        raise refuse(f"{folder.privacy} is missing or older, so the privacy spent is not known.")
     if logged > 1 and not facts["round"]:  # the first round is always committed
         raise refuse(f"{logged} rounds are logged, but {folder.checkpoint} is missing.")
 
 
-def run_identity(folder: RunFolder, plan: Plan) -> dict[str, Any]:
+def run_identity(plan: Plan) -> dict[str, Any]:
     """What must not change within a run."""
     # The two paths may change, since the digests cover what they name.
     free = ("rounds", "deadline", "quorum", "partition.path", "model.pretrained")
     fixed = {key: value for key, value in plan.settings.deciding().items() if key not in free}
-    rows = Partition(**read_partition_file(folder.partition)).to_json()
+    rows = Partition(**read_partition_file(plan.folder.partition)).to_json()
     return fixed | plan.inputs() | {"partition.json": hashlib.sha256(rows.encode()).hexdigest()}
-
-
-def _state_file(folder: RunFolder, client: int, version: int) -> Path:
-    return folder.client_state(client) / f"{version}.safetensors"

@@ -3,170 +3,135 @@
 import logging
 import math
 import time
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
-from flwr.app import ConfigRecord, MetricRecord
+from flwr.app import MetricRecord
 from flwr.serverapp import Grid
 
 from fedweave.federation import protocol
-from fedweave.run_folder import RoundRecord, RunFolder
+from fedweave.federation.accountant import PrivacyAccountant
+from fedweave.federation.exchange import Evaluation, Exchange, NoQuorumError, Saving, Training
+from fedweave.federation.state import RunState
+from fedweave.federation.strategy import Upload
+from fedweave.run_folder import RoundRecord
 from fedweave.server_app import sign_stability
-from fedweave.server_app.checkpoint import Checkpoints, check_resumable
-from fedweave.server_app.console import also_warning
-from fedweave.server_app.devices import Devices
-from fedweave.server_app.ledger import Ledger
-from fedweave.server_app.nodes import SimulatedNodes
-from fedweave.server_app.plan import Plan, reopen_run
-from fedweave.server_app.progress import show_result, showing_progress
-from fedweave.server_app.summary import scored_label, warn_of_other_hardware, write_summary
-from fedweave.server_app.survey import complete_settings
+from fedweave.server_app.checkpoint import Checkpoints
+from fedweave.server_app.plan import Plan
+from fedweave.server_app.progress import showing_progress
+from fedweave.server_app.summary import warn_of_other_hardware, write_summary
 from fedweave.server_app.tracking import Tracker
-from fedweave.strategies.base.exchange import Exchange, NoQuorumError, Saving, Scoring, Training
-from fedweave.training.threads import using_threads
 
 Outcome = TypeVar("Outcome")
-Kind = TypeVar("Kind", bound=Training | Scoring)
 
-ATTEMPTS = 3  # at a round that too few clients were there for
+ATTEMPTS = 3  # at an exchange that too few clients were there for
 
 log = logging.getLogger(__name__)
 
 
-def serve(grid: Grid, folder: RunFolder) -> None:
-    """Carry the run in `folder` on to its last round."""
-    into_log = logging.FileHandler(
-        folder.warnings, encoding="utf-8", delay=True, errors="backslashreplace"
-    )
-    with folder.locked(), also_warning(into_log), using_threads(1):
-        plan = reopen_run(folder, complete_settings(grid, folder))
-        check_resumable(folder, plan)
-        try:
-            RoundLoop(grid, folder, plan).run()
-        except KeyboardInterrupt:
-            write_summary(folder, plan, "interrupted")
-            raise
-        except Exception as error:
-            write_summary(folder, plan, "failed", error=str(error) or repr(error))
-            raise
-        write_summary(folder, plan, "finished")
-    show_result(folder)
-
-
 class RoundLoop:
-    def __init__(self, grid: Grid, folder: RunFolder, plan: Plan) -> None:
-        self._folder, self._plan = folder, plan
-        self._settings, self._strategy = plan.settings, plan.strategy
-        on_devices, privacy = plan.settings.dataset.is_on_devices, plan.settings.privacy
-        self._nodes = Devices(grid, folder, plan) if on_devices else SimulatedNodes(grid, plan)
-        self._ledger = Ledger(folder, privacy) if privacy.noise_multiplier else None
-        self._checkpoints = Checkpoints(folder, plan)
-        # The round that both the state and the log are at; None while the state is ahead.
-        self._settled: int | None = None
-        # What went out along with the latest scoring.
-        self._sent_ahead: Training | Saving | None = None
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._folder, self._settings = plan, plan.folder, plan.settings
+        self._transport, self._scored = plan.transport, plan.scored
+        config = {protocol.AFTER_TRAINING: True} if plan.settings.eval.after_training else {}
+        self._run = RunState(plan.strategy, config, scratch=plan.folder.checkpoint.parent)
+        self._checkpoints = Checkpoints(plan, self._run)
+        self._accountant = PrivacyAccountant.of(plan.settings)
+        self._training: Training | None = None
 
-    def run(self) -> None:
-        folder, plan = self._folder, self._plan
-        self._strategy.scratch = folder.checkpoint.parent
-        self._nodes.open()
-        self._checkpoints.restore()
-        if self._checkpoints.committed:
-            warn_of_other_hardware(folder, plan)
-        write_summary(folder, plan, "running")
-        tracker, succeeded = Tracker(folder, self._settings), False
-        try:
-            self._play_all(tracker)
-            self._save_results(self._settings.rounds)
+    def run(self, grid: Grid) -> None:
+        plan = self._plan
+        self._transport.connect(grid, self._run, plan.model)
+        self._run.begin(plan.model.initial)
+        self._final_saving = Saving(self._run, self._settings.rounds)
+        if done := self._checkpoints.restore():
+            warn_of_other_hardware(plan)
+        write_summary(plan, "running")
+        is_tracked = self._settings.wandb.mode != "disabled"
+        with Tracker(plan.folder, plan.settings) if is_tracked else nullcontext() as tracker:
+            self._play_rounds(done, tracker)
+            self._save_models(self._final_saving)
             if self._settings.eval.sign_stability:
-                sign_stability.write_results(folder, plan)
-            succeeded = True
-        finally:
-            tracker.finish(succeeded)
+                sign_stability.write_results(plan)
 
-    def _play_all(self, tracker: Tracker) -> None:
-        done, clock = self._checkpoints.committed, time.perf_counter()
-        try:
-            with showing_progress(self._folder, done) as show:
-                for server_round in range(done + 1, self._settings.rounds + 1):
-                    figures = self._train(server_round) | self._score(server_round)
-                    started, clock = clock, time.perf_counter()
-                    record = {"round": server_round, "seconds": clock - started, **figures}
-                    self._folder.append_metrics(record)
-                    self._settled = server_round
-                    self._checkpoints.commit_if_due(server_round)
+    def _play_rounds(self, done: int, tracker: Tracker | None) -> None:
+        self._clock = time.perf_counter()
+        with self._checkpoints.committing_on_exit(), showing_progress(self._folder, done) as show:
+            for server_round in range(done + 1, self._settings.rounds + 1):
+                record = self._play_round(server_round)
+                if tracker:
                     tracker.log(record)
-                    show(record)
-        finally:
-            if self._settled:
-                self._checkpoints.commit(self._settled)
+                show(record)
 
-    def _train(self, server_round: int) -> RoundRecord:
-        training = self._next(Training, server_round)
-        uploads = self._carry_out(training)
-        self._settled = None
-        if self._ledger:
-            self._ledger.spend(training.rate)
-        record = _plain(training.apply(uploads))
-        record |= {"epsilon": self._ledger.epsilon} if self._ledger else {}
-        return record | ({"failures": training.failures} if training.failures else {})
+    def _play_round(self, server_round: int) -> RoundRecord:
+        training = self._select(server_round)
+        metrics = self._aggregate(training, self._send_and_collect(training))
+        metrics |= self._evaluate(server_round)
+        return self._commit(server_round, metrics)
 
-    def _score(self, server_round: int) -> RoundRecord:
-        is_last = server_round == self._settings.rounds
-        if server_round % self._settings.eval.every and not is_last:
-            return {}
-        scoring = self._next(Scoring, server_round)
-        if isinstance(self._nodes, Devices):  # where it is the number of messages that takes time
-            self._sent_ahead = (
-                self._next(Saving, server_round)
-                if is_last
-                else self._next(Training, server_round + 1)
-            )
-            self._nodes.send_together(scoring, self._sent_ahead)
-        record = {"scored": scored_label(self._plan), **_plain(self._carry_out(scoring))}
-        if self._settings.eval.sign_stability:
-            self._save_results(server_round)
-            sign_stability.note_round(self._folder, self._plan, server_round)
-        return record | ({"unscored": scoring.failures} if scoring.failures else {})
+    def _select(self, server_round: int) -> Training:
+        """Once for each round, though the evaluation before it asks too."""
+        if self._training is None or self._training.server_round != server_round:
+            self._transport.refresh()
+            self._training = Training(self._run, self._run.select(server_round))
+        return self._training
 
-    def _save_results(self, server_round: int) -> None:
-        strategy = self._strategy
-        if (model := strategy.global_model()) is not None:
-            as_scored = protocol.as_received(model, strategy.transfer)
-            self._plan.model.save(as_scored, self._folder.global_model, server_round)
-        if (mixing := strategy.mixing()) is not None:
-            self._folder.write_mixing(mixing.numpy())
-        if strategy.personal or isinstance(self._nodes, Devices):
-            self._carry_out(saving := self._next(Saving, server_round))
-            for client in saving.failures:  # or an earlier round's would pass for this one's
-                self._folder.client_model(client).unlink(missing_ok=True)
-
-    def _next(self, kind: type[Kind], server_round: int) -> Kind:
-        ahead, self._sent_ahead = self._sent_ahead, None
-        if isinstance(ahead, kind):
-            return ahead
-        self._nodes.look_around()
-        scoring_points = (
-            {protocol.AFTER_TRAINING: True} if self._settings.eval.after_training else {}
-        )
-        config = ConfigRecord({**self._nodes.config, **scoring_points})
-        return kind(self._strategy, server_round, config)
-
-    def _carry_out(self, exchange: Exchange[Outcome]) -> Outcome:
+    def _send_and_collect(
+        self, exchange: Exchange[Outcome], upcoming: Exchange[Any] | None = None
+    ) -> Outcome:
         while True:
             try:
-                outcome = exchange.collect(self._nodes.deliver(exchange))
+                return exchange.collect(self._transport.send(exchange, upcoming))
             except NoQuorumError as error:
                 if exchange.attempt == ATTEMPTS:
                     raise
                 log.warning("%s. They are asked again.", error)
-                exchange.attempt += 1
-                self._nodes.wait_for(exchange.failures)
-            else:
-                self._nodes.note_failures(exchange.failures)
-                return outcome
+                exchange.attempt, upcoming = exchange.attempt + 1, None
+                self._transport.refresh(awaited=exchange.failures)
+
+    def _aggregate(self, training: Training, uploads: list[Upload]) -> RoundRecord:
+        self._checkpoints.note_state_ahead()
+        if self._accountant:
+            self._accountant.spend(training.cohort.rate)
+        metrics = _as_json(training.aggregate(uploads))
+        metrics |= {"epsilon": self._accountant.epsilon} if self._accountant else {}
+        return metrics | ({"failures": training.failures} if training.failures else {})
+
+    def _evaluate(self, server_round: int) -> RoundRecord:
+        is_last = server_round == self._settings.rounds
+        if server_round % self._settings.eval.every and not is_last:
+            return {}
+        self._transport.refresh()
+        evaluation = Evaluation(self._run, server_round)
+        upcoming = self._final_saving if is_last else self._select(server_round + 1)
+        metrics = {"scored": self._scored, **_as_json(self._send_and_collect(evaluation, upcoming))}
+        if self._settings.eval.sign_stability:
+            self._save_models(Saving(self._run, server_round))
+            sign_stability.note_round(self._plan, server_round)
+        return metrics | ({"unscored": evaluation.failures} if evaluation.failures else {})
+
+    def _commit(self, server_round: int, metrics: RoundRecord) -> RoundRecord:
+        started, self._clock = self._clock, time.perf_counter()
+        record = {"round": server_round, "seconds": self._clock - started, **metrics}
+        self._folder.append_metrics(record)
+        self._checkpoints.commit_if_due(server_round)
+        return record
+
+    def _save_models(self, saving: Saving) -> None:
+        strategy, folder = self._plan.strategy, self._folder
+        if (model := strategy.global_model()) is not None:
+            as_scored = protocol.as_received({"model": model}, strategy.transfer)["model"]
+            self._plan.model.save(as_scored, folder.global_model, saving.server_round)
+        if (mixing := strategy.mixing()) is not None:
+            folder.write_mixing(mixing.numpy())
+        if strategy.personal or not self._transport.clients_read_folder:
+            self._transport.refresh()
+            self._send_and_collect(saving)
+            for client in saving.failures:  # or an earlier round's would pass for this one's
+                folder.client_model(client).unlink(missing_ok=True)
 
 
-def _plain(metrics: MetricRecord) -> dict[str, Any]:
+def _as_json(metrics: MetricRecord) -> RoundRecord:
     """JSON has no NaN."""
 
     def or_none(number: float) -> float | None:

@@ -3,16 +3,17 @@
 import hashlib
 import io
 import logging
-import os
 from dataclasses import dataclass
+from functools import cached_property
 
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.partition import Partition
 from fedweave.datasets.partitioners import count_classes, make_partition
 from fedweave.datasets.sources import load_dataset
-from fedweave.errors import UsageError, require_extra
+from fedweave.errors import require_extra
+from fedweave.federation.simulated import ray_cluster as ray_cluster
+from fedweave.federation.transport import Transport, transport_for
 from fedweave.files import write_text
-from fedweave.kernels.compiler import NO_COMPILER, compiler_obstacle
 from fedweave.models.model import Model, build_model
 from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder
@@ -23,8 +24,7 @@ from fedweave.strategies.base.loading import (
     build_server_half,
     check_all_keys_used,
 )
-from fedweave.strategies.base.server import ServerHalf
-from fedweave.training.accelerators import resolve_device, warn_of_unused_gpu
+from fedweave.strategies.base.server import ServerHalf, validate_strategy
 from fedweave.training.step import SMALLEST_BATCH_FOR_STATISTICS
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,16 @@ class Plan:
     data: CachedSet
     model: Model
     strategy: ServerHalf
+    transport: Transport
+
+    @cached_property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.settings.out)
+
+    @property
+    def scored(self) -> str:
+        """Which models the accuracy is that of."""
+        return "personal" if self.strategy.personal else "global"
 
     def inputs(self) -> dict[str, str]:
         """Digests of what lies outside the run folder, by which a resume notices a change."""
@@ -48,18 +58,9 @@ class Plan:
         return digests
 
 
-def ray_cluster(settings: Settings) -> str | None:
-    """The address of the cluster that the clients run on, if they do."""
-    address = os.environ.get("RAY_ADDRESS", "local")
-    return address if settings.engine.name == "flower" and address != "local" else None
-
-
 def make_plan(settings: Settings) -> Plan:
-    if not ray_cluster(settings) and not settings.dataset.is_on_devices:
-        device = resolve_device(settings.device)
-        warn_of_unused_gpu(settings.device)
-        if settings.train.native and device.type == "cpu" and (cause := compiler_obstacle()):
-            log.warning(NO_COMPILER, cause)
+    transport = transport_for(settings)
+    transport.check()
     if settings.wandb.mode != "disabled":
         require_extra("wandb", "wandb", f"wandb.mode={settings.wandb.mode}")
     if settings.privacy.noise_multiplier:
@@ -69,10 +70,10 @@ def make_plan(settings: Settings) -> Plan:
     model = build_model(settings.model, data.shape, data.classes, settings.seed)
     strategy = build_server_half(settings, Layout.of(model.network))
     check_all_keys_used(settings.strategy, strategy, client_half)
-    return Plan(settings, data, model, strategy)
+    return Plan(settings, data, model, strategy, transport)
 
 
-def vet_new_run(settings: Settings) -> tuple[Plan, Partition]:
+def validate_new_run(settings: Settings) -> tuple[Plan, Partition]:
     """Refuse any mistake in the settings while nothing is written."""
     RunFolder(settings.out).check_unused()
     plan = make_plan(settings)
@@ -84,12 +85,7 @@ def vet_new_run(settings: Settings) -> tuple[Plan, Partition]:
 def vet(plan: Plan) -> None:
     """Refuse if the strategy does not suit the rest, and warn of what is unwise."""
     settings = plan.settings
-    simulates = settings.faults.dropout or settings.faults.corrupt
-    if settings.dataset.is_on_devices and (simulates or settings.eval.sign_stability):
-        raise UsageError(
-            "faults.* and eval.sign_stability are for simulations. Leave them out on devices."
-        )
-    plan.strategy.vet(plan.model.initial)
+    validate_strategy(plan.strategy, plan.model.initial)
     if plan.model.lost_statistics:
         log.warning(
             "model.pretrained was trained with BatchNorm. GroupNorm takes over its scales and "
@@ -105,23 +101,23 @@ def vet(plan: Plan) -> None:
 
 def create_run(settings: Settings) -> RunFolder:
     with also_warning(logging.StreamHandler(warnings := io.StringIO())):
-        plan, partition = vet_new_run(settings)
+        plan, partition = validate_new_run(settings)
     folder = RunFolder.create(settings)
     if warnings.tell():  # a report shows them beside the result
         folder.warnings.write_text(warnings.getvalue(), "utf-8", errors="backslashreplace")
-    _record_partition(folder, plan, partition)
+    _record_partition(plan, partition)
     return folder
 
 
-def reopen_run(folder: RunFolder, settings: Settings) -> Plan:
+def reopen_run(settings: Settings) -> Plan:
     plan = make_plan(settings)
-    if not folder.partition.exists():  # killed in the moment after the folder was made
-        _record_partition(folder, plan, make_partition(plan.data, plan.settings))
+    if not plan.folder.partition.exists():  # killed in the moment after the folder was made
+        _record_partition(plan, make_partition(plan.data, settings))
     return plan
 
 
-def _record_partition(folder: RunFolder, plan: Plan, partition: Partition) -> None:
+def _record_partition(plan: Plan, partition: Partition) -> None:
     """With the class counts, so that a report needs no data set."""
     counts = count_classes(plan.data.train.labels, partition.train, len(plan.data.classes))
-    folder.write_holdings(plan.data.classes, counts.T.tolist())
-    write_text(folder.partition, partition.to_json())
+    plan.folder.write_holdings(plan.data.classes, counts.T.tolist())
+    write_text(plan.folder.partition, partition.to_json())

@@ -49,10 +49,10 @@ def showing_progress(folder: RunFolder, done: int) -> Iterator[Callable[[RoundRe
         left = timedelta(seconds=round(pace * (settings.rounds - record["round"])))
         loss = "no client" if record["train_loss"] is None else f"loss {record['train_loss']:.3f}"
         spent = f"  ε {record['epsilon']:.3g}" if "epsilon" in record else ""
-        figures = f"{loss}{accuracy}{spent}  {left} left"
-        bar.update(task, completed=record["round"], description=figures)
+        status = f"{loss}{accuracy}{spent}  {left} left"
+        bar.update(task, completed=record["round"], description=status)
         if not on_terminal:
-            print(f"round {record['round']}/{settings.rounds}  {figures}", flush=True)
+            print(f"round {record['round']}/{settings.rounds}  {status}", flush=True)
 
     if on_terminal:
         bar.start()

@@ -33,22 +33,24 @@ PROBE_IMAGES = 64
 log = logging.getLogger(__name__)
 
 
-def note_round(folder: RunFolder, plan: Plan, server_round: int) -> None:
+def note_round(plan: Plan, server_round: int) -> None:
     """Keep the signs of the models that were just scored and saved. A replay overwrites them."""
+    folder = plan.folder
     files = [folder.global_model]
     if plan.strategy.personal:
         files = [folder.client_model(client) for client in range(plan.settings.clients)]
-    probe = _probe(folder, plan)
+    probe = _probe(plan)
     signs = {
         file.stem: _packed_signs(_reload(file, plan), probe) for file in files if file.exists()
     }
     save_bundle(_signs_file(folder, server_round), signs, {"round": server_round})
 
 
-def write_results(folder: RunFolder, plan: Plan) -> None:
+def write_results(plan: Plan) -> None:
+    folder = plan.folder
     # The log says which rounds count: a kill can leave signs of one that was never committed.
     *earlier, last = (record["round"] for record in folder.read_metrics() if "accuracy" in record)
-    start, final = _packed_signs(plan.model, _probe(folder, plan)), _read_signs(folder, last)
+    start, final = _packed_signs(plan.model, _probe(plan)), _read_signs(folder, last)
     by_round = {0: _compare(dict.fromkeys(final, start), final)}
     by_round |= {number: _compare(_read_signs(folder, number), final) for number in earlier}
     by_round[last] = _compare(final, final)
@@ -108,8 +110,8 @@ def _reload(file: Path, plan: Plan) -> Model:
     return build_model(settings, plan.data.shape, plan.data.classes, plan.settings.seed)
 
 
-def _probe(folder: RunFolder, plan: Plan) -> Split:
-    partition = Partition(**read_partition_file(folder.partition))
+def _probe(plan: Plan) -> Split:
+    partition = Partition(**read_partition_file(plan.folder.partition))
     return draw_probe(plan.data.train, partition, PROBE_IMAGES, plan.settings.seed)
 
 

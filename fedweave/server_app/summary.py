@@ -9,19 +9,18 @@ from typing import Any
 import torch
 
 from fedweave import __version__
-from fedweave.run_folder import RunFolder
-from fedweave.server_app.ledger import Ledger
+from fedweave.federation.accountant import PrivacyAccountant
+from fedweave.federation.registry import NO_NODE
 from fedweave.server_app.plan import Plan
-from fedweave.strategies.base.roster import NO_NODE
 
 log = logging.getLogger(__name__)
 
 
-def write_summary(folder: RunFolder, plan: Plan, status: str, error: str | None = None) -> None:
+def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
     rounds, seconds = 0, 0.0
     last: dict[str, Any] = {}
     selected: dict[str, Any] = {}
-    for record in folder.read_metrics():
+    for record in plan.folder.read_metrics():
         rounds, seconds = record["round"], seconds + record["seconds"]
         if "accuracy" in record:
             last = record
@@ -33,22 +32,22 @@ def write_summary(folder: RunFolder, plan: Plan, status: str, error: str | None 
                 and score > selected.get("validation_accuracy", -1)
             ):
                 selected = record
-    privacy = plan.settings.privacy
-    folder.write_summary(
+    accountant = PrivacyAccountant.of(plan.settings)
+    plan.folder.write_summary(
         {
             "status": status,
             **({"error": error} if error else {}),
             "strategy": plan.settings.strategy.name,
             "rounds": rounds,
             "seconds": seconds,
-            "scored": scored_label(plan),
+            "scored": plan.scored,
             "accuracy": last.get("accuracy"),
             "validation_accuracy": last.get("validation_accuracy"),
             **{key: value for key, value in last.items() if key.startswith("trained_")},
             "unscored_clients": sorted(map(int, last.get("unscored", ()))),
             "selected_round": selected.get("round"),
             "selected_accuracy": selected.get("accuracy"),
-            **({"privacy": Ledger(folder, privacy).summary()} if privacy.noise_multiplier else {}),
+            **({"privacy": accountant.summary()} if accountant else {}),
             "versions": {
                 "fedweave": __version__,
                 "python": platform.python_version(),
@@ -59,13 +58,9 @@ def write_summary(folder: RunFolder, plan: Plan, status: str, error: str | None 
     )
 
 
-def scored_label(plan: Plan) -> str:
-    return "personal" if plan.strategy.personal else "global"
-
-
-def warn_of_other_hardware(folder: RunFolder, plan: Plan) -> None:
+def warn_of_other_hardware(plan: Plan) -> None:
     """For a resume, before the summary is written anew."""
-    summary = folder.read_summary() if folder.summary.exists() else {}
+    summary = plan.folder.read_summary() if plan.folder.summary.exists() else {}
     stored, now = summary.get("hardware", {}), _hardware(plan)["clients"]
     # Releases that did not record the kernels left cuDNN's default as it was.
     unrecorded = "CUDA (TF32 in convolutions)" if stored.get("device") == "cuda" else None
@@ -80,14 +75,14 @@ def warn_of_other_hardware(folder: RunFolder, plan: Plan) -> None:
 
 def _hardware(plan: Plan) -> dict[str, Any]:
     # The clients' own word, since Ray may hide from them a GPU that the server sees.
-    joined = [member for member in plan.strategy.members if member.node != NO_NODE]
-    devices = sorted({member.device for member in joined})
+    joined = [info for info in plan.strategy.members if info.node != NO_NODE]
+    devices = sorted({info.device for info in joined})
     gpus = range(torch.cuda.device_count() if "cuda" in devices else 0)
     return {
         "system": platform.platform(),
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "cores": os.cpu_count(),
         "device": "+".join(devices),
-        "clients": " and ".join(sorted({member.hardware for member in joined})),
+        "clients": " and ".join(sorted({info.hardware for info in joined})),
         "gpus": [torch.cuda.get_device_name(index) for index in gpus],
     }

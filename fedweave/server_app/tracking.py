@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from fedweave.files import write_text
 from fedweave.run_folder import RoundRecord, RunFolder
@@ -18,11 +18,7 @@ log = logging.getLogger(__name__)
 
 class Tracker:
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
-        self._run: Any = None
-        if settings.wandb.mode != "disabled":
-            self._run = _start(
-                settings.wandb, folder.path, _run_id(folder), config=settings.as_dict()
-            )
+        self._run = _start(settings.wandb, folder.path, _run_id(folder), config=settings.as_dict())
         if self._run is not None:
             self._run.define_metric("*", step_metric="round")
 
@@ -38,10 +34,13 @@ class Tracker:
             run.log(numbers)
             self._run = run
 
-    def finish(self, succeeded: bool) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if self._run is not None:
             with _tolerating("wandb did not finish cleanly"):
-                self._run.finish(exit_code=0 if succeeded else 1)
+                self._run.finish(exit_code=1 if failure else 0)
 
 
 def log_table(names: WandbSettings, folder: Path, records: list[dict[str, Any]]) -> None:
@@ -50,7 +49,7 @@ def log_table(names: WandbSettings, folder: Path, records: list[dict[str, Any]])
         import wandb
 
         with _tolerating("wandb did not get the table"), run:
-            rows = [list(record.values()) for record in records]
+            rows: Any = [list(record.values()) for record in records]
             run.log({"results": wandb.Table(columns=list(records[0]), data=rows)})
 
 

@@ -17,10 +17,10 @@ from fedweave.engines.broadcasts import Sender
 from fedweave.engines.local import LocalGrid
 from fedweave.engines.pool import InProcess
 from fedweave.federation import protocol
+from fedweave.federation.polling import poll
 from fedweave.kernels.swap import speed_up
 from fedweave.models.architectures import ARCHITECTURES
 from fedweave.models.model import build_model
-from fedweave.server_app.courier import poll
 from fedweave.settings.inputs import ModelSettings
 from fedweave.storage import SAFETENSORS_TYPES, load_tensors, save_tensors
 from tests.support.federation import TappedGrid, is_training, run_on
@@ -128,7 +128,7 @@ def test_a_worker_is_sent_a_broadcast_once_and_a_new_record_again():
 @pytest.mark.parametrize("strategy", ["fedapa", "scaffold", "fedpac", "pfedla"])
 def test_uploads_that_wait_on_disk_give_the_same_bits(monkeypatch, strategy):
     in_memory = outcome(run("memory", f"strategy={strategy}"))
-    monkeypatch.setattr("fedweave.strategies.base.shelf.BYTES_IN_MEMORY", 300_000)
+    monkeypatch.setattr("fedweave.federation.spill.BYTES_IN_MEMORY", 300_000)
     assert outcome(run("disk", f"strategy={strategy}")) == in_memory
 
 

@@ -13,7 +13,7 @@ from fedweave.engines.local import FIRST_NODE_ID, LocalGrid
 from fedweave.engines.pool import InProcess, WorkerPool
 from fedweave.errors import RunError
 from fedweave.run_folder import RunFolder
-from fedweave.server_app.loop import serve
+from fedweave.server_app.app import serve
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.runs import SMALL, metrics, outcome, run, saved_bits, summary
 

@@ -12,12 +12,13 @@ from scipy import integrate, optimize, stats
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.errors import UsageError
+from fedweave.federation.accountant import PrivacyAccountant
+from fedweave.federation.privacy import noisy_average, sample_in_secret
 from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder
-from fedweave.server_app.ledger import Ledger
 from fedweave.settings.protection import PrivacySettings
 from fedweave.strategies.base.loading import build_server_half
-from fedweave.strategies.base.privacy import noisy_average, sample_in_secret
+from fedweave.strategies.base.server import validate_strategy
 from tests.support.federation import TappedGrid, run_on
 from tests.support.learning import tiny_network
 from tests.support.runs import SMALL, STRATEGIES, metrics, refusal, run, saved_bits, summary
@@ -48,23 +49,25 @@ def renyi_epsilon(rates, noise, delta):
     return optimize.minimize_scalar(epsilon, bounds=(1.05, 20), method="bounded").fun
 
 
-def ledger_after(rates, noise, delta):
-    ledger = Ledger(RunFolder("run"), PrivacySettings(noise_multiplier=noise, delta=delta))
+def accountant_after(rates, noise, delta):
+    accountant = PrivacyAccountant(
+        RunFolder("run"), PrivacySettings(noise_multiplier=noise, delta=delta)
+    )
     for rate in rates:
-        ledger.spend(rate)
-    return ledger
+        accountant.spend(rate)
+    return accountant
 
 
 @pytest.mark.parametrize("rates", [[1.0] * 10, [0.1] * 50, [0.02] * 100, [0.05, 0.1] * 10])
 def test_epsilon_matches_an_independent_computation(rates):
     expected = renyi_epsilon(rates, 1.1, 1e-5)
     # The library tries a grid of orders, so it may only be a little above.
-    assert expected * (1 - 1e-6) <= ledger_after(rates, 1.1, 1e-5).epsilon <= expected * 1.01
+    assert expected * (1 - 1e-6) <= accountant_after(rates, 1.1, 1e-5).epsilon <= expected * 1.01
 
 
 def test_epsilon_is_a_true_bound_where_the_exact_one_is_known():
     """Ten rounds of everyone are one Gaussian mechanism, whose δ has a closed form."""
-    epsilon, mu = ledger_after([1.0] * 10, 2.0, 1e-5).epsilon, math.sqrt(10) / 2
+    epsilon, mu = accountant_after([1.0] * 10, 2.0, 1e-5).epsilon, math.sqrt(10) / 2
     cdf = stats.norm.cdf
     exact = cdf(mu / 2 - epsilon / mu) - math.exp(epsilon) * cdf(-mu / 2 - epsilon / mu)
     assert 1e-6 < exact < 1e-5
@@ -137,7 +140,7 @@ def test_averaging_strategies_learn_in_private_and_the_others_say_why_not(strate
     network = tiny_network()
     server = build_server_half(compose_settings(faint), Layout.of(network))
     with pytest.raises(UsageError, match=r"cannot have privacy.noise_multiplier: its \w+"):
-        server.vet(network.state_dict())
+        validate_strategy(server, network.state_dict())
 
 
 def test_refusals_come_before_the_run(capsys):

@@ -23,8 +23,7 @@ from fedweave.engines.pool import InProcess
 from fedweave.engines.worker import handle
 from fedweave.errors import RunError
 from fedweave.run_folder import RunFolder
-from fedweave.server_app.app import app
-from fedweave.server_app.loop import serve
+from fedweave.server_app.app import app, serve
 from fedweave.server_app.plan import create_run
 from tests.support.processes import PROJECT
 from tests.support.runs import SMALL, STRATEGIES, metrics, refusal, run, summary
@@ -105,8 +104,8 @@ def sites(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr("fedweave.server_app.devices.POLL_SECONDS", 0)
-    monkeypatch.setattr("fedweave.server_app.devices.NODE_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("fedweave.federation.devices.POLL_SECONDS", 0)
+    monkeypatch.setattr("fedweave.federation.devices.NODE_PATIENCE_SECONDS", 0)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

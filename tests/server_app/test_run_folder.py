@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import fedweave
 from fedweave.datasets.sources import load_dataset
+from fedweave.federation.state import sample_clients
 from fedweave.settings.inputs import DatasetSettings
-from fedweave.strategies.base.roster import sample_clients
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.runs import metrics, run, summary
 

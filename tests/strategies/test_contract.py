@@ -13,7 +13,7 @@ from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
 
 from fedweave.cli.main import main
-from fedweave.client_app.workspace import open_workspace
+from fedweave.client_app.simulation import open_simulation
 from fedweave.conf.compose import compose_settings
 from fedweave.engines.local import LocalGrid
 from fedweave.engines.pool import InProcess
@@ -77,7 +77,7 @@ def test_a_resume_gives_the_same_bits(strategy, observed):
 
 class Forgetful(InProcess):
     def submit(self, request, context):
-        open_workspace.cache_clear()
+        open_simulation.cache_clear()
         torch.seed()
         return super().submit(request, context)
 

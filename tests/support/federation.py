@@ -3,7 +3,7 @@
 from fedweave.conf.compose import compose_settings
 from fedweave.engines.local import FIRST_NODE_ID, LocalGrid
 from fedweave.engines.pool import InProcess
-from fedweave.server_app.loop import serve
+from fedweave.server_app.app import serve
 from fedweave.server_app.plan import create_run
 from tests.support.runs import SMALL
 

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
+from fedweave.federation.registry import ClientInfo
 from fedweave.strategies import ClientData, Examples, Layout, Learner, Network, Recipe, Upload
-from fedweave.strategies.base.roster import Member
 
 
 def random_examples(count, shape=(2, 2, 1), classes=3, seed=0):
@@ -44,7 +44,7 @@ def opened(half, sizes, network=None, statistics=None, **hyper_parameters):
     server = half(layout=Layout.of(network), clients=len(sizes), **hyper_parameters)
     server.initial = {name: tensor.clone() for name, tensor in network.state_dict().items()}
     server.members = [
-        Member(node, size, 0, 0, statistics[node] if statistics else {})
+        ClientInfo(node, size, 0, 0, statistics[node] if statistics else {})
         for node, size in enumerate(sizes)
     ]
     server.state = server.initial_state()

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedweave import transfers
-from fedweave.client_app.workspace import Workspace
+from fedweave.client_app.simulation import Simulation
 from fedweave.conf.compose import compose_settings
 from fedweave.engines.local import LocalGrid
 from fedweave.engines.pool import WorkerPool
@@ -35,7 +35,7 @@ def test_a_replayed_step_gives_the_bits_of_one_that_is_run(strategy, monkeypatch
     words = f"strategy={strategy}", "rounds=2", "clients=2", "dataset.train_limit=160"
     words += ("train.native=false",)  # a tape would not see the calls into C
     eager = run("eager", *words)
-    monkeypatch.setattr(Workspace, "_graphs", lambda _: Graphs(Tape))
+    monkeypatch.setattr(Simulation, "_graphs", lambda _: Graphs(Tape))
     monkeypatch.setattr(Tape, "replays", 0)
     assert outcome(run("replayed", *words)) == outcome(eager)
     assert Tape.replays

@@ -11,7 +11,7 @@ from torchvision.transforms.functional import normalize
 from fedweave.conf.compose import compose_settings
 from fedweave.datasets.examples import Examples, crop_and_flip
 from fedweave.models.model import build_model
-from fedweave.server_app.plan import vet_new_run
+from fedweave.server_app.plan import validate_new_run
 from fedweave.settings.inputs import ModelSettings
 from fedweave.tensors import Packing, average
 from tests.support.learning import (
@@ -94,7 +94,7 @@ def test_drop_last_skips_a_short_batch_unless_it_is_the_only_one(samples, steps)
 
 
 def test_a_batch_size_too_small_for_batchnorm_is_warned_of(caplog):
-    vet_new_run(compose_settings(["model=resnet18", "train.batch_size=4"]))
+    validate_new_run(compose_settings(["model=resnet18", "train.batch_size=4"]))
     assert "model.norm=group" in caplog.text
 
 

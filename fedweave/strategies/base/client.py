@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import torch
 from flwr.app import ConfigRecord, Message
 
 from fedweave.datasets.examples import ClientData
 from fedweave.federation import protocol
+from fedweave.federation.protocol import read_setting
 from fedweave.tensors import Bundle, Tensors
 from fedweave.training.learner import Learner
 from fedweave.training.streams import wait_for_stream
@@ -35,7 +36,7 @@ class ClientHalf(ABC):
         """The weights that this client predicts with. Those left out are the initial ones."""
 
     def describe(self, learner: Learner) -> Bundle:
-        """Statistics for the opening query."""
+        """Statistics for the handshake."""
         return {}
 
 
@@ -50,7 +51,7 @@ def respond(
     """The reply to a query, train or evaluate message, and the client's state after it."""
     kind = request.metadata.message_type
     keeps_trained = protocol.AFTER_TRAINING in request.content["config"]
-    if kind == protocol.SCORE:
+    if kind == protocol.EVALUATE:
         weights = predicting_weights(request, half, learner, data, client, state)
         correct = _count_correct(learner, weights, "")
         if keeps_trained:
@@ -61,7 +62,7 @@ def respond(
         counts |= {"test-examples": len(data.test), "validation-examples": len(data.validation)}
         return protocol.reply_to(request, {}, counts), state
     received, state = _begin(kind, request, learner, data, client, state)
-    if kind == protocol.DESCRIBE:
+    if kind == protocol.HANDSHAKE:
         counts = {
             "client-id": client,
             "train-examples": len(data.train),
@@ -94,7 +95,7 @@ def predicting_weights(
     state: Bundle,
 ) -> Tensors:
     # Scoring and saving share their random streams, so the saved model is the one scored.
-    return half.model(learner, *_begin(protocol.SCORE, request, learner, data, client, state))
+    return half.model(learner, *_begin(protocol.EVALUATE, request, learner, data, client, state))
 
 
 def to_host(bundle: Bundle) -> Bundle:
@@ -111,11 +112,10 @@ def _count_correct(learner: Learner, weights: Tensors, prefix: str) -> Tensors:
 def _begin(
     task: str, request: Message, learner: Learner, data: ClientData, client: int, state: Bundle
 ) -> tuple[Bundle, Bundle]:
-    """Start the learner's turn, and put what was received and the state on its device."""
+    """Reset the learner for this task, and put what was received and the state on its device."""
     config = request.content["config"]
-    learner.begin(
-        data, client, cast(int, config[protocol.SEED]), cast(int, config[protocol.ROUND]), task
-    )
+    seed, server_round = (read_setting(request, key) for key in (protocol.SEED, protocol.ROUND))
+    learner.begin(data, client, seed, server_round, task)
     received = protocol.read_bundle(request, config.get(protocol.TRANSFER))
     own = {part: tensors for part, tensors in state.items() if part != TRAINED}
     received, own = move_bundles([received, own], learner.device)

@@ -4,7 +4,6 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -12,15 +11,16 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
-from fedweave.errors import RunError, UsageError
+from fedweave.errors import UsageError
 from fedweave.federation import protocol
+from fedweave.federation.exchange import Evaluation, Training
+from fedweave.federation.registry import ClientInfo
+from fedweave.federation.state import RunState
+from fedweave.federation.strategy import Upload as Upload
 from fedweave.models.network import Layout
 from fedweave.settings.protection import PrivacySettings
 from fedweave.settings.run import Transfer
 from fedweave.settings.values import Participation
-from fedweave.strategies.base.exchange import Scoring, Training
-from fedweave.strategies.base.exchange import Upload as Upload
-from fedweave.strategies.base.roster import Member, call_roll
 from fedweave.tensors import Bundle, Tensors, count_bytes, pick
 
 Item = TypeVar("Item")
@@ -32,7 +32,7 @@ BLOCK_BYTES = 2**28
 class ServerHalf(Strategy):
     """A method says what each client is sent and how the uploads change `self.state`.
 
-    The base samples the clients, checks their replies, puts them in client order and leaves
+    The runtime samples the clients, checks their replies, puts them in client order and leaves
     out those that failed. Whatever a method remembers must be in `self.state`, which is what a
     checkpoint holds.
     """
@@ -54,13 +54,8 @@ class ServerHalf(Strategy):
     def __post_init__(self) -> None:
         self.server_round = 0
         self.initial: Tensors = {}
-        self.members: list[Member] = []
+        self.members: list[ClientInfo] = []
         self.state: Bundle = {}
-        self.versions = [0] * self.clients  # the round of each client's state; 0 for none
-        self.committed_versions = [0] * self.clients  # the same as the last checkpoint has it
-        self.trainers: list[int] = []  # the clients that have data to train on
-        self.offline: set[int] = set()
-        self.scratch: Path | None = None  # a folder for the uploads that memory has no room for
 
     # What a method defines
 
@@ -92,7 +87,7 @@ class ServerHalf(Strategy):
         return {"model": pick(self.initial, self.shared())}
 
     def statistics_form(self) -> Bundle:
-        """The same for what a client tells in the opening query."""
+        """The same for what a client tells in the handshake."""
         return {}
 
     def send_to_each(self, clients: Sequence[int]) -> list[Bundle]:
@@ -111,7 +106,7 @@ class ServerHalf(Strategy):
         return None
 
     def figures(self) -> dict[str, float]:
-        """Further numbers to log after a round."""
+        """Further metrics to log after a round."""
         return {}
 
     # What it may use
@@ -121,72 +116,60 @@ class ServerHalf(Strategy):
         size = max(1, BLOCK_BYTES // max(1, count_bytes(self.upload_form())))
         return (items[start : start + size] for start in range(0, len(items), size))
 
-    # The start of a run
+    # For the runtime
 
-    def vet(self, initial: Tensors) -> None:
-        self.check(initial)
-        if not self.privacy.noise_multiplier:
-            return
-        if self.obstacle_to_privacy:
-            raise UsageError(
-                f"{type(self).__name__} cannot have privacy.noise_multiplier: "
-                f"{self.obstacle_to_privacy}. Use an averaging strategy, such as fedavg or fedper."
-            )
-        if buffers := set(self.shared()) - set(self.layout.parameters):
-            raise UsageError(
-                f"privacy.noise_multiplier cannot cover statistics such as {min(buffers)}. "
-                "Use model.norm=group, or strategy=fedbn, which keeps them on the clients."
-            )
-
-    def open(self, grid: Grid, initial: Tensors, config: ConfigRecord) -> None:
-        query = self.opening_query(config)
-        self.begin(initial, call_roll(grid, query, self.clients, self.statistics_form()))
-
-    def opening_query(self, config: ConfigRecord) -> ConfigRecord:
-        return ConfigRecord({**config, protocol.SEED: self.seed, protocol.ROUND: 0})
-
-    def begin(self, initial: Tensors, members: list[Member]) -> None:
-        """Set up the state before round 1."""
+    def begin(self, initial: Tensors, members: list[ClientInfo]) -> None:
         self.server_round = 0
-        self.versions, self.committed_versions = [0] * self.clients, [0] * self.clients
-        self.initial = pick(initial, self.layout.names)
-        self.seat(members)
+        self.initial, self.members = pick(initial, self.layout.names), members
         self.state = self.initial_state()
 
-    def seat(self, members: list[Member]) -> None:
-        self.members = members
-        self.trainers = [client for client, member in enumerate(members) if member.train]
-        if not self.trainers:
-            raise RunError("No client has any training data.")
-
-    # Flower's interface
+    # Flower's interface, for its own `start()`. fedweave's ServerApp has a loop of its own.
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         if not self.members or server_round <= self.server_round:  # a new call of start()
-            initial = protocol.from_record(arrays)
-            self.vet(initial)
-            self.open(grid, initial, config)
-        self._training = Training(self, server_round, config)
+            validate_strategy(self, initial := protocol.from_record(arrays))
+            self._run_state = RunState(self, config)
+            self._run_state.registry.register_all(grid, self._run_state.config_for(0))
+            self._run_state.begin(initial)
+        self._run_state.config = dict(config)
+        self._training = Training(self._run_state, self._run_state.select(server_round))
         return list(self._training.requests())
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord]:
-        metrics = self._training.apply(self._training.collect(replies))
+        metrics = self._training.aggregate(self._training.collect(replies))
         model = self.global_model()
         return (None if model is None else protocol.to_record(model)), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        self._scoring = Scoring(self, server_round, config)
-        return list(self._scoring.requests())
+        self._run_state.config = dict(config)
+        self._evaluation = Evaluation(self._run_state, server_round)
+        return list(self._evaluation.requests())
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        return self._scoring.collect(replies)
+        return self._evaluation.collect(replies)
 
     def summary(self) -> None:
         shown = (each.name for each in fields(self) if each.name != "layout")
         logging.getLogger("flwr").info(", ".join(f"{key}={getattr(self, key)}" for key in shown))
+
+
+def validate_strategy(half: ServerHalf, initial: Tensors) -> None:
+    half.check(initial)
+    if not half.privacy.noise_multiplier:
+        return
+    if half.obstacle_to_privacy:
+        raise UsageError(
+            f"{type(half).__name__} cannot have privacy.noise_multiplier: "
+            f"{half.obstacle_to_privacy}. Use an averaging strategy, such as fedavg or fedper."
+        )
+    if buffers := set(half.shared()) - set(half.layout.parameters):
+        raise UsageError(
+            f"privacy.noise_multiplier cannot cover statistics such as {min(buffers)}. "
+            "Use model.norm=group, or strategy=fedbn, which keeps them on the clients."
+        )

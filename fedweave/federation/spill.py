@@ -13,7 +13,7 @@ from fedweave.tensors import Bundle, Parts, Tensors, as_bytes, count_bytes
 BYTES_IN_MEMORY = 2**30
 
 
-class Shelf:
+class SpillBuffer:
     """Keeps bundles in memory while they are few, and the rest in a file without a name."""
 
     def __init__(self, folder: Path | None) -> None:
@@ -21,7 +21,7 @@ class Shelf:
 
     def keep(self, bundle: Bundle) -> Parts:
         self._room -= count_bytes(bundle)
-        return bundle if self._room >= 0 else FiledBundle(self._file, bundle)
+        return bundle if self._room >= 0 else SpilledBundle(self._file, bundle)
 
     def close(self) -> None:
         if self._room < 0:
@@ -32,7 +32,7 @@ class Shelf:
         return tempfile.TemporaryFile(dir=self._folder)
 
 
-class FiledBundle(Mapping[str, Tensors]):
+class SpilledBundle(Mapping[str, Tensors]):
     """Reads a part back each time that it is asked for."""
 
     def __init__(self, file: IO[bytes], bundle: Bundle) -> None:

@@ -7,6 +7,7 @@ Both the draw of the clients and the noise come from the operating system: whoev
 could take the noise off again, and would gain nothing from not knowing who took part.
 """
 
+import math
 import secrets
 from collections.abc import Iterable, Sequence
 from itertools import compress
@@ -15,12 +16,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedweave.federation import protocol
+from fedweave.federation.strategy import Strategy, Upload
 from fedweave.settings.protection import PrivacySettings
 from fedweave.tensors import Packing, Tensors
 
 
 def sample_in_secret(candidates: Sequence[int], rate: float) -> list[int]:
     return list(compress(candidates, _uniform(len(candidates)) < rate))
+
+
+def private_upload(strategy: Strategy, uploads: Sequence[Upload], rate: float) -> Upload:
+    """The one upload that the strategy sees, so that all it does is post-processing."""
+    sent = protocol.as_received(strategy.send_to_each([0])[0], strategy.transfer)
+    trained = (upload.returned["model"] for upload in uploads)
+    mean = noisy_average(sent["model"], trained, rate * strategy.clients, strategy.privacy)
+    return Upload(0, 1, math.nan, sent, {"model": mean})
 
 
 def noisy_average(

@@ -2,24 +2,31 @@
 
 import json
 from collections import Counter
-from typing import Any
+from typing import Any, Self
 
 from fedweave.errors import UsageError
 from fedweave.files import write_text
 from fedweave.run_folder import RunFolder
 from fedweave.settings.protection import PrivacySettings
+from fedweave.settings.run import Settings
 from fedweave.storage import FORMAT, check_format
 
 
-class Ledger:
+class PrivacyAccountant:
     def __init__(self, folder: RunFolder, privacy: PrivacySettings) -> None:
         from dp_accounting.rdp import RdpAccountant
 
-        self._path, self._privacy = folder.ledger, privacy
+        self._path, self._privacy = folder.privacy, privacy
         self._accountant = RdpAccountant()
         self._releases = self._read()  # how many at each sampling rate
         for rate, count in self._releases.items():
             self._account(rate, count)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self | None:
+        """None unless the run is private."""
+        privacy = settings.privacy
+        return cls(RunFolder(settings.out), privacy) if privacy.noise_multiplier else None
 
     @property
     def releases(self) -> int:

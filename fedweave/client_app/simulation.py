@@ -1,0 +1,70 @@
+"""A simulation's clients. A process sets them up once, and then answers for any of them."""
+
+import json
+from functools import lru_cache
+
+import torch
+from flwr.app import Message
+
+from fedweave.client_app import faults
+from fedweave.client_app.runtime import ClientRuntime
+from fedweave.datasets.partition import Partition
+from fedweave.datasets.partition_file import read_partition_file
+from fedweave.datasets.resident import ResidentData
+from fedweave.datasets.sources import load_dataset
+from fedweave.federation import protocol
+from fedweave.models.model import build_model
+from fedweave.run_folder import RunFolder
+from fedweave.settings.run import Settings
+from fedweave.strategies.base.loading import build_client_half
+from fedweave.training.accelerators import prepare_device
+from fedweave.training.graphs import Graphs, graphs_of, wants_graphs
+from fedweave.training.threads import using_threads
+
+
+class Simulation:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._corrupt = settings, faults.corrupt_clients(settings)
+        self._device = device = prepare_device(settings.device, settings.train)
+        folder, images = RunFolder(settings.out), load_dataset(settings.dataset)
+        half = build_client_half(settings.strategy)
+        model = build_model(settings.model, images.shape, images.classes, settings.seed)
+        partition = Partition(**read_partition_file(folder.partition))
+        data = ResidentData(images, partition, settings, (model.mean, model.std), device)
+        # The server makes a state durable when a checkpoint comes to depend on it.
+        self.runtime = ClientRuntime(
+            model,
+            settings.train,
+            half,
+            device,
+            data.of_client,
+            folder,
+            durable=False,
+            graphs=self._graphs,
+        )
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # other streams are to read all this
+
+    def answer(self, request: Message, client: int) -> Message:
+        settings, half = self._settings, self.runtime.half
+        if client >= settings.clients:  # a spare node
+            return protocol.reply_to(request, {}, {"client-id": client})
+        trains = request.metadata.message_type == protocol.TRAIN
+        if trains and client in self._corrupt:
+            half = faults.Corrupting(honest=half, faults=settings.faults)
+        with using_threads(settings.threads):
+            reply = self.runtime.answer(request, client, half)
+        # It trains first, so that its state moves on as a device's would whose reply is lost.
+        if trains and settings.faults.dropout and faults.drops_out(settings, client, request):
+            return protocol.refusal(request, protocol.DROPPED_OUT)
+        return reply
+
+    def _graphs(self) -> Graphs | None:
+        is_graphed = self._device.type == "cuda" and wants_graphs(self._settings)
+        return graphs_of(torch.cuda.current_stream()) if is_graphed else None
+
+
+@lru_cache(maxsize=1)
+def open_simulation(settings_json: str, run_id: int) -> Simulation:
+    """`run_id` keeps a long-lived process from mistaking a new run for one that it has seen."""
+    return Simulation(Settings.parse(json.loads(settings_json)))

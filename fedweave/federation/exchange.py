@@ -1,0 +1,252 @@
+"""One request to each of some clients, and their replies: a round's training or its evaluation.
+
+Requests are made as a transport asks for them and replies are read as they come, so that only a
+few of either are in memory at a time.
+"""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+
+from fedweave.errors import RunError
+from fedweave.federation import protocol
+from fedweave.federation.privacy import private_upload
+from fedweave.federation.protocol import BadReplyError, read_count
+from fedweave.federation.registry import needed_for
+from fedweave.federation.spill import SpillBuffer
+from fedweave.federation.state import Cohort, RunState
+from fedweave.federation.strategy import Upload
+from fedweave.tensors import Bundle, Parts, Tensors
+
+Parsed = TypeVar("Parsed")
+Outcome = TypeVar("Outcome")
+
+# Each metric, with the count in a reply that it comes from, and the split that was counted.
+ACCURACIES = {
+    "accuracy": ("test-correct", "test"),
+    "validation_accuracy": ("validation-correct", "validation"),
+}
+TRAINED_ACCURACIES = {
+    "trained_accuracy": ("trained-test-correct", "test"),
+    "trained_validation_accuracy": ("trained-validation-correct", "validation"),
+}
+
+log = logging.getLogger(__name__)
+
+
+class NoQuorumError(RunError):
+    """Too few clients answered, and some that did not may do so if they are asked again."""
+
+
+class Exchange(ABC, Generic[Outcome]):
+    kind: ClassVar[str]
+    consequence: ClassVar[str]  # for a client that fails
+
+    def __init__(self, run: RunState, server_round: int, clients: Sequence[int]) -> None:
+        self.server_round = server_round
+        self.attempt = 1
+        self.failures: dict[int, str] = {}
+        self._run, self._strategy, self._registry = run, run.strategy, run.registry
+        self._clients = clients
+        self._config = {**run.config_for(server_round), protocol.TRANSFER: run.strategy.transfer}
+        self._asked: dict[int, int] = {}  # the client at each node
+        self._encoded: dict[str, tuple[Tensors, ArrayRecord]] = {}  # the latest of each part
+
+    @abstractmethod
+    def requests(self) -> Iterator[Message]: ...
+
+    @abstractmethod
+    def collect(self, replies: Iterable[Message]) -> Outcome: ...
+
+    def _largest_first(self) -> list[int]:
+        """Or a round would end with one worker busy and the others waiting for it."""
+        online = (client for client in self._clients if client not in self._registry.offline)
+        return sorted(online, key=lambda client: -self._registry.clients[client].train)
+
+    def _request(self, client: int, bundle: Bundle) -> Message:
+        content = RecordDict({part: self._encode(part, each) for part, each in bundle.items()})
+        content["config"] = ConfigRecord(
+            {
+                **self._config,
+                protocol.ATTEMPT: self.attempt,
+                protocol.STATE_VERSION: self._run.versions[client],
+                protocol.COMMITTED_VERSION: self._run.committed_versions[client],
+            }
+        )
+        node = self._registry.clients[client].node
+        self._asked[node] = client
+        return Message(content, node, self.kind, group_id=str(self.server_round))
+
+    def _encode(self, part: str, tensors: Tensors) -> ArrayRecord:
+        """A broadcast is encoded once."""
+        if part not in self._encoded or self._encoded[part][0] is not tensors:
+            narrowed = protocol.narrow(tensors, self._strategy.transfer)
+            self._encoded[part] = tensors, protocol.to_record(narrowed)
+        return self._encoded[part][1]
+
+    def _accept(
+        self, replies: Iterable[Message], parse: Callable[[int, Message], Parsed], quorum: float = 0
+    ) -> dict[int, Parsed]:
+        """What `parse` makes of each good reply, in client order."""
+        accepted, failures = {}, {}
+        for reply in replies:
+            # A reply that the SuperLink writes for a lost node names no client, and so is none.
+            if (client := self._asked.pop(reply.metadata.src_node_id, None)) is not None:
+                try:
+                    accepted[client] = parse(client, protocol.check_answered(reply))
+                except BadReplyError as error:
+                    failures[client] = str(error)
+        for client in set(self._clients) - accepted.keys() - failures.keys():
+            is_offline = client in self._registry.offline
+            failures[client] = protocol.OFFLINE if is_offline else protocol.TOO_LATE
+        self.failures = dict(sorted(failures.items()))
+        self._check_quorum(len(accepted), quorum)
+        for client, reason in self.failures.items():
+            log.warning(
+                "Round %d: client %d %s: %s", self.server_round, client, self.consequence, reason
+            )
+            if reason not in protocol.ABSENCES:
+                self._registry.stale.add(client)
+        return dict(sorted(accepted.items()))
+
+    def _check_quorum(self, answered: int, quorum: float) -> None:
+        needed = needed_for(quorum, len(self._clients))
+        if answered >= needed or not self.failures:
+            return
+        client, reason = next(iter(self.failures.items()))
+        shortfall = (
+            f"{answered} of {len(self._clients)} answered, and quorum={quorum} needs {needed}"
+            if answered
+            else "every client failed"
+        )
+        absent = sum(reason in protocol.ABSENCES for reason in self.failures.values())
+        error = NoQuorumError if answered + absent >= needed else RunError
+        raise error(f"Round {self.server_round}: {shortfall}. Client {client}: {reason}")
+
+
+class Training(Exchange[list[Upload]]):
+    kind, consequence = protocol.TRAIN, "is left out"
+
+    def __init__(self, run: RunState, cohort: Cohort) -> None:
+        super().__init__(run, cohort.server_round, cohort.clients)
+        self.cohort = cohort
+        self._buffer = SpillBuffer(run.scratch)
+        self._sent: dict[int, Parts] = {}
+        self._kept_state: dict[int, bool] = {}
+        self._bytes_down = self._bytes_up = 0
+
+    def requests(self) -> Iterator[Message]:
+        strategy = self._strategy
+        strategy.server_round = self.server_round
+        previous: Bundle = {}
+        kept: Parts = {}
+        for block in strategy.in_blocks(self._largest_first()):
+            for client, bundle in zip(block, strategy.send_to_each(block), strict=True):
+                if not _same_parts(bundle, previous):
+                    previous = bundle
+                    kept = self._buffer.keep(protocol.as_received(bundle, strategy.transfer))
+                self._sent[client] = kept
+                request = self._request(client, bundle)
+                self._bytes_down += protocol.count_bytes(request)
+                yield request
+
+    def collect(self, replies: Iterable[Message]) -> list[Upload]:
+        """The good uploads in client order. The strategy's state is not yet touched."""
+        strategy, form = self._strategy, self._strategy.upload_form()
+
+        def parse(client: int, reply: Message) -> Upload:
+            returned = protocol.read_checked_bundle(reply, form, strategy.transfer)
+            examples = read_count(reply, "num-examples", 1, self._registry.clients[client].train)
+            loss = protocol.read_number(reply, "train-loss")
+            self._kept_state[client] = bool(read_count(reply, "kept-state", most=1))
+            self._bytes_up += protocol.count_bytes(reply)
+            return Upload(client, examples, loss, self._sent[client], self._buffer.keep(returned))
+
+        try:
+            return list(self._accept(replies, parse, strategy.quorum).values())
+        except NoQuorumError:
+            if strategy.privacy.noise_multiplier and not strategy.quorum:
+                return []  # a private round can do without clients
+            raise
+
+    def aggregate(self, uploads: Sequence[Upload]) -> MetricRecord:
+        """Update the strategy, and move each of these clients on to its new state."""
+        strategy = self._strategy
+        strategy.server_round = self.server_round
+        if strategy.privacy.noise_multiplier:
+            strategy.update([private_upload(strategy, uploads, self.cohort.rate)])
+        else:
+            strategy.update(uploads)
+        self._buffer.close()
+        self._sent, self._encoded = {}, {}
+        for upload in uploads:
+            kept = self._kept_state[upload.client]
+            self._run.versions[upload.client] = self.server_round if kept else 0
+        examples = sum(upload.examples for upload in uploads)
+        return MetricRecord(
+            {
+                "train_loss": _ratio(sum(up.loss * up.examples for up in uploads), examples),
+                "bytes_up": self._bytes_up,
+                "bytes_down": self._bytes_down,
+                "sampled": len(self._clients),
+                "failed": len(self.failures),
+                **strategy.figures(),
+            }
+        )
+
+
+class Evaluation(Exchange[MetricRecord]):
+    kind, consequence = protocol.EVALUATE, "is not scored"
+
+    def __init__(self, run: RunState, server_round: int) -> None:
+        super().__init__(run, server_round, range(run.strategy.clients))
+
+    def requests(self) -> Iterator[Message]:
+        self._strategy.server_round = self.server_round
+        for client in self._largest_first():
+            yield self._request(client, self._strategy.send_for_scoring(client))
+
+    def collect(self, replies: Iterable[Message]) -> MetricRecord:
+        """Accuracy pooled over the clients, and for each client, with NaN where there is none."""
+        after_training = protocol.AFTER_TRAINING in self._config
+        reported = ACCURACIES | (TRAINED_ACCURACIES if after_training else {})
+
+        def parse(client: int, reply: Message) -> dict[str, tuple[int, int]]:
+            info = self._registry.clients[client]
+            sizes = {"test": info.test, "validation": info.validation}
+            if any(read_count(reply, f"{split}-examples") != sizes[split] for split in sizes):
+                raise BadReplyError("its data has changed since it joined")
+            return {
+                name: (read_count(reply, count, most=sizes[split]), sizes[split])
+                for name, (count, split) in reported.items()
+            }
+
+        scores = self._accept(replies, parse)
+        metrics = MetricRecord()
+        for name in reported:
+            counts = [scores[c][name] if c in scores else (0, 0) for c in self._clients]
+            correct, sizes = zip(*counts, strict=True)
+            metrics[name] = _ratio(sum(correct), sum(sizes))
+            metrics[f"client_{name}"] = [_ratio(*count) for count in counts]
+        return metrics
+
+
+class Saving(Evaluation):
+    """Has each client write the model that it is scored with."""
+
+    kind, consequence = protocol.SAVE_MODEL, "has not saved its model"
+
+    def collect(self, replies: Iterable[Message]) -> MetricRecord:
+        return MetricRecord({"saved": len(self._accept(replies, lambda client, reply: None))})
+
+
+def _same_parts(bundle: Bundle, other: Bundle) -> bool:
+    return bundle.keys() == other.keys() and all(bundle[part] is other[part] for part in bundle)
+
+
+def _ratio(part: float, whole: int) -> float:
+    return part / whole if whole else math.nan

@@ -1,0 +1,41 @@
+"""What the runtime needs of a strategy, and what it hands to one. `ServerHalf` documents it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from fedweave.federation.registry import ClientInfo
+from fedweave.settings.protection import PrivacySettings
+from fedweave.settings.run import Transfer
+from fedweave.settings.values import Participation
+from fedweave.tensors import Bundle, Parts, Tensors
+
+
+@dataclass(frozen=True)
+class Upload:
+    """One client's accepted answer to a training request."""
+
+    client: int
+    examples: int
+    loss: float
+    sent: Parts
+    returned: Parts
+
+
+class Strategy(Protocol):
+    clients: int
+    seed: int
+    participation: Participation
+    quorum: float
+    transfer: Transfer
+    privacy: PrivacySettings
+    server_round: int
+
+    def begin(self, initial: Tensors, members: list[ClientInfo]) -> None: ...
+    def statistics_form(self) -> Bundle: ...
+    def upload_form(self) -> Bundle: ...
+    def in_blocks(self, items: Sequence[int]) -> Iterator[Sequence[int]]: ...
+    def send_to_each(self, clients: Sequence[int]) -> list[Bundle]: ...
+    def send_for_scoring(self, client: int) -> Bundle: ...
+    def update(self, uploads: Sequence[Upload]) -> None: ...
+    def figures(self) -> dict[str, float]: ...

@@ -1,0 +1,57 @@
+"""Learns from the devices how many they are and which classes they hold."""
+
+import logging
+from collections.abc import Iterable
+
+from flwr.app import ConfigRecord, Message
+
+from fedweave.datasets.assembly import MOST_CLASSES
+from fedweave.datasets.names import name_key, number_names
+from fedweave.errors import RunError
+from fedweave.federation import protocol
+from fedweave.federation.registry import DuplicateClientError
+from fedweave.settings.inputs import MOST_CLIENTS
+from fedweave.settings.run import Settings
+
+log = logging.getLogger(__name__)
+
+
+def complete_settings(
+    settings: Settings, replies: Iterable[tuple[int, Message]], asked: bool
+) -> Settings:
+    """`replies` are to the survey, each with its node."""
+    nodes: dict[int, int] = {}
+    held, trouble = {}, "None answered." if asked else "None is connected."
+    for node, reply in replies:
+        try:
+            client, classes = _read(protocol.check_answered(reply))
+        except protocol.BadReplyError as error:
+            trouble = f"Node {node} cannot join: {error}"
+            log.warning("%s", trouble)
+            continue
+        if nodes.setdefault(client, node) != node:
+            raise DuplicateClientError(client, nodes[client], node)
+        held[client] = classes
+    if not held:
+        raise RunError(f"The run found no device. {trouble}")
+    wanted = settings.dataset
+    if len(classes := wanted.classes or _agree_on(held)) < 2:
+        raise RunError("The devices hold one class between them. Name all in dataset.classes.")
+    clients = wanted.devices or max(held) + 1
+    dataset = wanted.model_copy(update={"classes": classes, "devices": clients})
+    return settings.model_copy(update={"dataset": dataset, "clients": clients})
+
+
+def _read(reply: Message) -> tuple[int, list[str]]:
+    client = protocol.read_count(reply, "client-id", most=MOST_CLIENTS - 1)
+    about = reply.content.config_records.get("about", ConfigRecord())
+    if not 0 < len(classes := protocol.read_texts(about, "classes")) <= MOST_CLASSES:
+        raise protocol.BadReplyError(f"it names {len(classes)} classes")
+    return client, classes
+
+
+def _agree_on(held: dict[int, list[str]]) -> list[str]:
+    """Cat on one device and cat on another are one class, unless some device has both."""
+    exact = any(len(set(map(name_key, names))) < len(names) for names in held.values())
+    names = [name for client in sorted(held) for name in held[client]]
+    return list(number_names(names, range(len(names)), exact)[0])
