@@ -18,11 +18,11 @@ KEYS = ("baseline", "target", "out")
 
 
 def main(arguments: Namespace) -> None:
-    words = [word for word in arguments.overrides if "=" in word and key_of(word) in KEYS]
-    folders = [RunFolder(word).path for word in arguments.overrides if word not in words]
+    overrides = [each for each in arguments.overrides if "=" in each and key_of(each) in KEYS]
+    folders = [RunFolder(each).path for each in arguments.overrides if each not in overrides]
     if not folders:
         raise UsageError("Name at least one run folder, or a folder of runs.")
-    options, rest = GridOptions.take_from(words)
+    options, rest = GridOptions.take_from(overrides)
     found = gather(folders)
     manifest = replace(
         found, baseline=options.baseline or found.baseline, target=options.target or found.target

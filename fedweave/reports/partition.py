@@ -1,16 +1,18 @@
-"""Who holds which labels, as a table and as a picture."""
+"""Who holds which labels, as a table and as a plot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from fedweave.datasets.groups import group_of
 from fedweave.datasets.images import ImageSet
 from fedweave.datasets.partition import Partition
-from fedweave.datasets.partitioners import Table, count_classes
+from fedweave.datasets.partitioners import count_classes
+from fedweave.reports.findings import Table
+from fedweave.reports.formats import render
 from fedweave.settings.inputs import Natural, Scheme
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ MOST_CLIENTS_IN_ORDER = 100
 class Holdings:
     classes: tuple[str, ...]
     partition: Partition
-    train: Table
+    train: NDArray[np.int64]  # classes × clients
     notes: dict[str, Sequence[object]]  # further columns, with a cell for each client
 
     @classmethod
@@ -43,20 +45,20 @@ class Holdings:
         """A line per client: the sizes of its splits, then its training images by class."""
         by_class = len(self.classes) <= MOST_CLASS_COLUMNS
         header = ["client", *self.notes, "train", "validation", "test"]
-        lines = [header + (list(self.classes) if by_class else ["classes", "most held"])]
+        header += self.classes if by_class else ["classes", "most held"]
         splits = (self.partition.train, self.partition.validation, self.partition.test)
         sizes = np.array([[len(rows) for rows in split] for split in splits])
-        columns = [*enumerate(zip(sizes.T, self.train.T, strict=True))]
-        for client, (size, counts) in [*columns, ("all", (sizes.sum(1), self.train.sum(1)))]:
-            held = [count or "." for count in counts] if by_class else self._in_brief(counts)
-            notes = [
-                cells[client] if isinstance(client, int) else "" for cells in self.notes.values()
-            ]
-            lines.append([str(cell) for cell in (client, *notes, *size, *held)])
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+        lines = []
+        for client, (size, counts) in enumerate(zip(sizes.T, self.train.T, strict=True)):
+            notes = [cells[client] for cells in self.notes.values()]
+            lines.append([client, *notes, *size, *self._held(counts)])
+        blanks = [""] * len(self.notes)
+        lines.append(["all", *blanks, *sizes.sum(1), *self._held(self.train.sum(1))])
+        return render(Table(header, [list(map(str, line)) for line in lines], text_columns=0))
 
-    def _in_brief(self, counts: Table) -> list[object]:
+    def _held(self, counts: NDArray[np.int64]) -> list[object]:
+        if len(counts) <= MOST_CLASS_COLUMNS:
+            return [count or "." for count in counts]
         largest = [label for label in np.argsort(-counts, kind="stable")[:3] if counts[label]]
         most_held = ", ".join(f"{self.classes[label]} {counts[label]}" for label in largest)
         return [np.count_nonzero(counts), most_held]

@@ -1,9 +1,6 @@
-"""The pictures of a section."""
+"""The plots of a section."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,96 +8,60 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
+from fedweave.reports.drawing import COLOURS, Curve, Plot, draw_curve, make_panels
 from fedweave.reports.entries import Entry
 from fedweave.reports.partition import holdings_picture
-from fedweave.reports.results import Row, Section, client_accuracies
+from fedweave.reports.results import Row, Section
 from fedweave.reports.statistics import estimate
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers. More strategies than
-# colours get a panel each.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-WIDTH = 8.0
-PANELS_ACROSS = 4
-
-STYLE = {
-    "text.parse_math": False,  # a $ in a name is a $
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
-}
+PANELS_ACROSS = 4  # more strategies than colours get a panel each
 
 
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    caption: str
-    figure: Figure
-
-    def save(self, png: Path) -> bytes:
-        """Write the PNG file and a PDF beside it, and return the PNG's content."""
-        self.figure.savefig(png, dpi=160)
-        self.figure.set_layout_engine("none")  # the slow part, and already done
-        self.figure.savefig(png.with_suffix(".pdf"))
-        return png.read_bytes()
-
-
-def pictures_of(section: Section) -> Iterator[Picture]:
-    rows = [row for row in section.rows if row.runs]
+def plots_of(section: Section) -> Iterator[Plot]:
+    rows = section.scored_rows
     if not rows:
         return
     several = any(len(row.runs) > 1 for row in rows)
     bands = (
         "Bands are 95% intervals over seeds." if several else "With one seed there are no bands."
     )
-    yield Picture("accuracy-by-round", f"Test accuracy by round. {bands}", _curves(rows, "round"))
+    yield Plot("accuracy-by-round", f"Test accuracy by round. {bands}", _curves(rows, "round"))
     if any(map(_sends_bytes, rows)):
         caption = (
             f"Test accuracy by the bytes of training, up and down, where any are sent. {bands}"
         )
-        yield Picture("accuracy-by-bytes", caption, _curves(rows, "bytes"))
-    yield Picture(
+        yield Plot("accuracy-by-bytes", caption, _curves(rows, "bytes"))
+    yield Plot(
         "clients",
         "The last round's accuracy of each client, over all seeds. A box holds the middle half, "
         "and the whiskers reach from the worst client to the best.",
         _spread(rows),
     )
-    first = next(iter(rows[0].runs.values()))
+    first = rows[0].first
     caption = f"Who holds which labels, at seed {first.seed}."
-    yield Picture("labels", caption, holdings_picture(*first.folder.read_holdings()))
-    firsts = (next(iter(row.runs.values())) for row in rows)
-    if mixers := [(run, run.mixing) for run in firsts if run.mixing is not None]:
+    yield Plot("labels", caption, holdings_picture(*first.folder.read_holdings()))
+    if mixers := [(row.first, row.first.mixing) for row in rows if row.first.mixing is not None]:
         caption = "How much of each column's model goes into each row's, after the last round."
-        yield Picture("mixing", caption, _mixing(mixers))
-
-
-@dataclass(frozen=True)
-class Curve:
-    along: list[float]
-    mean: list[float]
-    margin: list[float]
-
-    def draw(self, axes: Axes, colour: str, dashed: bool) -> None:
-        mean, margin = np.array(self.mean), np.array(self.margin)
-        marker = "o" if len(mean) < 5 else ""
-        axes.plot(self.along, mean, color=colour, ls="--" if dashed else "-", marker=marker, ms=4)
-        axes.fill_between(self.along, mean - margin, mean + margin, color=colour, alpha=0.15, lw=0)
+        yield Plot("mixing", caption, _mixing(mixers))
 
 
 def mean_curve(row: Row, along: str) -> Curve:
     """Over the rounds that every seed evaluated."""
     by_round = [{each["round"]: each for each in run.evaluations} for run in row.runs.values()]
-    curve = Curve([], [], [])
-    for number in sorted(set(by_round[0]).intersection(*by_round)):
-        if accuracy := estimate([records[number]["accuracy"] for records in by_round]):
-            curve.along.append(float(np.mean([records[number][along] for records in by_round])))
-            curve.mean.append(accuracy.mean)
-            curve.margin.append(accuracy.margin or 0)
-    return curve
+    return [
+        (float(np.mean([records[number][along] for records in by_round])), accuracy)
+        for number in sorted(set(by_round[0]).intersection(*by_round))
+        if (accuracy := estimate([records[number]["accuracy"] for records in by_round]))
+    ]
+
+
+def _draw_row(axes: Axes, row: Row, curve: Curve, colour: str) -> None:
+    dashes, marker = "--" if row.scored == "global" else "-", "o" if len(curve) < 5 else ""
+    draw_curve(axes, curve, color=colour, ls=dashes, marker=marker, ms=4)
 
 
 def _curves(rows: list[Row], along: str) -> Figure:
-    # Given out before any row is dropped, so that a strategy has one colour in all pictures.
+    # Given out before any row is dropped, so that a strategy has one colour in all plots.
     colours = dict(zip((row.strategy for row in rows), COLOURS, strict=False))
     on_one_panel = len(rows) <= len(COLOURS)
     rows = [row for row in rows if along == "round" or _sends_bytes(row)]
@@ -108,7 +69,7 @@ def _curves(rows: list[Row], along: str) -> Figure:
     if on_one_panel:
         figure, panels = make_panels(1, 1, height=4.2)
         for row, curve in zip(rows, curves, strict=True):
-            curve.draw(panels[0], colours[row.strategy], dashed=row.scored == "global")
+            _draw_row(panels[0], row, curve, colours[row.strategy])
         figure.legend(
             panels[0].lines, [row.label for row in rows], loc="outside upper center", ncols=3
         )
@@ -116,14 +77,13 @@ def _curves(rows: list[Row], along: str) -> Figure:
         figure, panels = make_panels(len(rows), PANELS_ACROSS, height=1.6)
         for row, curve, axes in zip(rows, curves, panels, strict=True):
             for other in curves:
-                axes.plot(other.along, other.mean, color="0.87", lw=0.6, zorder=0)
-            curve.draw(axes, COLOURS[0], dashed=row.scored == "global")
+                draw_curve(axes, other, band=False, color="0.87", lw=0.6, zorder=0)
+            _draw_row(axes, row, curve, COLOURS[0])
             axes.set_title(row.label, fontsize=9)
             axes.tick_params(labelsize=8)
-    lowest = min(min(curve.mean) for curve in curves)
-    highest = max(max(curve.mean) for curve in curves)
+    means = [accuracy.mean for curve in curves for _, accuracy in curve]
     for axes in panels:
-        axes.set_ylim(max(0, lowest - 0.08), min(1, highest + 0.08))
+        axes.set_ylim(max(0, min(means) - 0.08), min(1, max(means) + 0.08))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         if along == "bytes":
             _scale_in_bytes(axes, ticks=6 if on_one_panel else 3)
@@ -153,7 +113,7 @@ def _sends_bytes(row: Row) -> bool:
 def _spread(rows: list[Row]) -> Figure:
     figure, (axes,) = make_panels(1, 1, height=1.0 + 0.3 * len(rows))
     axes.boxplot(
-        [[value for run in row.runs.values() for value in client_accuracies(run)] for row in rows],
+        [[value for run in row.runs.values() for value in run.client_accuracies()] for row in rows],
         tick_labels=[row.label for row in rows],
         orientation="horizontal",
         whis=(0, 100),
@@ -182,10 +142,3 @@ def _mixing(mixers: list[tuple[Entry, NDArray[np.floating]]]) -> Figure:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(6, integer=True))
     return figure
-
-
-def make_panels(count: int, most_across: int, height: float) -> tuple[Figure, list[Axes]]:
-    across = min(count, most_across)
-    down = math.ceil(count / across)
-    figure = Figure(figsize=(WIDTH, height * down), layout="constrained")
-    return figure, [figure.add_subplot(down, across, at + 1) for at in range(count)]

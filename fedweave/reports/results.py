@@ -1,14 +1,13 @@
-"""The figures of a report: a section for each setting, with a row for each strategy."""
+"""The results of a report: a section for each setting, with a row for each strategy."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
 from fedweave.errors import UsageError
 from fedweave.reports.entries import Entry, Manifest
-from fedweave.reports.statistics import Estimate, estimate, paired_difference, worst_tenth
+from fedweave.reports.statistics import Estimate, estimate, paired_difference
 from fedweave.reports.tuning import chosen_entries, validation_scores
 from fedweave.run_folder import RoundRecord
 
@@ -25,22 +24,26 @@ class Row:
     @property
     def runs(self) -> dict[int, Entry]:
         """By seed, those that have a result."""
-        return {entry.seed: entry for entry in self.entries if has_result(entry)}
+        return {entry.seed: entry for entry in self.entries if entry.has_result}
+
+    @property
+    def first(self) -> Entry:
+        return next(iter(self.runs.values()))
 
     @property
     def scored(self) -> str:
-        return next((str(run.summary["scored"]) for run in self.runs.values()), "")
+        return str(self.first.summary["scored"]) if self.runs else ""
 
     @property
     def label(self) -> str:
         return f"{self.strategy} ({self.scored})"
 
-    def accuracies(self, key: str = "accuracy") -> dict[int, float]:
-        found = {seed: run.summary.get(key) for seed, run in self.runs.items()}
+    def by_seed(self, metric: str = "accuracy") -> dict[int, float]:
+        found = {seed: run.metrics.get(metric) for seed, run in self.runs.items()}
         return {seed: value for seed, value in found.items() if value is not None}
 
-    def over_seeds(self, figure: Callable[[Entry], float | None]) -> Estimate | None:
-        return estimate([x for x in map(figure, self.runs.values()) if x is not None])
+    def estimate(self, metric: str) -> Estimate | None:
+        return estimate(list(self.by_seed(metric).values()))
 
 
 @dataclass(frozen=True)
@@ -55,43 +58,35 @@ class Section:
         return ", ".join(f"{key}={value}" for key, value in self.axes.items())
 
     @property
+    def entries(self) -> list[Entry]:
+        return [entry for row in self.rows for entry in row.entries]
+
+    @property
+    def scored_rows(self) -> list[Row]:
+        return [row for row in self.rows if row.runs]
+
+    @property
     def alone(self) -> Row | None:
         return next((row for row in self.rows if row.strategy == ALONE), None)
 
-    def difference(self, row: Row, key: str) -> Estimate | None:
+    def difference(self, row: Row, metric: str) -> Estimate | None:
         if self.baseline is None or row is self.baseline:
             return None
-        return paired_difference(row.accuracies(key), self.baseline.accuracies(key))
+        return paired_difference(row.by_seed(metric), self.baseline.by_seed(metric))
 
     def better_than_alone(self, run: Entry) -> float | None:
         """The share of clients whose accuracy is strictly above theirs under `local`."""
         alone = self.alone.runs.get(run.seed) if self.alone else None
-        if alone is None or alone is run:
+        if alone is None or alone is run or not run.has_result:
             return None
         ours, theirs = (each.evaluations[-1]["client_accuracy"] for each in (run, alone))
         return fmean(a > b for a, b in zip(ours, theirs, strict=True) if None not in (a, b))
 
-    def at_target(self, run: Entry) -> RoundRecord | None:
-        """The first evaluated round that reaches the target."""
-        target = math.inf if self.target is None else self.target
-        return next((record for record in run.evaluations if record["accuracy"] >= target), None)
-
-
-def has_result(entry: Entry) -> bool:
-    return entry.finished and entry.summary["accuracy"] is not None
-
-
-def client_accuracies(run: Entry) -> list[float]:
-    """Of the clients that have test data."""
-    return [value for value in run.evaluations[-1]["client_accuracy"] if value is not None]
-
-
-def client_mean(run: Entry) -> float:
-    return fmean(client_accuracies(run))
-
-
-def client_worst_tenth(run: Entry) -> float:
-    return worst_tenth(client_accuracies(run))
+    def at_target(self, run: Entry) -> RoundRecord:
+        """The first evaluated round that reaches the target, or an empty record."""
+        if self.target is None or not run.has_result:
+            return {}
+        return next((each for each in run.evaluations if each["accuracy"] >= self.target), {})
 
 
 def make_sections(manifest: Manifest) -> list[Section]:
@@ -115,6 +110,6 @@ def make_sections(manifest: Manifest) -> list[Section]:
 
 
 def _default_target(baseline: Row) -> float | None:
-    reached = baseline.over_seeds(lambda run: run.summary["validation_accuracy"])
+    reached = baseline.estimate("validation_accuracy")
     steps = math.floor(reached.mean / TARGET_STEP + 1e-9) if reached else 0
     return round(steps * TARGET_STEP, 2) or None

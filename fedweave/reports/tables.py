@@ -1,66 +1,67 @@
-"""What a section says, as plain text. `formats.py` escapes it for each kind of file."""
+"""What a section of a comparison says: its tables, its verdict and its notes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from statistics import fmean
 
 from fedweave.reports.entries import Entry
-from fedweave.reports.results import Row, Section, client_mean, client_worst_tenth
-from fedweave.reports.sharing import in_group_share, peer_weight
-from fedweave.reports.statistics import Estimate, paired_difference
+from fedweave.reports.findings import NOTHING, Finding, Table, as_difference, with_interval
+from fedweave.reports.results import Row, Section
+from fedweave.reports.statistics import Estimate, estimate, paired_difference
 
-NOTHING = "–"
 TRAINED = "trained_accuracy"
 MOST_WARNINGS = 3
 
+Columns = dict[str, Callable[[Row], str]]
 
-@dataclass(frozen=True)
-class Table:
-    header: list[str]
-    rows: list[list[str]]
-    text_columns: int = 2  # the others hold numbers
+
+def describe(section: Section) -> Finding:
+    makers = (accuracy_table, after_training_table, cost_table, sharing_table, tuning_table)
+    tables = [table for make in makers if (table := make(section)).rows]
+    finding = Finding(section.title, verdict(section), tables, notes(section))
+    if rows := section.scored_rows:
+        finding.about, finding.settings = about(rows[0].first), settings_table(rows)
+    return finding
 
 
 def accuracy_table(section: Section) -> Table:
-    columns: dict[str, Callable[[Row], str]] = {
-        "Strategy": lambda row: row.strategy,
+    def seeds(row: Row) -> str:
+        done, planned = len(row.runs), len(row.entries)
+        return str(done) if done == planned else f"{done} of {planned}"
+
+    def beat_local(row: Row) -> str:
+        shares = map(section.better_than_alone, row.runs.values())
+        return _percent(estimate([share for share in shares if share is not None]))
+
+    columns: Columns = {
         "Scored": lambda row: row.scored or NOTHING,
-        "Seeds": lambda row: _count(len(row.runs), len(row.entries)),
+        "Seeds": seeds,
         "Accuracy %": lambda row: (
-            with_interval(row.over_seeds(lambda run: run.summary["accuracy"]))
+            with_interval(row.estimate("accuracy"))
             if row.runs
             else row.entries[0].summary["status"]
         ),
+        **_against_baseline(section, "accuracy"),
+        "Client mean %": lambda row: _percent(row.estimate("client_mean")),
+        "Worst tenth %": lambda row: _percent(row.estimate("worst_tenth")),
     }
-    columns |= _against_baseline(section, "accuracy")
-    columns["Client mean %"] = lambda row: _percent(row.over_seeds(client_mean))
-    columns["Worst tenth %"] = lambda row: _percent(row.over_seeds(client_worst_tenth))
     if section.alone and len(section.rows) > 1:
-        columns["Beat local %"] = lambda row: _percent(row.over_seeds(section.better_than_alone))
+        columns["Beat local %"] = beat_local
     return _table(columns, section.rows)
 
 
 def after_training_table(section: Section) -> Table:
     """For `eval.after_training`, which scores every strategy at the same point of the round."""
-    columns: dict[str, Callable[[Row], str]] = {
-        "Strategy": lambda row: row.strategy,
-        "After local training %": lambda row: with_interval(
-            row.over_seeds(lambda run: run.summary.get(TRAINED))
-        ),
-    }
+    columns: Columns = {"After local training %": lambda row: with_interval(row.estimate(TRAINED))}
     columns |= _against_baseline(section, TRAINED)
-    return _table(columns, [row for row in section.rows if row.accuracies(TRAINED)], 1)
+    return _table(columns, [row for row in section.rows if row.by_seed(TRAINED)])
 
 
 def sharing_table(section: Section) -> Table:
-    mixers = [row for row in section.rows if row.over_seeds(peer_weight)]
-    columns: dict[str, Callable[[Row], str]] = {
-        "Strategy": lambda row: row.strategy,
-        "Weight on peers %": lambda row: _percent(row.over_seeds(peer_weight)),
-    }
-    if any(row.over_seeds(in_group_share) for row in mixers):
-        columns["Of it, in the own group %"] = lambda row: _percent(row.over_seeds(in_group_share))
-    return _table(columns, mixers, 1)
+    mixers = [row for row in section.rows if row.by_seed("peer_weight")]
+    columns: Columns = {"Weight on peers %": lambda row: _percent(row.estimate("peer_weight"))}
+    if any(row.by_seed("in_group_share") for row in mixers):
+        columns["Of it, in the own group %"] = lambda row: _percent(row.estimate("in_group_share"))
+    return _table(columns, mixers)
 
 
 def cost_table(section: Section) -> Table:
@@ -68,25 +69,19 @@ def cost_table(section: Section) -> Table:
         records = [record for record in map(section.at_target, row.runs.values()) if record]
         if not records:
             return "not reached" if row.runs else NOTHING
-        mean = f"{fmean(record[key] for record in records) / unit:,.1f}"
-        return (
-            mean if len(records) == len(row.runs) else f"{mean} ({len(records)} of {len(row.runs)})"
-        )
+        some = f" ({len(records)} of {len(row.runs)})" if len(records) < len(row.runs) else ""
+        return f"{fmean(record[key] for record in records) / unit:,.1f}{some}"
 
-    def mean(figure: Estimate | None) -> str:
-        return f"{figure.mean:,.1f}" if figure else NOTHING
+    def mean(row: Row, metric: str, unit: float) -> str:
+        found = row.estimate(metric)
+        return f"{found.mean / unit:,.1f}" if found else NOTHING
 
-    columns: dict[str, Callable[[Row], str]] = {
-        "Strategy": lambda row: row.strategy,
-        "Scored": lambda row: row.scored or NOTHING,
-    }
+    columns: Columns = {"Scored": lambda row: row.scored or NOTHING}
     if section.target:
         columns[f"Rounds to {100 * section.target:g}%"] = lambda row: to_target(row, "round", 1)
         columns[f"MB to {100 * section.target:g}%"] = lambda row: to_target(row, "bytes", 1e6)
-    columns["MB in all"] = lambda row: mean(
-        row.over_seeds(lambda run: run.evaluations[-1]["bytes"] / 1e6)
-    )
-    columns["Seconds"] = lambda row: mean(row.over_seeds(lambda run: run.summary["seconds"]))
+    columns["MB in all"] = lambda row: mean(row, "bytes", 1e6)
+    columns["Seconds"] = lambda row: mean(row, "seconds", 1)
     return _table(columns, section.rows)
 
 
@@ -105,20 +100,37 @@ def tuning_table(section: Section) -> Table:
     return Table(["Strategy", "Candidate", "Validation %", "Chosen"], lines)
 
 
-def tables_of(section: Section) -> list[Table]:
-    makers = (accuracy_table, after_training_table, cost_table, sharing_table, tuning_table)
-    return [table for make in makers if (table := make(section)).rows]
+def settings_table(rows: list[Row]) -> Table:
+    """The settings in common, each strategy's own, and then the versions and the hardware."""
+    used = {row.strategy: row.first.settings.deciding() for row in rows}
+    first, summary = used[rows[0].strategy], rows[0].first.summary
+    common = [key for key in first if all(own.get(key) == first[key] for own in used.values())]
+    lines = [[key, str(first[key])] for key in common if key != "seed"]
+    lines.append(["seeds", str(sorted({seed for row in rows for seed in row.runs}))])
+    hidden = {*common, "seed", "strategy.name", "strategy.server", "strategy.client"}
+    for name, own in used.items():
+        lines.append([name, " ".join(f"{key}={own[key]}" for key in own if key not in hidden)])
+    machine = summary["versions"] | summary["hardware"]
+    return Table(["Setting", "Value"], lines + [[key, str(machine[key])] for key in machine])
+
+
+def about(run: Entry) -> str:
+    used = run.settings
+    unsaid = ("name", "groups", "shift") if used.partition.groups == 1 else ("name",)
+    split = ", ".join(f"{key} {value}" for key, value in used.partition if key not in unsaid)
+    return (
+        f"{used.model.name} on {used.dataset.name}, {used.clients} clients, "
+        f"{used.rounds} rounds, {used.partition.name} partition{split and f' ({split})'}."
+    )
 
 
 def verdict(section: Section) -> str:
     """Which strategy is best, by how much, and whether that is more than noise."""
-    ranked = sorted(
-        (row for row in section.rows if row.runs), key=lambda row: -fmean(row.accuracies().values())
-    )
+    ranked = sorted(section.scored_rows, key=lambda row: -fmean(row.by_seed().values()))
     if len(ranked) < 2:
         return ""
     best, second = ranked[:2]
-    lead = paired_difference(best.accuracies(), second.accuracies())
+    lead = paired_difference(best.by_seed(), second.by_seed())
     opening = f"{best.label} has the highest accuracy"
     if lead is None:
         return f"{opening}, but shares no seed with {second.label}."
@@ -129,7 +141,7 @@ def verdict(section: Section) -> str:
     return f"{gap}, which is {size} the noise between seeds."
 
 
-def notes(section: Section) -> list[str]:
+def notes(section: Section) -> str:
     seeds = [len(row.runs) for row in section.rows]
     lines = ["Accuracy is the last round's, on all clients' test data."]
     if max(seeds) > 1:
@@ -143,10 +155,9 @@ def notes(section: Section) -> list[str]:
         lines.append(
             "A personal model gains from knowing its client's classes; a global one cannot."
         )
-    runs = [run for row in section.rows for run in row.runs.values()]
-    if len({run.folder.read_settings().train.native for run in runs}) > 1:
+    if len({run.settings.train.native for run in section.entries if run.has_result}) > 1:
         lines.append("Only some runs have train.native, whose kernels round differently.")
-    return lines + _troubles_of_all([entry for row in section.rows for entry in row.entries])
+    return "\n".join(lines + _troubles_of_all(section.entries))
 
 
 def _troubles_of_all(entries: list[Entry]) -> list[str]:
@@ -176,35 +187,18 @@ def _troubles(entry: Entry) -> Iterator[str]:
             yield "has more in its warnings.log."
 
 
-def _against_baseline(section: Section, key: str) -> dict[str, Callable[[Row], str]]:
+def _against_baseline(section: Section, metric: str) -> Columns:
     """The column of paired differences, if there is anything to compare."""
     if not section.baseline or len(section.rows) == 1:
         return {}
     heading = f"vs {section.baseline.strategy}"
-    return {heading: lambda row: as_difference(section.difference(row, key))}
+    return {heading: lambda row: as_difference(section.difference(row, metric))}
 
 
-def _table(
-    columns: dict[str, Callable[[Row], str]], rows: list[Row], text_columns: int = 2
-) -> Table:
-    cells = [[cell(row) for cell in columns.values()] for row in rows]
-    return Table(list(columns), cells, text_columns)
+def _table(columns: Columns, rows: list[Row]) -> Table:
+    cells = [[row.strategy, *(cell(row) for cell in columns.values())] for row in rows]
+    return Table(["Strategy", *columns], cells, text_columns=2 if "Scored" in columns else 1)
 
 
-def _count(done: int, planned: int) -> str:
-    return str(done) if done == planned else f"{done} of {planned}"
-
-
-def _percent(figure: Estimate | None) -> str:
-    return f"{100 * figure.mean:.1f}" if figure else NOTHING
-
-
-def with_interval(figure: Estimate | None, sign: str = "") -> str:
-    if figure is None:
-        return NOTHING
-    interval = "" if figure.margin is None else f" ± {100 * figure.margin:.1f}"
-    return f"{100 * figure.mean:{sign}.1f}{interval}"
-
-
-def as_difference(figure: Estimate | None) -> str:
-    return with_interval(figure, "+") + ("*" if figure and figure.excludes_zero else "")
+def _percent(share: Estimate | None) -> str:
+    return f"{100 * share.mean:.1f}" if share else NOTHING

@@ -1,40 +1,48 @@
-"""What the pictures of all studies share."""
+"""What the plots of all studies share."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, NullLocator
+from pandas import DataFrame
 
-from fedweave.reports.plots import COLOURS
+from fedweave.reports.drawing import COLOURS, draw_curve, make_panels
+from fedweave.reports.statistics import estimate
 from fedweave.studies.records import Records
+
+
+def as_frame(records: Records) -> DataFrame:
+    """With NaN for None, so that a column without any value is still one of numbers."""
+    return DataFrame({k: math.nan if v is None else v for k, v in row.items()} for row in records)
 
 
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def draw_means(
-    axes: Axes, records: Records, x: str, y: str, band: bool = True, **style: Any
-) -> None:
-    """The mean over seeds at each `x`, in a band that is its 95% interval."""
-    points = [
-        (at, found.mean, found.margin or 0)
-        for (at,), rows in sorted(records.groups(x).items())
-        if (found := rows.estimate(y))
-    ]
-    along, mean, margin = np.array(points).reshape(-1, 3).T
-    (line,) = axes.plot(along, mean, marker="o", ms=3, **style)
-    if band:
-        tint = line.get_color()
-        axes.fill_between(along, mean - margin, mean + margin, color=tint, alpha=0.15, lw=0)
+def facets(frame: DataFrame, by: str, height: float) -> tuple[Figure, list[tuple[Axes, DataFrame]]]:
+    """A panel for each value of the column `by`, under that title and with those rows."""
+    groups = frame.groupby(by, sort=False)
+    figure, panels = make_panels(len(groups), 2, height)
+    for axes, (title, _) in zip(panels, groups, strict=True):
+        axes.set_title(str(title))
+    return figure, list(zip(panels, (rows for _, rows in groups), strict=True))
 
 
-def log_axis_at(axes: Axes, values: Sequence[int]) -> None:
+def draw_means(axes: Axes, frame: DataFrame, x: str, y: str, **style: Any) -> None:
+    """The mean over seeds at each `x`."""
+    seeds = frame.dropna(subset=y).groupby(x)[y].agg(list)
+    curve = [(at, found) for at in seeds.index if (found := estimate(seeds.loc[at]))]
+    draw_curve(axes, curve, marker="o", ms=3, **style)
+
+
+def log_axis_at(axes: Axes, values: Iterable[int]) -> None:
+    ticks = list(dict.fromkeys(values))
     axes.set_xscale("log")
-    axes.set_xticks(values, labels=list(map(str, values)))
+    axes.set_xticks(ticks, labels=list(map(str, ticks)))
     axes.xaxis.set_minor_locator(NullLocator())
 
 

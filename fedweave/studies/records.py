@@ -1,8 +1,15 @@
-"""The rows of a CSV file, and the few questions that a report asks of them."""
+"""The rows of a CSV file, and the few questions that findings ask of them.
 
+Not a pandas DataFrame, because a study runs on a plain install. Only its plots need an extra.
+"""
+
+import math
 from typing import Any
 
+from fedweave.reports.findings import NOTHING, with_interval
 from fedweave.reports.statistics import Estimate, estimate, paired_difference
+
+TRACED_ROUNDS = 100
 
 
 class Records(list[dict[str, Any]]):
@@ -23,13 +30,18 @@ class Records(list[dict[str, Any]]):
         """Without its empty cells."""
         return [row[name] for row in self if row[name] is not None]
 
-    def estimate(self, column: str) -> Estimate | None:
-        return estimate(self.column(column))
-
     def mean(self, column: str) -> float:
-        """NaN where there is no value, which a plot leaves out."""
-        found = self.estimate(column)
-        return found.mean if found else float("nan")
+        """NaN where there is no value."""
+        found = estimate(self.column(column))
+        return found.mean if found else math.nan
+
+    def show_mean(self, column: str, form: str, scale: int = 1) -> str:
+        mean = self.mean(column)
+        return NOTHING if math.isnan(mean) else format(scale * mean, form)
+
+    def show_percent(self, column: str) -> str:
+        """With its 95% interval."""
+        return with_interval(estimate(self.column(column)))
 
     def minus(self, other: "Records", column: str) -> Estimate | None:
         """Paired by seed. Each side must have one row for a seed."""
@@ -38,3 +50,8 @@ class Records(list[dict[str, Any]]):
             for side in (self, other)
         )
         return paired_difference(ours, theirs)
+
+
+def traced_rounds(last: int) -> list[int]:
+    """The rounds of a long training that get a row: evenly spaced from 0, and the last."""
+    return [*range(0, last, math.ceil((last + 1) / TRACED_ROUNDS)), last]

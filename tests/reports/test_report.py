@@ -1,4 +1,4 @@
-"""Reports on run folders whose numbers are made up, so that each figure is known."""
+"""Reports on run folders whose numbers are made up, so that each metric is known."""
 
 import csv
 import re
@@ -10,6 +10,8 @@ import pytest
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.reports.entries import Entry, Manifest
+from fedweave.reports.findings import Finding, Table
+from fedweave.reports.formats import as_html, as_latex
 from fedweave.run_folder import RunFolder
 from tests.support.runs import refusal, run
 
@@ -47,6 +49,12 @@ def results(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.fixture
+def _without_plots(monkeypatch):
+    monkeypatch.setattr("fedweave.reports.plots.plots_of", lambda section: [])
+
+
+@pytest.mark.usefixtures("_without_plots")
 def test_the_tables_of_one_point_of_the_round_and_of_sharing(capsys):
     grouped = DEFAULTS.partition.model_copy(update={"groups": [2, 1]})
     for name, after_training in (("local", [0.6, 0.62]), ("fedapa", [0.7, 0.74])):
@@ -62,7 +70,8 @@ def test_the_tables_of_one_point_of_the_round_and_of_sharing(capsys):
     assert [row["in_group_share"][:4] for row in results("out")] == ["0.75", "0.75", "", ""]
 
 
-def test_every_figure(capsys):
+@pytest.mark.slow
+def test_every_metric(capsys):
     for seed, bonus in enumerate([0.0, 0.02, 0.04]):
         made_up(f"all/a{seed}", "fedavg", seed, [0.4 + bonus, 0.6 + bonus, None])
         made_up(f"all/b{seed}", "local", seed, [0.6, 0.6, None])
@@ -80,20 +89,15 @@ def test_every_figure(capsys):
     assert [float(row["accuracy"]) for row in results("out")[:3]] == pytest.approx(
         [0.5, 0.52, 0.54]
     )
-    pictures = ["accuracy-by-bytes", "accuracy-by-round", "clients", "labels", "mixing"]
-    expected = [f"1-{name}.{kind}" for name in pictures for kind in ("pdf", "png")]
+    plots = ["accuracy-by-bytes", "accuracy-by-round", "clients", "labels", "mixing"]
+    expected = [f"1-{name}.{kind}" for name in plots for kind in ("pdf", "png")]
     assert sorted(file.name for file in Path("out/figures").iterdir()) == expected
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
     assert page.count("<img") == 5
 
 
-@pytest.fixture
-def _without_pictures(monkeypatch):
-    monkeypatch.setattr("fedweave.reports.plots.pictures_of", lambda section: [])
-
-
-@pytest.mark.usefixtures("_without_pictures")
+@pytest.mark.usefixtures("_without_plots")
 def test_a_single_run_shows_its_warnings_and_says_that_it_has_no_interval(capsys):
     made_up("run", "fedapa", 0, [0.5]).warnings.write_text("It collapsed.\n")
     text, _ = report(capsys, "run")
@@ -103,7 +107,7 @@ def test_a_single_run_shows_its_warnings_and_says_that_it_has_no_interval(capsys
     assert Path("run/report.html").exists()
 
 
-@pytest.mark.usefixtures("_without_pictures")
+@pytest.mark.usefixtures("_without_plots")
 def test_a_warning_of_every_run_is_given_once_and_hides_no_other(capsys):
     made_up("all/a", "fedavg", 0, [0.5]).warnings.write_text("Few classes.\n")
     made_up("all/b", "fedapa", 0, [0.5]).warnings.write_text("Few classes.\nOne.\nTwo.\nThree.\n")
@@ -118,13 +122,13 @@ def test_a_warning_of_every_run_is_given_once_and_hides_no_other(capsys):
     ]
 
 
-@pytest.mark.usefixtures("_without_pictures")
+@pytest.mark.usefixtures("_without_plots")
 def test_a_warning_from_before_the_first_round_reaches_the_report(capsys):
     text, _ = report(capsys, str(run("run", "strategy=fedbn", "rounds=1")))
     assert "fedbn, seed 0, warned: This model has no norm layers" in text
 
 
-@pytest.mark.usefixtures("_without_pictures")
+@pytest.mark.usefixtures("_without_plots")
 def test_other_settings_get_their_own_table_and_a_copy_counts_once(capsys, caplog):
     made_up("all/a", "fedavg", 0, [0.1])
     made_up("all/a again", "fedavg", 0, [0.1])
@@ -140,7 +144,7 @@ def test_other_settings_get_their_own_table_and_a_copy_counts_once(capsys, caplo
     assert "count once" in caplog.text
 
 
-@pytest.mark.usefixtures("_without_pictures")
+@pytest.mark.usefixtures("_without_plots")
 @pytest.mark.parametrize("arguments", [["tuned"], ["tuned", "tuned", "out=tuned"]])
 def test_validation_chooses_and_only_the_choice_shows_its_test_accuracy(capsys, arguments):
     tried = {"lr=1": (0.987, [0.9, 0.1]), "lr=2": (0.123, [0.6, 0.6]), "lr=3": (0.876, [0.9, None])}
@@ -163,6 +167,7 @@ def test_validation_chooses_and_only_the_choice_shows_its_test_accuracy(capsys, 
         assert not re.search(r"98\.7|0\.987|87\.6|0\.876", content)
 
 
+@pytest.mark.slow
 def test_names_stay_text(capsys):
     name = r"=1+2 <b>$x^$ & 5% \input{a}_|"
     made_up("run", name, 0, [0.5], classes=["$\\nothing{$", "<i>"])
@@ -176,6 +181,44 @@ def test_names_stay_text(capsys):
     assert r"=1+2 &lt;b&gt;$x^$ &amp; 5% \input{a}_|" in page
     assert r"\$x\textasciicircum{}\$ \& 5\% \textbackslash{}input\{a\}\_\textbar{}" in latex
     assert r"| =1+2 \<b\>\$x^\$ \& 5% \\input{a}\_\| |" in markdown
+
+
+@pytest.mark.usefixtures("_without_plots")
+def test_names_that_look_like_numbers_stay_as_typed(capsys):
+    for name in ("1e3", "007"):
+        made_up(f"all/{name}", name, 0, [0.5])
+    _, lines = report(capsys, "all", "out=out")
+    assert [line[0] for line in lines[1:3]] == ["007", "1e3"]
+    for file, cell in (("report.html", "<td>"), ("results.tex", "\n"), ("results.md", "\n|")):
+        content = Path("out", file).read_text(encoding="utf-8").replace(" ", "")
+        assert f"{cell}007" in content
+        assert f"{cell}1e3" in content
+        assert "50.0" in content
+
+
+def test_latex_has_booktabs_rules_and_takes_no_name_for_a_command():
+    table = Table(["Name", "x"], [["[a] \\hline", "1.0"], ["*b\nc", "–"]], text_columns=1)
+    lines = as_latex([Finding("", "", [table], "")]).replace(" ", "").splitlines()
+    assert lines[5:-1] == [
+        r"\begin{tabular}{lr}",
+        r"\toprule",
+        r"Name&x\\",
+        r"\midrule",
+        r"{[}a{]}\textbackslash{}hline&1.0\\",
+        r"{*}bc&--\\",
+        r"\bottomrule",
+        r"\end{tabular}}\par\medskip",
+    ]
+
+
+def test_the_page_escapes_every_text():
+    text = '<b a="1">'
+    table, png = Table([text], [[text]]), Path("plot.png")
+    png.write_bytes(b"")
+    page = as_html([Finding(text, text, [table], text, text, table, {png: text})], text, text)
+    assert "<b " not in page
+    assert '"1"' not in page
+    assert page.count("&lt;b a=") == 13
 
 
 def test_mistakes_are_named(capsys):

@@ -15,8 +15,8 @@ from fedweave.strategies.fedavg import FedAvg
 from fedweave.training.learner import Learner
 
 
-def study(name, out, *words):
-    assert main(["study", name, *words, f"out={out}"]) == 0
+def study(name, out, *overrides):
+    assert main(["study", name, *overrides, f"out={out}"]) == 0
     return Path(out)
 
 

@@ -64,8 +64,8 @@ def test_batched_clients_equal_ordinary_fedavg():
 
 
 def test_the_federated_gram_matrix_has_global_rows_and_local_columns():
-    words = ["data=synthetic", *SMALL, "drift.rounds=1", "drift.local_steps=3", "lr=0.8"]
-    settings = NtkSettings.compose(words)
+    overrides = ["data=synthetic", *SMALL, "drift.rounds=1", "drift.local_steps=3", "lr=0.8"]
+    settings = NtkSettings.compose(overrides)
     (problem,) = load_problems(settings)
     x, y = problem.train.inputs[:12].float(), problem.train.labels[:12].float()
     network, clients = WideNetwork(x, y, 16, seed=0), torch.arange(12).split(6)
@@ -104,6 +104,7 @@ def test_rates():
     assert descent.rates() == pytest.approx({"rate": 0.6, "slowest_rate": 0.2})
 
 
+@pytest.mark.slow
 def test_convergence_is_linear_and_slows_with_more_clients():
     out = study("ntk", "out", *SMALL)
     results = table(out / "results.csv")
@@ -120,7 +121,8 @@ def test_convergence_is_linear_and_slows_with_more_clients():
     assert (out / "report.html").read_text(encoding="utf-8").count("<img") == 5
 
 
-def test_divergence_is_reported_and_gives_no_figures(capsys):
+@pytest.mark.slow
+def test_divergence_is_reported_and_gives_no_metrics(capsys):
     out = study("ntk", "out", *SMALL, "data=synthetic", "lr=1000")
     rows = table(out / "results.csv")
     assert {(row["status"], row["rounds"], row["rate"]) for row in rows} == {("diverged", "", "")}

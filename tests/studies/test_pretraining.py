@@ -50,7 +50,7 @@ def test_correlations_are_of_ranks_and_skip_failed_runs():
     assert found.column("rho_accuracy") == pytest.approx([-1, 1])
 
 
-def test_a_run_that_failed_has_a_row_without_figures():
+def test_a_run_that_failed_has_a_row_without_metrics():
     settings, cell = PretrainingSettings.compose(SMALL), Cell(Start("lenet5", "random"), "iid", 0)
     ranking = Records([{"model": "lenet5", "start": "random", "seed": 0}])
     (row,), signs = gather_results({cell: place_cell(settings, cell, {}, Path("out"))}, ranking)
@@ -65,6 +65,7 @@ def test_the_gpu_preset_uses_all_the_data():
     assert all("imagenet" in settings.starts[model] for model in settings.models)
 
 
+@pytest.mark.slow
 def test_starts_are_ranked_first_and_the_same_command_then_trains_them(capsys):
     out = study("pretraining", "out", *SMALL, "rank_only=true")
     random, pretrained = table(out / "ranking.csv")

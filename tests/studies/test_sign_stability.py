@@ -53,8 +53,12 @@ def test_every_convolution_is_probed_before_its_relu_folded_or_not():
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedper"])
 def test_a_run_reports_equation_8_and_keeps_its_bits(strategy):
-    words = (*TINY, f"strategy={strategy}", "rounds=2")
-    noted, plain, earlier = run("on", *words, ON), run("off", *words), run("1", *words, "rounds=1")
+    overrides = (*TINY, f"strategy={strategy}", "rounds=2")
+    noted, plain, earlier = (
+        run("on", *overrides, ON),
+        run("off", *overrides),
+        run("1", *overrides, "rounds=1"),
+    )
     assert outcome(noted) == outcome(plain)
     plan = make_plan(RunFolder(noted).read_settings())
     images = torch.from_numpy(plan.data.train.images[:60]).permute(0, 3, 1, 2) / 127.5 - 1
@@ -82,16 +86,17 @@ def test_a_run_reports_equation_8_and_keeps_its_bits(strategy):
     assert found["misaligned"] == pytest.approx((expected @ torch.tensor([6, 16.0]) / 22).tolist())
 
 
+@pytest.mark.slow
 def test_replayed_and_added_rounds_give_the_results_of_an_unbroken_run(monkeypatch):
-    words = (*TINY, "strategy=fedper", "eval.every=2", ON)
-    unbroken, save = run("unbroken", *words, "rounds=4"), Checkpoints.commit
+    overrides = (*TINY, "strategy=fedper", "eval.every=2", ON)
+    unbroken, save = run("unbroken", *overrides, "rounds=4"), Checkpoints.commit
 
     def stop_before_the_third_commit(checkpoints, server_round):
         if server_round == 3:
             raise KeyboardInterrupt
         save(checkpoints, server_round)
 
-    broken = run("broken", *words, "rounds=2")
+    broken = run("broken", *overrides, "rounds=2")
     assert stability(broken)["rounds"] == [0, 2]
     with monkeypatch.context() as patch:  # round 3 is noted as the last, and then is not
         patch.setattr(Checkpoints, "commit", stop_before_the_third_commit)

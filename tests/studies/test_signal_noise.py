@@ -1,4 +1,5 @@
 import math
+import sys
 from itertools import islice
 from statistics import fmean
 
@@ -106,9 +107,10 @@ def test_the_bound_and_its_fitted_constant(default):
     assert grid.column("fitted_bound") == pytest.approx([math.exp(-4), math.exp(-1)])
 
 
+@pytest.mark.slow
 def test_local_steps_cost_only_misaligned_filters_and_pretraining_aligns_them():
-    words = ("misaligned=0,1", "h=0", "tau=1,100", "seeds=0,1", "angles=0,180")
-    out = study("signal_noise", "<b>out", *words)
+    overrides = ("misaligned=0,1", "h=0", "tau=1,100", "seeds=0,1", "angles=0,180")
+    out = study("signal_noise", "<b>out", *overrides)
     rows = table(out / "results.csv")
 
     def error(share, tau):
@@ -130,8 +132,18 @@ def test_local_steps_cost_only_misaligned_filters_and_pretraining_aligns_them():
     assert "up to constants" in page
 
 
+def test_without_pandas_only_the_plots_are_left_out(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    out = study(
+        "signal_noise", "out", "misaligned=0", "h=0", "tau=5", "seeds=0", "angles=0", "lr=2"
+    )
+    assert 'The plots need pandas. In the checkout, run: pip install ".[plots]"' in caplog.text
+    page = (out / "report.html").read_text(encoding="utf-8")
+    assert (page.count("<table>"), page.count("<img")) == (2, 0)
+
+
 def test_a_loss_that_is_not_reached_gives_no_test_error(capsys):
-    words = ["misaligned=0", "h=0", "tau=1", "seeds=0", "max_steps=5", "out=out"]
-    assert main(["study", "signal_noise", *words]) == 1
+    overrides = ["misaligned=0", "h=0", "tau=1", "seeds=0", "max_steps=5", "out=out"]
+    assert main(["study", "signal_noise", *overrides]) == 1
     assert "max_steps=5" in capsys.readouterr().err
     assert [(row["test_error"], row["rounds"]) for row in table("out/results.csv")] == [("", "5")]

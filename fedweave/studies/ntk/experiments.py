@@ -1,6 +1,5 @@
 """The three experiments: convergence, the drift of the Gram matrix, and generalization."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, pairwise, product
@@ -19,11 +18,10 @@ from fedweave.studies.ntk.kernel import (
 )
 from fedweave.studies.ntk.network import WideNetwork
 from fedweave.studies.ntk.settings import NtkSettings
-from fedweave.studies.records import Records
+from fedweave.studies.records import Records, traced_rounds
 
 REACHED, UNFINISHED, DIVERGED = "reached", "unfinished", "diverged"
 DIVERGED_AT = 1e6  # times the first squared residual
-TRACED_ROUNDS = 100
 
 
 @dataclass(frozen=True)
@@ -87,8 +85,7 @@ def convergence(study: NtkSettings, problem: Problem) -> tuple[Records, Records]
             | {"infinite_width_rounds": in_theory.rounds, **descent.rates()}
             | {"claimed_rate": schedule.claimed_rate(smallest), "smallest_eigenvalue": smallest}
         )
-        last = len(descent.shares) - 1
-        traced = [*range(0, last, math.ceil((last + 1) / TRACED_ROUNDS)), last]
+        traced = traced_rounds(len(descent.shares) - 1)
         curves += (cell | {"round": at, "residual": descent.shares[at]} for at in traced)
     return results, curves
 

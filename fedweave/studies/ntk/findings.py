@@ -5,8 +5,7 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from fedweave.reports.tables import Table, with_interval
-from fedweave.studies.findings import Finding, number
+from fedweave.reports.findings import Finding, Table
 from fedweave.studies.ntk.experiments import REACHED
 from fedweave.studies.ntk.settings import NtkSettings
 from fedweave.studies.records import Records
@@ -32,10 +31,9 @@ def linear_convergence(study: NtkSettings, results: Records) -> Finding:
     lines = [
         [
             *map(str, (data, clients, steps)),
-            *(number(rows.mean(key), ",.0f") for key in ("rounds", "infinite_width_rounds")),
-            *(number(100 * rows.mean(key), ".3f") for key in ("rate", "slowest_rate")),
-            number(100 * rows.mean("claimed_rate"), ".3f"),
-            number(averaged[data, steps, clients].mean("rounds"), ",.0f"),
+            *(rows.show_mean(key, ",.0f") for key in ("rounds", "infinite_width_rounds")),
+            *(rows.show_mean(key, ".3f", 100) for key in ("rate", "slowest_rate", "claimed_rate")),
+            averaged[data, steps, clients].show_mean("rounds", ",.0f"),
         ]
         for (data, steps, clients), rows in summed.groups("data", "local_steps", "clients").items()
     ]
@@ -52,7 +50,7 @@ def linear_convergence(study: NtkSettings, results: Records) -> Finding:
     return Finding(
         "Does the residual fall linearly, and more slowly with more clients?",
         answer,
-        Table([*header, "Rounds, mean loss"], lines, text_columns=1),
+        [Table([*header, "Rounds, mean loss"], lines, text_columns=1)],
         f"N clients and K local steps. Rounds are counted until {study.target:g} of the squared "
         "residual is left. A rate is the share of it that a round removes, and the claim is at "
         f"least η_global η_local λ K / 2N.{_left_out(results)}",
@@ -82,7 +80,7 @@ def gram_drift(study: NtkSettings, drift: Records) -> Finding:
         f"Its drift goes as the width to the power {' and '.join(powers)}."
         if powers
         else "That takes two widths at which it moves.",
-        Table(header, lines, text_columns=1),
+        [Table(header, lines, text_columns=1)],
         f"Frobenius norms relative to the closed form's, after {part.rounds} rounds with "
         f"{part.clients} clients and {part.local_steps} local steps."
         + (f" Left out: {diverged} diverged. Lower lr." if diverged else ""),
@@ -93,8 +91,8 @@ def generalization_bound(generalization: Records) -> Finding:
     lines = [
         [
             *map(str, cell),
-            *(number(rows.mean(key), ".2f") for key in ("term", "test_loss")),
-            with_interval(rows.estimate("test_error")),
+            *(rows.show_mean(key, ".2f") for key in ("term", "test_loss")),
+            rows.show_percent("test_error"),
         ]
         for cell, rows in generalization.groups("data", "labels", "samples").items()
     ]
@@ -108,7 +106,7 @@ def generalization_bound(generalization: Records) -> Finding:
         f"The term averages {true:.2f} for true labels and {random:.2f} for random ones. It is "
         f"above the test loss in {above} of {len(trained)} runs, but a bound says something only "
         f"below 1, where it is in {telling}.",
-        Table(header, lines),
+        [Table(header, lines)],
         "The test loss is the mean of min(|f − y|, 1). ± gives the 95% interval over seeds. The "
         f"bound's second term is not added.{_left_out(generalization)}",
     )

@@ -1,68 +1,73 @@
-"""The pictures of `ntk`."""
+"""The plots of `ntk`."""
 
 from collections.abc import Iterator
 from statistics import median_low
 
 from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
+from pandas import DataFrame
 
-from fedweave.reports.plots import Picture, make_panels
-from fedweave.studies.drawing import colour, draw_means, legend_above, log_axis_at, log_scale
+from fedweave.reports.drawing import Plot, make_panels
+from fedweave.studies.drawing import (
+    colour,
+    draw_means,
+    facets,
+    legend_above,
+    log_axis_at,
+    log_scale,
+)
 from fedweave.studies.ntk.experiments import Grams
 from fedweave.studies.ntk.findings import DISTANCES
-from fedweave.studies.records import Records
 
 
-def pictures_of(
-    results: Records, curves: Records, drift: Records, generalization: Records, grams: Grams | None
-) -> Iterator[Picture]:
-    steps, seed = median_low(results.levels("local_steps")), results[0]["seed"]
-    shown = {"loss": "sum", "local_steps": steps, "seed": seed}
-    yield Picture(
+def plots_of(
+    results: DataFrame, curves: DataFrame, drift: DataFrame, scores: DataFrame, grams: Grams | None
+) -> Iterator[Plot]:
+    summed = results[results.loss == "sum"]
+    steps, seed = median_low(summed.local_steps.unique()), results.seed[0]
+    yield Plot(
         "convergence",
         f"The squared residual with {steps} local steps, at seed {seed}. The claim of linear "
         "convergence is that each curve stays below its dashed line.",
-        _residuals(results.where(**shown), curves.where(**shown)),
+        _residuals(summed[(summed.local_steps == steps) & (summed.seed == seed)].merge(curves)),
     )
-    yield Picture(
+    yield Plot(
         "rates",
         "The share of the squared residual that a round removes, and dashed the claimed least.",
-        _rates(results.where(loss="sum")),
+        _rates(summed),
     )
     if grams:
-        caption = f"Gram matrices on {results[0]['data']}, at seed {seed} and the smallest width."
-        yield Picture("gram", caption, _grams(grams))
-    if drift:
-        yield Picture("drift", "Relative distances between Gram matrices.", _drift(drift))
+        caption = f"Gram matrices on {results.data[0]}, at seed {seed} and the smallest width."
+        yield Plot("gram", caption, _grams(grams))
+    if not drift.empty:
+        yield Plot("drift", "Relative distances between Gram matrices.", _drift(drift))
     caption = "The generalization term beside what the networks score on test data."
-    yield Picture("generalization", caption, _generalization(generalization))
+    yield Plot("generalization", caption, _generalization(scores))
 
 
-def _residuals(results: Records, curves: Records) -> Figure:
-    figure, panels = make_panels(len(results.levels("data")), 2, height=2.9)
-    for data, axes in zip(results.levels("data"), panels, strict=True):
-        for index, row in enumerate(results.where(data=data)):
-            curve = curves.where(data=data, clients=row["clients"])
-            rounds, tint = curve.column("round"), colour(index)
-            axes.plot(rounds, curve.column("residual"), c=tint, label=f"{row['clients']} clients")
-            claimed = [max(0, 1 - row["claimed_rate"]) ** at for at in rounds]
-            axes.plot(rounds, claimed, c=tint, ls="--", lw=1)
-        axes.set(title=data, xlabel="round", ylabel="squared residual")
+def _residuals(curves: DataFrame) -> Figure:
+    figure, panels = facets(curves, "data", height=2.9)
+    for axes, own in panels:
+        for index, (clients, curve) in enumerate(own.groupby("clients", sort=False)):
+            rounds, tint = curve["round"], colour(index)
+            axes.plot(rounds, curve.residual, c=tint, label=f"{clients} clients")
+            axes.plot(rounds, (1 - curve.claimed_rate).clip(0) ** rounds, c=tint, ls="--", lw=1)
+        axes.set(xlabel="round", ylabel="squared residual")
         log_scale(axes)
     legend_above(figure)
     return figure
 
 
-def _rates(results: Records) -> Figure:
-    figure, panels = make_panels(len(results.levels("data")), 2, height=2.9)
-    for data, axes in zip(results.levels("data"), panels, strict=True):
-        for index, steps in enumerate(results.levels("local_steps")):
-            rows, tint = results.where(data=data, local_steps=steps), colour(index)
+def _rates(results: DataFrame) -> Figure:
+    figure, panels = facets(results, "data", height=2.9)
+    for axes, own in panels:
+        for index, (steps, rows) in enumerate(own.groupby("local_steps", sort=False)):
+            tint = colour(index)
             draw_means(axes, rows, "clients", "rate", band=False, c=tint, label=f"K = {steps}")
             draw_means(axes, rows, "clients", "claimed_rate", band=False, c=tint, ls="--", lw=1)
-        axes.set(title=data, xlabel="clients", ylabel="rate")
+        axes.set(xlabel="clients", ylabel="rate")
         log_scale(axes)
-        log_axis_at(axes, results.levels("clients"))
+        log_axis_at(axes, results.clients)
     legend_above(figure)
     return figure
 
@@ -81,29 +86,28 @@ def _grams(grams: Grams) -> Figure:
     return figure
 
 
-def _drift(drift: Records) -> Figure:
-    figure, panels = make_panels(len(drift.levels("data")), 2, height=2.9)
-    for ((data,), rows), axes in zip(drift.groups("data").items(), panels, strict=True):
+def _drift(drift: DataFrame) -> Figure:
+    figure, panels = facets(drift, "data", height=2.9)
+    for axes, rows in panels:
         for index, (key, name) in enumerate(DISTANCES.items()):
             draw_means(axes, rows, "width", key, band=False, c=colour(index), label=name.lower())
-        axes.set(title=data, xlabel="width", ylabel="relative distance")
+        axes.set(xlabel="width", ylabel="relative distance")
         log_scale(axes)
-        log_axis_at(axes, drift.levels("width"))
+        log_axis_at(axes, drift.width)
     legend_above(figure)
     return figure
 
 
-def _generalization(generalization: Records) -> Figure:
-    figure, panels = make_panels(len(generalization.levels("data")), 2, height=3.1)
+def _generalization(scores: DataFrame) -> Figure:
+    figure, panels = facets(scores, "data", height=3.1)
     lines = (("term", "term", "--"), ("test_loss", "test loss", ":"), ("test_error", "error", "-"))
-    for data, axes in zip(generalization.levels("data"), panels, strict=True):
-        for index, labels in enumerate(("true", "random")):
-            rows = generalization.where(data=data, labels=labels)
+    for axes, own in panels:
+        for index, (labels, rows) in enumerate(own.groupby("labels", sort=False)):
             for key, name, dashes in lines:
                 style = {"c": colour(index), "ls": dashes, "label": f"{name}, {labels} labels"}
                 draw_means(axes, rows, "samples", key, band=False, **style)
         axes.axhline(1, color="0.8", lw=0.8, zorder=0)
-        axes.set(title=data, xlabel="samples", ylim=(0, None))
-        log_axis_at(axes, generalization.levels("samples"))
+        axes.set(xlabel="samples", ylim=(0, None))
+        log_axis_at(axes, scores.samples)
     legend_above(figure, across=2)
     return figure

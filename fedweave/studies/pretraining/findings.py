@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from fedweave.reports.tables import NOTHING, Table, as_difference, with_interval
+from fedweave.reports.findings import NOTHING, Finding, Table, as_difference
 from fedweave.settings.run import Settings
-from fedweave.studies.findings import INTERVALS, Finding, number
 from fedweave.studies.pretraining.results import MEASURES, uneven_splits
 from fedweave.studies.pretraining.runs import IID, Cell
 from fedweave.studies.pretraining.settings import RANDOM
 from fedweave.studies.records import Records
+from fedweave.studies.report import INTERVALS
 
 NO_PAIR = "That takes a random and a pretrained start of one model."
 
@@ -35,33 +35,29 @@ def ranked_starts(ranking: Records) -> Finding:
     )
     best = {model: start for (model, start), _ in reversed(starts)}
     lines = [
-        [
-            *names,
-            with_interval(rows.estimate("nearest_mean")),
-            number(rows.mean("feature_snr"), ".3f"),
-        ]
+        [*names, rows.show_percent("nearest_mean"), rows.show_mean("feature_snr", ".3f")]
         for names, rows in starts
     ]
     firsts = (f"{start} for {model}" for model, start in sorted(best.items()))
     return Finding(
         "Which start has the best features, before any training?",
         f"By the nearest class mean: {', and '.join(firsts)}.",
-        Table(["Model", "Start", "Nearest class mean %", "Feature SNR²"], lines),
+        [Table(["Model", "Start", "Nearest class mean %", "Feature SNR²"], lines)],
         "Both are taken on training images. Feature SNR² is the variance between the classes over "
         "that within them.",
     )
 
 
 def non_iid_gap(results: Records) -> Finding:
-    splits, uneven = results.levels("split"), uneven_splits(results)
-    lines, changes = [], []
+    splits = results.levels("split")
+    uneven, lines, changes = uneven_splits(splits), [], []
     for (model, start), rows in results.groups("model", "start").items():
         line = [model, start, *_by_split(rows, "accuracy")]
         for split in uneven:
             ours = rows.where(split=split)
             random = results.where(model=model, start=RANDOM, split=split)
             change = None if start == RANDOM else ours.minus(random, "gap")
-            line += [with_interval(ours.estimate("gap")), as_difference(change)]
+            line += [ours.show_percent("gap"), as_difference(change)]
             changes += [change] if change else []
         lines.append(line)
     clear = [change.mean for change in changes if change.excludes_zero]
@@ -75,7 +71,7 @@ def non_iid_gap(results: Records) -> Finding:
     return Finding(
         "Does a pretrained start narrow the non-IID gap?",
         answer if changes else NO_PAIR,
-        Table(header, lines),
+        [Table(header, lines)],
         "The last round's test accuracy. The gap is the IID run's accuracy less the Dirichlet "
         f"run's, in points. {INTERVALS}",
     )
@@ -95,7 +91,7 @@ def sign_stability(results: Records) -> Finding:
         f"Fewer than a random start for {sum(steadier)} of {len(steadier)} pretrained starts."
         if steadier
         else NO_PAIR,
-        Table(["Model", "Start", *(f"{split} %" for split in splits)], lines),
+        [Table(["Model", "Start", *(f"{split} %" for split in splits)], lines)],
         "The share of filters whose outputs at the start mostly differ in sign from those at the "
         "end. It is defined by the trained model, so a network that barely moves also scores low.",
     )
@@ -113,17 +109,17 @@ def prediction(correlations: Records) -> Finding:
         for row in correlations
     ]
     widest = correlations.where(split=correlations[0]["split"], models=correlations[-1]["models"])
-    figures = (f"{MEASURES[row['measure']]} {rho(row['rho_gap'])}" for row in widest)
+    measures = (f"{MEASURES[row['measure']]} {rho(row['rho_gap'])}" for row in widest)
     header = ["Split", "Models", "Measure", "Starts", "Runs", "ρ with the gap", "ρ with accuracy"]
     return Finding(
         "How well does each measure predict the gap?",
-        f"Rank correlation with the gap at {widest[0]['split']}: {'; '.join(figures)}. The theory "
+        f"Rank correlation with the gap at {widest[0]['split']}: {'; '.join(measures)}. The theory "
         "expects a positive one for the first, and negative ones for the others.",
-        Table(header, lines, text_columns=3),
+        [Table(header, lines, text_columns=3)],
         "Spearman's ρ over the Dirichlet runs. The seeds of one start are not independent, so the "
         "evidence is only as large as the number of starts.",
     )
 
 
 def _by_split(rows: Records, column: str) -> list[str]:
-    return [with_interval(own.estimate(column)) for own in rows.groups("split").values()]
+    return [own.show_percent(column) for own in rows.groups("split").values()]

@@ -1,6 +1,6 @@
 """From the study's runs to its rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any
 
@@ -55,8 +55,8 @@ def gather_results(runs: Mapping[Cell, Settings], ranking: Records) -> tuple[Rec
     return results, signs
 
 
-def uneven_splits(results: Records) -> list[str]:
-    return [split for split in results.levels("split") if split not in (CENTRALIZED, IID)]
+def uneven_splits(splits: Iterable[str]) -> list[str]:
+    return [split for split in splits if split not in (CENTRALIZED, IID)]
 
 
 def correlations(results: Records) -> Records:
@@ -64,8 +64,8 @@ def correlations(results: Records) -> Records:
     finished = Records(row for row in results if row["gap"] is not None)
     scopes = {model: finished.where(model=model) for model in results.levels("model")}
     scopes |= {ALL: finished} if len(scopes) > 1 else {}
-    found = Records()
-    for split, scope, measure in product(uneven_splits(results), scopes, MEASURES):
+    found, splits = Records(), uneven_splits(results.levels("split"))
+    for split, scope, measure in product(splits, scopes, MEASURES):
         rows = scopes[scope].where(split=split)
         found.append(
             {"split": split, "models": scope, "measure": measure}

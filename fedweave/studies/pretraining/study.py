@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fedweave.errors import RunError
+from fedweave.reports.formats import as_text
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings
-from fedweave.studies.findings import as_text, write_findings, write_records
 from fedweave.studies.folder import check_free, claiming
 from fedweave.studies.pretraining import findings
 from fedweave.studies.pretraining.results import correlations, gather_results, rank_starts
@@ -23,10 +21,8 @@ from fedweave.studies.pretraining.runs import (
 )
 from fedweave.studies.pretraining.settings import PretrainingSettings
 from fedweave.studies.records import Records
+from fedweave.studies.report import write_findings, write_records
 from fedweave.training.threads import using_threads
-
-if TYPE_CHECKING:
-    from fedweave.reports.plots import Picture
 
 
 def run(study: PretrainingSettings) -> None:
@@ -54,7 +50,7 @@ def _train(study: PretrainingSettings, pretraining: dict[Start, Settings], out: 
         ranking = rank_starts(runs, study.probe_images)
     write_records(out, ranking=ranking)
     if study.rank_only:
-        print(f"{as_text(findings.ranked_starts(ranking))}\n\nRanking: {out / 'ranking.csv'}")
+        print(f"{as_text([findings.ranked_starts(ranking)])}\n\nRanking: {out / 'ranking.csv'}")
         return
     failures = carry_out(runs, study.jobs, "runs")
     _report(runs, ranking, out)
@@ -66,16 +62,10 @@ def _report(runs: dict[Cell, Settings], ranking: Records, out: Path) -> None:
     results, signs = gather_results(runs, ranking)
     correlated = correlations(results)
     write_records(out, results=results, sign_stability=signs, correlations=correlated)
-
-    def draw() -> Iterator["Picture"]:
-        from fedweave.studies.pretraining.plots import pictures_of
-
-        return pictures_of(results, signs)
-
     found = [
         findings.non_iid_gap(results),
         findings.sign_stability(results),
         findings.ranked_starts(ranking),
         findings.prediction(correlated),
     ]
-    write_findings(out, findings.about(runs, results), found, draw)
+    write_findings(out, "pretraining", findings.about(runs, results), found, results, signs)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedweave.studies.records import Records
+from fedweave.studies.records import Records, traced_rounds
 from fedweave.studies.signal_noise.data import (
     SIDES,
     Samples,
@@ -24,7 +24,6 @@ from fedweave.studies.signal_noise.networks import Networks, Trained, error_rate
 from fedweave.studies.signal_noise.settings import SignalNoiseSettings
 
 NUMBERS_PER_BATCH = 2_000_000
-TRACED_ROUNDS = 100
 
 Start = tuple[Tensor, Samples]
 
@@ -95,8 +94,9 @@ class Experiments:
         networks = Networks([start], self._study.clients, self._study.lr)
         aligned = is_aligned(start[0], start[1].signal)
         states = chain([networks.untrained()], islice(networks.rounds(tau), rounds))
+        traced = set(traced_rounds(rounds))
         for number, state in enumerate(states):
-            if number % math.ceil((rounds + 1) / TRACED_ROUNDS) and number < rounds:
+            if number not in traced:
                 continue
             for side, r in product(range(2), range(self._study.filters)):
                 p = state["p"][0, side, r]

@@ -3,9 +3,9 @@
 import math
 from itertools import takewhile
 
-from fedweave.reports.tables import NOTHING, Table, as_difference, with_interval
-from fedweave.studies.findings import INTERVALS, Finding, number
+from fedweave.reports.findings import NOTHING, Finding, Table, as_difference
 from fedweave.studies.records import Records
+from fedweave.studies.report import INTERVALS
 from fedweave.studies.signal_noise.settings import SignalNoiseSettings
 
 MOSTLY = 0.9
@@ -39,9 +39,9 @@ def cost_of_local_steps(study: SignalNoiseSettings, grid: Records, constant: flo
         [
             f"{h:g}",
             f"{share:.0%}",
-            *(with_interval(rows.where(tau=tau).estimate("test_error")) for tau in taus),
+            *(rows.where(tau=tau).show_percent("test_error") for tau in taus),
             cost(rows) if few < many else NOTHING,
-            number(100 * rows.where(tau=many).mean("fitted_bound"), ".1f"),
+            rows.where(tau=many).show_mean("fitted_bound", ".1f", 100),
         ]
         for (h, share), rows in sorted(grid.groups("h", "misaligned").items())
     ]
@@ -56,7 +56,7 @@ def cost_of_local_steps(study: SignalNoiseSettings, grid: Records, constant: flo
     return Finding(
         "Do local steps hurt only through misaligned filters?",
         answer if few < many else "That takes two values of tau.",
-        Table(header, lines),
+        [Table(header, lines)],
         f"{INTERVALS} The bound, at τ {many}, holds up to constants: its exponent is multiplied by "
         f"{constant:,.0f}, the most that these errors allow. Unscaled it is never below "
         f"{min(grid.column('bound')):.2%}.",
@@ -72,7 +72,7 @@ def reach_of_pretraining(angles: Records) -> Finding:
         for start in ("pretrained", "shrunk"):
             rows = angles.where(start=start, angle=angle)
             change = rows.minus(random, "test_error")
-            cells += [with_interval(rows.estimate("test_error")), as_difference(change)]
+            cells += [rows.show_percent("test_error"), as_difference(change)]
         return cells
 
     def aligns(angle: float) -> bool:
@@ -91,9 +91,9 @@ def reach_of_pretraining(angles: Records) -> Finding:
         "How far may the signal of pre-training lie from the real one?",
         f"Alignment of at least {MOSTLY:.0%} of the filters {aligned_to}. A gain over "
         f"a random start that is clear of the seeds' noise {helps_to}.",
-        Table(header, list(map(line, degrees)), text_columns=1),
+        [Table(header, list(map(line, degrees)), text_columns=1)],
         f"At h {random[0]['h']:g} and τ {random[0]['tau']}, where a random start has "
         f"{random.mean('misaligned'):.0%} misaligned and an error of "
-        f"{with_interval(random.estimate('test_error'))}%. Shrunk filters keep their pretrained "
+        f"{random.show_percent('test_error')}%. Shrunk filters keep their pretrained "
         "directions at their first lengths, so they have the alignment and little else.",
     )

@@ -1,19 +1,13 @@
 """`fedweave study signal_noise`, from start to end."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
 from fedweave.errors import RunError
-from fedweave.studies.findings import write_findings, write_records
 from fedweave.studies.folder import claiming_new
 from fedweave.studies.records import Records
+from fedweave.studies.report import write_findings, write_records
 from fedweave.studies.signal_noise.experiments import Experiments, add_fitted_bound
 from fedweave.studies.signal_noise.findings import about, cost_of_local_steps, reach_of_pretraining
 from fedweave.studies.signal_noise.settings import SignalNoiseSettings
 from fedweave.training.threads import using_threads
-
-if TYPE_CHECKING:
-    from fedweave.reports.plots import Picture
 
 
 @using_threads(1)
@@ -33,11 +27,6 @@ def run(study: SignalNoiseSettings) -> None:
         print("Pre-training at each angle", flush=True)
         filters, angles = experiments.decomposition(grid), experiments.angles()
         write_records(out, decomposition=filters, angles=angles)
-
-        def draw() -> Iterator["Picture"]:
-            from fedweave.studies.signal_noise.plots import pictures_of
-
-            return pictures_of(grid, filters, angles)
-
         findings = [cost_of_local_steps(study, grid, constant), reach_of_pretraining(angles)]
-        write_findings(out, about(study, Records(grid + angles)), findings, draw)
+        text = about(study, Records(grid + angles))
+        write_findings(out, study.name, text, findings, grid, filters, angles)

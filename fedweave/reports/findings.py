@@ -1,0 +1,40 @@
+"""What a report is made of, as plain text. `formats.py` escapes it for each kind of file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedweave.reports.statistics import Estimate
+
+NOTHING = "–"
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int = 2  # the others hold numbers
+
+
+@dataclass
+class Finding:
+    """One question of a study, or one setting of a comparison."""
+
+    title: str
+    answer: str
+    tables: list[Table]
+    notes: str  # one on each line
+    # Only the page shows these.
+    about: str = ""
+    settings: Table | None = None
+    plots: dict[Path, str] = field(default_factory=dict)  # PNG files, with their captions
+
+
+def with_interval(share: Estimate | None, sign: str = "") -> str:
+    if share is None:
+        return NOTHING
+    interval = "" if share.margin is None else f" ± {100 * share.margin:.1f}"
+    return f"{100 * share.mean:{sign}.1f}{interval}"
+
+
+def as_difference(share: Estimate | None) -> str:
+    return with_interval(share, "+") + ("*" if share and share.excludes_zero else "")
