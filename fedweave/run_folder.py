@@ -3,17 +3,16 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import yaml
-from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from fedweave.errors import UsageError
-from fedweave.files import replacing, write_text
+from fedweave.files import locked, replacing, write_text
 from fedweave.settings.run import Settings
 from fedweave.storage import FORMAT, check_format
 
@@ -89,19 +88,10 @@ class RunFolder:
             check_format(folder.read_summary().get("format"), folder.summary)
         return folder
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes out. The operating system frees the lock of a killed one."""
-        lock = FileLock(self.checkpoint.with_name("lock"))
+    def locked(self) -> AbstractContextManager[None]:
         self.checkpoint.parent.mkdir(exist_ok=True)
-        try:
-            lock.acquire(timeout=LOCK_PATIENCE_SECONDS)
-        except Timeout:
-            raise UsageError(f"{self.path} is in use by a run that is still going.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+        in_use = UsageError(f"{self.path} is in use by a run that is still going.")
+        return locked(self.checkpoint.with_name("lock"), in_use, LOCK_PATIENCE_SECONDS)
 
     def read_settings(self) -> Settings:
         try:

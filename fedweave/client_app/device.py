@@ -55,7 +55,7 @@ class Device:
                 if not runtime.store(client).has(version):
                     config[protocol.STATE_VERSION] = 0
                     label[batches.NOTICE] = "it has lost its state, and starts afresh"
-                replies.append(runtime.answer(request, client))
+                replies.append(runtime.answer(request, client, runtime.half))
                 if request.metadata.message_type == protocol.SAVE_MODEL:
                     with replacing(self._folder.runs / "latest", durable=False) as link:
                         link.symlink_to(assignment.run)

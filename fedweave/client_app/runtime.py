@@ -15,10 +15,12 @@ from fedweave.models.architectures import ARCHITECTURES
 from fedweave.models.model import Model
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import OWN_HALVES, Recipe
-from fedweave.strategies.base.client import ClientHalf, predicting_weights, respond, to_host
+from fedweave.strategies.base.client import ClientHalf
+from fedweave.strategies.replies import prepare, respond, to_host
 from fedweave.training.direct import SmallCnn
 from fedweave.training.graphs import Graphs
 from fedweave.training.learner import Learner
+from fedweave.training.predictors import Predictor
 from fedweave.training.streams import stream_number
 
 
@@ -40,22 +42,20 @@ class ClientRuntime:
         self._first = make_learner(model, recipe, half, device, graphs())
         self._learners = {stream_number(): self._first}
 
-    def answer(self, request: Message, client: int, half: ClientHalf | None = None) -> Message:
-        """`half` stands in for the strategy's own."""
-        kind = request.metadata.message_type
-        task = request, half or self.half, self.learner(), self.data_of(client), client
+    def answer(self, request: Message, client: int, half: ClientHalf) -> Message:
+        kind, learner, data = request.metadata.message_type, self.learner(), self.data_of(client)
         if kind == protocol.HANDSHAKE:
-            return respond(*task, {})[0]
+            return respond(request, half, learner, data, client, {})[0]
         store, server_round = self.store(client), read_setting(request, protocol.ROUND)
         start = read_setting(request, protocol.STATE_VERSION)
         needed = {start, read_setting(request, protocol.COMMITTED_VERSION)}
         state = store.load(start)
         if kind == protocol.SAVE_MODEL:
-            weights = to_host({"model": predicting_weights(*task, state)})["model"]
-            self._model.save(weights, self._folder.client_model(client), server_round)
+            received, own = prepare(request, learner, data, client, state)
+            self._save(half.build_predictor(learner, received, own), client, server_round)
             store.prune(server_round, needed)
             return protocol.reply_to(request, {}, {})
-        reply, state = respond(*task, state)
+        reply, state = respond(request, half, learner, data, client, state)
         if kind == protocol.TRAIN and state:
             store.prune(server_round, needed)
             store.save(to_host(state), server_round)
@@ -72,6 +72,10 @@ class ClientRuntime:
                 copy.deepcopy(first.network), first.recipe, first.initial, graphs=self._graphs()
             )
         return self._learners[number]
+
+    def _save(self, predictor: Predictor, client: int, server_round: int) -> None:
+        weights = to_host({"model": predictor.weights})["model"]
+        self._model.save(weights, self._folder.client_model(client), server_round, predictor.rule)
 
 
 def make_learner(

@@ -6,6 +6,7 @@ bundle, as one ArrayRecord for each part.
 
 import io
 import math
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import cast
 
@@ -135,7 +136,7 @@ def read_bundle(message: Message, transfer: object = None) -> Bundle:
     return {part: widen(from_record(record), transfer) for part, record in records.items()}
 
 
-def reply_to(request: Message, bundle: Bundle, metrics: dict[str, int | float]) -> Message:
+def reply_to(request: Message, bundle: Bundle, metrics: Mapping[str, float]) -> Message:
     transfer = request.content["config"].get(TRANSFER) if "config" in request.content else None
     records = {part: to_record(narrow(tensors, transfer)) for part, tensors in bundle.items()}
     content = RecordDict({**records, "metrics": MetricRecord({**metrics})})

@@ -22,7 +22,7 @@ from fedweave.settings.run import Settings
 from fedweave.strategies.base.loading import (
     build_client_half,
     build_server_half,
-    check_all_keys_used,
+    check_halves_match,
 )
 from fedweave.strategies.base.server import ServerHalf, validate_strategy
 from fedweave.training.step import SMALLEST_BATCH_FOR_STATISTICS
@@ -69,7 +69,7 @@ def make_plan(settings: Settings) -> Plan:
     data = load_dataset(settings.dataset)
     model = build_model(settings.model, data.shape, data.classes, settings.seed)
     strategy = build_server_half(settings, Layout.of(model.network))
-    check_all_keys_used(settings.strategy, strategy, client_half)
+    check_halves_match(settings.strategy, strategy, client_half)
     return Plan(settings, data, model, strategy, transport)
 
 

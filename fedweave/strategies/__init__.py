@@ -6,19 +6,23 @@ The names in `__all__`, and the halves that the YAML files in `conf/strategy` na
 from fedweave.datasets.examples import ClientData, Examples
 from fedweave.models.network import Layout, Network
 from fedweave.settings.run import Recipe
-from fedweave.strategies.base.client import ClientHalf, respond
+from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.base.server import ServerHalf, Upload
+from fedweave.strategies.replies import respond
 from fedweave.tensors import Bundle, Tensors, average
 from fedweave.training.learner import Learner
+from fedweave.training.predictors import DecisionRule, Predictor
 
 __all__ = [
     "Bundle",
     "ClientData",
     "ClientHalf",
+    "DecisionRule",
     "Examples",
     "Layout",
     "Learner",
     "Network",
+    "Predictor",
     "Recipe",
     "ServerHalf",
     "Tensors",

@@ -13,6 +13,7 @@ from flwr.app import Context, RecordDict
 from flwr.common.config import flatten_dict
 from safetensors.torch import load_file
 
+from fedweave import load_model
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.deployment.kit import ServerFolder
@@ -25,6 +26,7 @@ from fedweave.errors import RunError
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.app import app, serve
 from fedweave.server_app.plan import create_run
+from tests.support.prior import WITH_PRIOR
 from tests.support.processes import PROJECT
 from tests.support.runs import SMALL, STRATEGIES, metrics, refusal, run, summary
 from tests.support.sites import RECIPE, SHAPE, give_data, in_simulation, write_sites
@@ -89,7 +91,7 @@ def deploy(fleet, *overrides):
     return Path("run")
 
 
-def figures(folder):
+def records_of(folder):
     return [record | {"seconds": None} for record in metrics(folder)]
 
 
@@ -112,7 +114,7 @@ def _no_waiting(monkeypatch):
 def test_every_strategy_gives_on_devices_what_it_gives_in_simulation(sites, strategy):
     short = (f"strategy={strategy}", "rounds=2", "train.epochs=1")
     simulated = run("simulated", *short, base=in_simulation(sites))
-    assert figures(deploy(Fleet(sites), *short)) == figures(simulated)
+    assert records_of(deploy(Fleet(sites), *short)) == records_of(simulated)
     is_personal = summary(simulated)["scored"] == "personal"
     for client in range(3):
         twin = f"client-{client}" if is_personal else "global"
@@ -123,12 +125,12 @@ def test_every_strategy_gives_on_devices_what_it_gives_in_simulation(sites, stra
 
 
 def test_devices_are_scored_after_training_as_in_simulation(sites):
-    words = ("strategy=fedavg", "rounds=2", "train.epochs=1", "eval.after_training=true")
+    overrides = ("strategy=fedavg", "rounds=2", "train.epochs=1", "eval.after_training=true")
     simulated, real = (
-        run("simulated", *words, base=in_simulation(sites)),
-        deploy(Fleet(sites), *words),
+        run("simulated", *overrides, base=in_simulation(sites)),
+        deploy(Fleet(sites), *overrides),
     )
-    assert figures(real) == figures(simulated)
+    assert records_of(real) == records_of(simulated)
     assert summary(real)["trained_accuracy"] != summary(real)["accuracy"]
 
 
@@ -240,7 +242,7 @@ def test_a_resume_after_the_server_died_gives_the_same_bits(sites):
     fleet.before = lambda *_: False
     serve(fleet, RunFolder("run"))
     simulated = run("simulated", "rounds=3", base=in_simulation(sites))
-    assert figures("run") == figures(simulated)
+    assert records_of("run") == records_of(simulated)
     assert model_on(2).read_bytes() == (simulated / "models/client-2.safetensors").read_bytes()
 
 
@@ -301,7 +303,7 @@ def test_a_device_opens_no_path_that_the_server_names(sites):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("overrides", "message"),
     [
         (["dataset=devices"], "go together"),
         (["engine=flower", "engine.connection=site", "dataset=cifar10"], "go together"),
@@ -310,8 +312,29 @@ def test_a_device_opens_no_path_that_the_server_names(sites):
         (["dataset=devices", "dataset.classes=[a,a]"], "dataset.classes"),
     ],
 )
-def test_what_cannot_run_on_devices_is_refused(capsys, monkeypatch, words, message):
+def test_what_cannot_run_on_devices_is_refused(capsys, monkeypatch, overrides, message):
     Path("config.toml").write_text('[superlink.site]\naddress = "127.0.0.1:1"\n')
     monkeypatch.setenv("FLWR_HOME", str(Path.cwd()))
-    assert message in refusal(capsys, "run", *words, "out=run")
+    assert message in refusal(capsys, "run", *overrides, "out=run")
     assert not Path("run").exists()
+
+
+def test_a_client_is_scored_with_its_own_predictor_and_predicts_with_it(sites):
+    short = (*WITH_PRIOR, "rounds=1", "train.epochs=1", "train.lr=0.001")
+    simulated, fleet = run("simulated", *short, base=in_simulation(sites)), Fleet(sites)
+    for config in fleet.configs:
+        config["allow"] = "tests.support.prior.PriorClient"
+    assert records_of(deploy(fleet, *short)) == records_of(simulated)
+    assert model_on(2).read_bytes() == (simulated / "models/client-2.safetensors").read_bytes()
+    images = sorted(Path("device2/data/test").rglob("*.png"))
+    own = load_model(model_on(2), trust="tests.support.prior.with_prior")
+    counts = json.loads((simulated / "holdings.json").read_text())["train"][2]
+    posterior = load_model(simulated / "models/global.safetensors").probabilities(images) * counts
+    posterior /= posterior.sum(axis=1, keepdims=True)
+    assert own.probabilities(images) == pytest.approx(posterior, abs=1e-6)
+    right = [
+        own.classes[row.argmax()] == i.parent.name for row, i in zip(posterior, images, strict=True)
+    ]
+    assert sum(right) / len(right) == metrics(simulated)[-1]["client_accuracy"][2]
+    plain = run("plain", *short[3:], "strategy=fedavg", base=in_simulation(sites))
+    assert summary(simulated)["accuracy"] > summary(plain)["accuracy"]

@@ -9,8 +9,9 @@ from flwr.app import Context, RecordDict
 
 from fedweave.engines.local import LocalGrid
 from fedweave.engines.pool import InProcess
+from tests.support.prior import WITH_PRIOR
 from tests.support.processes import PROJECT, fedweave
-from tests.support.runs import metrics, run, summary
+from tests.support.runs import metrics, refusal, run, summary
 
 PAGE = (PROJECT / "docs" / "own-strategy.md").read_text(encoding="utf-8")
 
@@ -48,3 +49,7 @@ def test_fedapa_runs_in_another_flower_app(capsys):
 def test_a_half_may_report_its_loss_as_a_plain_number():
     folder = run("run", "rounds=1", "strategy.client=tests.support.faulty.ReportsAPlainLoss")
     assert metrics(folder)[0]["train_loss"] == 0.25
+
+
+def test_a_predictor_that_no_client_would_save_is_refused(capsys):
+    assert "personal = True" in refusal(capsys, "run", WITH_PRIOR[0], WITH_PRIOR[2], "out=run")

@@ -37,8 +37,13 @@ def build_client_half(strategy: StrategySettings) -> ClientHalf:
     return half(**_arguments(half, strategy))
 
 
-def check_all_keys_used(strategy: StrategySettings, *halves: ServerHalf | ClientHalf) -> None:
-    known = {field.name for half in halves for field in fields(half)} - SET_BY_THE_RUN
+def check_halves_match(strategy: StrategySettings, server: ServerHalf, client: ClientHalf) -> None:
+    if type(client).build_predictor is not ClientHalf.build_predictor and not server.personal:
+        raise UsageError(
+            f"{strategy.client} builds its own predictor, which only the clients can save. "
+            f"Set `personal = True` in {strategy.server}."
+        )
+    known = {field.name for half in (server, client) for field in fields(half)} - SET_BY_THE_RUN
     for key in sorted((strategy.model_extra or {}).keys() - known):
         raise UsageError(
             f"strategy.{key} is not a setting of {strategy.name}.{suggest(key, known)}"
