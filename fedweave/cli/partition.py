@@ -30,5 +30,5 @@ def main(options: Namespace) -> None:
         saved.append(folder.path / "partition.png")
         holdings_picture(data.classes, holdings.train.T).savefig(saved[-1], dpi=150)
     else:
-        log.warning('The picture needs matplotlib. In the checkout, run: pip install ".[plots]"')
+        log.warning('The plot needs matplotlib. In the checkout, run: pip install ".[plots]"')
     print(holdings.table(), *(f"Saved {path}" for path in saved), sep="\n")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from fedweave.datasets.groups import Look
+from fedweave.datasets.groups import Transform
 from fedweave.transfers import move
 
 Batch = tuple[Tensor, Tensor]
@@ -20,7 +20,7 @@ Batch = tuple[Tensor, Tensor]
 CPU_BLOCK_BYTES = 2**18
 GPU_BLOCK_BYTES = 2**23
 CROP_PADDING = 4
-AS_THEY_ARE = Look()
+IDENTITY = Transform()
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Examples:
     rows: Tensor  # where the images are
     scale: Tensor
     shift: Tensor
-    look: Look = AS_THEY_ARE
+    transform: Transform = IDENTITY
 
     @classmethod
     def of(
@@ -80,7 +80,7 @@ class Examples:
     def pixels(self, rows: Tensor) -> Tensor:
         """These rows of the data set as the client sees them, in bytes on its device."""
         pixels = self._on_device(self.images.index_select(0, rows.to(self.images.device)))
-        return pixels if self.look == AS_THEY_ARE else in_look(pixels, self.look)
+        return pixels if self.transform == IDENTITY else transformed(pixels, self.transform)
 
     def _normalize(self, pixels: Tensor) -> Tensor:
         count, height, width, channels = pixels.shape
@@ -96,8 +96,8 @@ class Examples:
         return move([tensor], self.labels.device)[0]
 
 
-def in_look(pixels: Tensor, look: Look) -> Tensor:
-    turns, inverted, colour_steps = look
+def transformed(pixels: Tensor, transform: Transform) -> Tensor:
+    turns, inverted, colour_steps = transform
     if turns % 2 and pixels.shape[1] != pixels.shape[2]:
         pixels = pixels.flip(2 if turns == 1 else 1)  # a quarter turn would change the shape
     else:

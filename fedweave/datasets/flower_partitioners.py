@@ -1,4 +1,4 @@
-"""Lets a partitioner of `flwr-datasets` deal the training rows. It sees labels, never pixels."""
+"""Lets a partitioner of `flwr-datasets` assign the training rows. It sees labels, never pixels."""
 
 import inspect
 import logging
@@ -22,7 +22,7 @@ def takes_clients(scheme: FromFlower) -> bool:
     return "num_partitions" in inspect.signature(_find(scheme)).parameters
 
 
-def deal_by_flower(
+def partition_by_flower(
     scheme: FromFlower, split: Split, rows: Rows, clients: int, seed: int
 ) -> list[Rows]:
     build, arguments = _find(scheme), _arguments(scheme, clients, seed)
@@ -34,24 +34,24 @@ def deal_by_flower(
     if split.sites is not None:
         columns["client"] = split.sites[rows]
     try:
-        with warnings.catch_warnings(record=True) as remarks:
+        with warnings.catch_warnings(record=True) as caught:
             partitioner = build(**arguments)
             partitioner.dataset = Dataset.from_dict(columns)
-            parts = map(partitioner.load_partition, range(partitioner.num_partitions))
-            hands = [np.sort(np.array(part[:]["row"], np.int64)) for part in parts]
+            loaded = map(partitioner.load_partition, range(partitioner.num_partitions))
+            parts = [np.sort(np.array(part[:]["row"], np.int64)) for part in loaded]
     except Exception as error:  # each partitioner has its own ways to refuse
         raise UsageError(
             f"partition.partitioner={scheme.partitioner} failed on the columns label"
             f"{' and client' * ('client' in columns)}: {' '.join(str(error).split())}"
         ) from error
-    for remark in [remark for remark in remarks if remark.category is UserWarning][-1:]:
-        log.warning("%s: %s", scheme.partitioner, " ".join(str(remark.message).split()))
-    dealt = np.concatenate([rows[:0], *hands])
-    if not 0 < len(np.unique(dealt)) == len(dealt):
+    for warning in [warning for warning in caught if warning.category is UserWarning][-1:]:
+        log.warning("%s: %s", scheme.partitioner, " ".join(str(warning.message).split()))
+    assigned = np.concatenate([rows[:0], *parts])
+    if not 0 < len(np.unique(assigned)) == len(assigned):
         raise UsageError(
             f"partition.partitioner={scheme.partitioner} gives out no row, or a row twice."
         )
-    return hands
+    return parts
 
 
 def _find(scheme: FromFlower) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedweave.datasets.images import ImageSet
 from fedweave.datasets.partition import SPLITS, Rows
 from fedweave.errors import UsageError
 from fedweave.settings.values import suggest
@@ -38,6 +39,24 @@ def read_partition_file(path: Path) -> dict[str, list[Rows]]:
             raise UsageError(f'{path}: "train" has {clients} clients but "{split}" {len(lists)}.')
     _check_unique(splits["train"] + splits.get("validation", []), "training", path)
     _check_unique(splits.get("test", []), "test", path)
+    return splits
+
+
+def read_within(
+    path: Path, data: ImageSet, train_limit: int, test_limit: int
+) -> dict[str, list[Rows]]:
+    """The file's splits, without the rows beyond the limits."""
+    splits = read_partition_file(path)
+    for split, lists in splits.items():
+        source, limit = (data.test, test_limit) if split == "test" else (data.train, train_limit)
+        if (highest := max(rows.max(initial=0) for rows in lists)) >= len(source):
+            raise UsageError(
+                f'{path}: "{split}" names row {highest}, but the data has rows 0 to '
+                f"{len(source) - 1}. Was the file made for another data set?"
+            )
+        splits[split] = [rows[rows < limit] for rows in lists]
+    if not any(map(len, splits["train"])):
+        raise UsageError(f"{path} gives no client any training row within the data set's limits.")
     return splits
 
 

@@ -3,15 +3,15 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fedweave.datasets.examples import ClientData, Examples
-from fedweave.datasets.groups import Look, group_of, look_of
+from fedweave.datasets.groups import group_of, transform_of
 from fedweave.datasets.images import ImageSet, Split
-from fedweave.datasets.partition import Partition
+from fedweave.datasets.partition import Partition, Rows
 from fedweave.settings.run import Settings
 
 # Each worker on a GPU holds its own copy. A larger split stays in the mapped cache, and is sent
@@ -28,30 +28,25 @@ class ResidentData:
         normalization: tuple[Sequence[float], Sequence[float]],
         device: torch.device,
     ) -> None:
-        self._clients, self._scheme = len(partition.train), settings.partition
+        scheme, clients = settings.partition, len(partition.train)
+        groups = (group_of(client, clients, scheme) for client in range(clients))
+        self._transforms = [transform_of(group, scheme.shift) for group in groups]
         train = examples_on(device, data.train.first(settings.dataset.train_limit), *normalization)
         test = examples_on(device, data.test.first(settings.dataset.test_limit), *normalization)
         self._splits = (
-            PartitionedExamples(train, partition.train),
-            PartitionedExamples(train, partition.validation),
-            PartitionedExamples(test, partition.test),
+            (train, _upload_rows(train, partition.train)),
+            (train, _upload_rows(train, partition.validation)),
+            (test, _upload_rows(test, partition.test)),
         )
 
     def of_client(self, client: int) -> ClientData:
-        look = look_of(group_of(client, self._clients, self._scheme), self._scheme.shift)
-        return ClientData(*(split.of_client(client, look) for split in self._splits))
+        own = partial(replace, transform=self._transforms[client])
+        return ClientData(*(own(split, rows=rows[client]) for split, rows in self._splits))
 
 
-class PartitionedExamples:
-    """Keeps all clients' rows end to end beside the images, so that a message uploads none."""
-
-    def __init__(self, examples: Examples, rows: Sequence[NDArray[np.int64]]) -> None:
-        self._examples = examples.select(np.concatenate(rows))
-        self._starts = np.cumsum([0, *map(len, rows)])
-
-    def of_client(self, client: int, look: Look) -> Examples:
-        start, end = self._starts[client : client + 2]
-        return replace(self._examples, rows=self._examples.rows[start:end], look=look)
+def _upload_rows(examples: Examples, parts: list[Rows]) -> Sequence[torch.Tensor]:
+    """All clients' rows in one transfer, so that a message uploads none."""
+    return torch.split(examples.select(np.concatenate(parts)).rows, list(map(len, parts)))
 
 
 def examples_on(

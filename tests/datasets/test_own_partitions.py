@@ -11,7 +11,7 @@ import torch
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.datasets.examples import Examples
-from fedweave.datasets.groups import look_of
+from fedweave.datasets.groups import transform_of
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.resident import ResidentData
 from fedweave.datasets.sources import load_dataset
@@ -22,14 +22,14 @@ from tests.support.runs import outcome, refusal, run, summary
 FOLDER = ("dataset=folder", "dataset.path=data")
 
 
-def dealt(*overrides):
+def partitioned(*overrides):
     settings = compose_settings(overrides)
     data = load_dataset(settings.dataset)
     return data, make_partition(data, settings), settings
 
 
 def shades(*overrides):
-    data, partition, _ = dealt(*overrides)
+    data, partition, _ = partitioned(*overrides)
     sources = {"train": data.train, "validation": data.train, "test": data.test}
     return [
         [sorted(split.images[rows, 0, 0, 0].tolist()) for rows in getattr(partition, name)]
@@ -70,7 +70,7 @@ def test_a_folder_of_sites_trains_and_resumes_from_another_place(capsys):
 
 
 def test_each_group_sees_its_images_turned_and_odd_ones_inverted():
-    data, partition, settings = dealt("partition=iid", "clients=8", "partition.groups=4")
+    data, partition, settings = partitioned("partition=iid", "clients=8", "partition.groups=4")
     resident = ResidentData(data, partition, settings, ([0.0], [1 / 255]), torch.device("cpu"))
     for client, group in enumerate([0, 0, 1, 1, 2, 2, 3, 3]):
         for name, split in (("train", data.train), ("validation", data.train), ("test", data.test)):
@@ -89,7 +89,7 @@ def test_each_group_sees_its_images_turned_and_odd_ones_inverted():
     ],
 )
 def test_groups_of_other_sizes_and_shifts(words, turns, inverted):
-    data, partition, settings = dealt("partition=iid", "clients=6", *words.split())
+    data, partition, settings = partitioned("partition=iid", "clients=6", *words.split())
     resident = ResidentData(data, partition, settings, ([0.0], [1 / 255]), torch.device("cpu"))
     for client, rows in enumerate(partition.test):
         turned = np.rot90(data.test.images[rows], turns[client], (1, 2))
@@ -105,8 +105,8 @@ def test_groups_of_other_sizes_and_shifts(words, turns, inverted):
         ("partition.groups=[2,0]", "or their sizes"),
         ("partition.groups=[0.5,0.5]", "or their sizes"),
         ("partition.groups=[99,1]", "leaves a group without any of the 10 clients"),
-        ("partition.groups=5 partition.shift=turn", "more than the 4 looks"),
-        ("partition.groups=3 partition.shift=colour", "more than the 2 looks"),
+        ("partition.groups=5 partition.shift=turn", "more than the 4 transforms"),
+        ("partition.groups=3 partition.shift=colour", "more than the 2 transforms"),
     ],
 )
 def test_groups_that_cannot_be_are_refused(capsys, words, cause):
@@ -118,13 +118,13 @@ def test_groups_that_cannot_be_are_refused(capsys, words, cause):
 def test_all_groups_look_different_and_keep_the_shape(shape, shift, per_channel):
     image = torch.arange(np.prod(shape), dtype=torch.uint8).view(1, *shape)
     examples = Examples.of(image, torch.zeros(1))
-    looks = [look_of(group, shift) for group in range(per_channel * shape[2])]
-    seen = [replace(examples, look=look).pixels(examples.rows) for look in looks]
-    assert len(torch.cat(seen).unique(dim=0)) == len(looks)
+    transforms = [transform_of(group, shift) for group in range(per_channel * shape[2])]
+    seen = [replace(examples, transform=each).pixels(examples.rows) for each in transforms]
+    assert len(torch.cat(seen).unique(dim=0)) == len(transforms)
 
 
 def by_flower(name, *overrides):
-    return dealt(
+    return partitioned(
         "partition=flwr_datasets", f"partition.partitioner={name}", "validation=0", *overrides
     )
 

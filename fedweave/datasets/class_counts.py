@@ -1,0 +1,110 @@
+"""Label skew, in two steps: draw how many rows of each class each client gets, then assign them."""
+
+import heapq
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from fedweave.datasets.images import Labels
+from fedweave.datasets.partition import Rows
+from fedweave.errors import UsageError
+from fedweave.settings.inputs import Dirichlet, Iid, Pathological
+
+Counts = NDArray[np.int64]
+"""Rows of each class, or of each class and client."""
+
+
+def draw_counts(
+    scheme: Dirichlet | Iid | Pathological, class_sizes: Counts, clients: int, stream: Generator
+) -> Counts:
+    """Classes × clients. Every row is given out, and no client is left empty."""
+    if clients > class_sizes.sum():
+        raise UsageError(
+            f"clients={clients} is more than the {class_sizes.sum()} training images. "
+            "Use fewer clients or more images."
+        )
+    match scheme:
+        case Dirichlet(alpha=alpha):
+            shares = stream.dirichlet(np.full(clients, alpha), size=len(class_sizes))
+            return _fill_empty_clients(apportion(class_sizes, shares, stream))
+        case Pathological(classes_per_client=per_client):
+            holds = _choose_classes(class_sizes, clients, per_client, stream)
+            return apportion(class_sizes, holds, stream)
+        case Iid():
+            labels = stream.permutation(np.repeat(np.arange(len(class_sizes)), class_sizes))
+            parts = np.array_split(np.arange(len(labels)), clients)
+            return count_classes(labels, parts, len(class_sizes))
+
+
+def count_classes(labels: Labels, parts: list[Rows], classes: int) -> Counts:
+    return np.stack([np.bincount(labels[rows], minlength=classes) for rows in parts], axis=1)
+
+
+def apportion(class_sizes: Counts, weights: NDArray[np.generic], stream: Generator) -> Counts:
+    """Divide each class in proportion to its weights, to within less than one row per client."""
+    counts = np.zeros(weights.shape, np.int64)
+    for label, edges in enumerate(np.cumsum(weights, axis=1, dtype=np.float64)):
+        if edges[-1]:
+            # The random offset makes the rounding fair to small shares; it stays clear of 0 and 1
+            # so that float error cannot move an exact share.
+            offset = stream.uniform(1e-6, 1 - 1e-6)
+            ends = np.floor(edges / edges[-1] * class_sizes[label] + offset)
+            counts[label] = np.diff(ends, prepend=0)
+    return counts
+
+
+def assign_rows(rows: Rows, labels: Labels, counts: Counts, stream: Generator) -> list[Rows]:
+    """As many of `rows`, which have these `labels`, as `counts` says, chosen at random."""
+    clients = counts.shape[1]
+    owners = np.full(len(rows), clients)  # one past the last, for the rows that nobody gets
+    for label, of_class in enumerate(counts):
+        shuffled = stream.permutation(np.flatnonzero(labels == label))
+        owners[shuffled[: of_class.sum()]] = np.repeat(np.arange(clients), of_class)
+    return group_rows(rows, owners, clients)
+
+
+def group_rows(rows: Rows, owners: Labels, clients: int) -> list[Rows]:
+    ends = np.bincount(owners, minlength=clients).cumsum()
+    return np.split(rows[np.argsort(owners, kind="stable")], ends)[:clients]
+
+
+def _choose_classes(
+    class_sizes: Counts, clients: int, per_client: int, stream: Generator
+) -> NDArray[np.bool_]:
+    present = np.flatnonzero(class_sizes)
+    setting = f"partition.classes_per_client={per_client}"
+    if per_client > len(present):
+        raise UsageError(f"{setting} is more than the {len(present)} classes in the data.")
+    if per_client * clients < len(present):
+        raise UsageError(
+            f"{setting} with clients={clients} covers only {per_client * clients} of the "
+            f"{len(present)} classes. Raise one of them."
+        )
+    holds = np.zeros((len(class_sizes), clients), bool)
+    holders = np.zeros(len(present))
+    for client in range(clients):
+        # The classes with the fewest holders so far, ties broken at random.
+        chosen = np.argsort(holders + stream.random(len(present)))[:per_client]
+        holders[chosen] += 1
+        holds[present[chosen], client] = True
+    if (class_sizes[present] < holders).any():
+        raise UsageError(
+            f"{setting} with clients={clients} shares a class among more clients than it has "
+            f"images (the rarest has {class_sizes[present].min()}). Lower one of them."
+        )
+    return holds
+
+
+def _fill_empty_clients(counts: Counts) -> Counts:
+    """Give each empty client one row of the largest, where redrawing might never end."""
+    sizes = counts.sum(axis=0)
+    largest_first = [(-int(size), client) for client, size in enumerate(sizes)]
+    heapq.heapify(largest_first)
+    for client in np.flatnonzero(sizes == 0):
+        negated_size, donor = largest_first[0]
+        heapq.heapreplace(largest_first, (negated_size + 1, donor))
+        label = counts[:, donor].argmax()
+        counts[label, donor] -= 1
+        counts[label, client] += 1
+    return counts
