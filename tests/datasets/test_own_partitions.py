@@ -37,6 +37,7 @@ def shades(*overrides):
     ]
 
 
+@pytest.mark.slow
 def test_sites_become_clients_with_their_own_validation_and_test_images(capsys):
     write({"b/train/x/1.png": 1, "b/train/y/1.png": 2, "b/val/x/1.png": 3, "b/test/y/1.png": 4})
     write({"a/train/x/1.png": 5, "a/test/x/1.png": 6, "c/test/y/1.png": 7})
@@ -55,6 +56,7 @@ def test_a_common_test_set_is_shared_out_by_class():
     assert shades("dataset=npz", "dataset.path=a.npz") == [[[1], [0]], [[], []], [[3], [2]]]
 
 
+@pytest.mark.slow
 def test_a_folder_of_sites_trains_and_resumes_from_another_place(capsys):
     write_digits(lambda row, label: f"site {row // 200}/{label}/{row:03}.png", count=400)
     write({"site 0/3/broken.png": b""})
@@ -129,6 +131,7 @@ def by_flower(name, *overrides):
     )
 
 
+@pytest.mark.slow
 def test_flowers_partitioners_take_the_runs_clients_and_seed():
     words = ("PathologicalPartitioner", "partition.args.num_classes_per_partition=2", "clients=5")
     fair = "partition.args.class_assignment_mode=first-deterministic"
@@ -141,6 +144,7 @@ def test_flowers_partitioners_take_the_runs_clients_and_seed():
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_a_partitioner_may_decide_the_number_of_clients():
     _, partition, settings = by_flower("SizePartitioner", "partition.args.partition_sizes=[7,30]")
     assert (settings.clients, list(map(len, partition.train))) == (2, [7, 30])
@@ -156,6 +160,7 @@ def test_a_partitioner_may_decide_the_number_of_clients():
         ("NaturalIdPartitioner", "failed on the columns label:"),
     ],
 )
+@pytest.mark.slow
 def test_a_partitioners_refusal_is_passed_on(words, message):
     with pytest.raises(UsageError, match=message):
         by_flower(*words.split())

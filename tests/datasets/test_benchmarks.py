@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import threading
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -110,6 +111,49 @@ def test_every_layout_of_cifar10_gives_the_same_rows(write):
     assert list(load().classes) == NAMES
 
 
+def test_a_named_data_sets_folders_are_taken_in_plain_name_order():
+    """A user's own folders are sorted without regard to case, and their `val` counts."""
+    names = ["Zebra", "ant", *NAMES[2:]]
+    for label, name in enumerate(names):
+        for shade, file in enumerate(["train/{}/B", "train/{}/a", "test/{}/a", "val/{}/a"]):
+            path = Path("data", f"{file.format(name)}.png")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(png(np.full((32, 32), 10 * shade + label, np.uint8)))
+    data = load()
+    assert list(data.classes) == names
+    assert data.train.images[:, 0, 0].tolist() == [[shade] * 3 for shade in range(20)]
+    assert data.test.images[:, 0, 0, 0].tolist() == list(range(20, 30))
+
+
+def test_a_named_data_sets_shards_give_only_their_images_and_label_numbers():
+    Path("data").mkdir()
+    for split, (images, labels) in (made_up() | {"validation": made_up()["test"]}).items():
+        columns = {"image": list(map(png, images)), "label": labels, "client": labels % 2}
+        pq.write_table(pa.table(columns), f"data/{split}.parquet")
+    data = load()
+    assert_holds(data, made_up())
+    assert (data.classes, data.sites) == (tuple("0123456789"), ())
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [("cifar10", write_folders), ("folder", write_folders), ("hub", write_parquet)],
+)
+def test_a_load_lists_each_folder_once(name, write, monkeypatch):
+    write(Path("data"), made_up())
+    listed, iterdir = Counter(), Path.iterdir
+
+    def counted(list_folder, folder):
+        listed[str(folder)] += 1
+        return list_folder(folder)
+
+    monkeypatch.setattr(os, "scandir", partial(counted, os.scandir))
+    monkeypatch.setattr(Path, "iterdir", lambda path: counted(iterdir, path))
+    load(name)
+    root = str(Path("data").absolute())
+    assert {count for folder, count in listed.items() if folder.startswith(root)} == {1}
+
+
 def test_cifar100_takes_the_fine_labels():
     data = made_up(classes=100)
     contents = {
@@ -201,6 +245,7 @@ def test_the_digits_split_evenly_and_share_no_image():
     assert set(np.bincount(digits.test.labels)) <= {34, 35, 36}
     train, test = ({image.tobytes() for image in s.images} for s in (digits.train, digits.test))
     assert not train & test
+    assert digits.digest.startswith("4f8d20b12ca55a1b")  # which stored runs check on a resume
 
 
 def test_the_cache_notices_a_changed_source():
@@ -218,6 +263,7 @@ def test_a_damaged_cache_is_decoded_again():
     assert_holds(load(), made_up())
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_decode_once():
     script = """
 import time
