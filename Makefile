@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test check lint
 
 install: .venv/installed
 
@@ -19,6 +19,9 @@ demo: install
 # Three processes even on two cores: the tests of Flower's programs spend much of their time waiting.
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (slow or flower or deployment or cifar)"
 
 lint: install
 	$(BIN)/ruff check .

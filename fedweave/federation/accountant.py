@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import lru_cache
 from typing import Any, Self
 
 from fedweave.errors import UsageError
@@ -17,10 +18,11 @@ class PrivacyAccountant:
         from dp_accounting.rdp import RdpAccountant
 
         self._path, self._privacy = folder.privacy, privacy
-        self._accountant = RdpAccountant()
+        nothing_spent = RdpAccountant()
+        self._orders, self._rdp = nothing_spent.orders, nothing_spent.rdp
         self._releases = self._read()  # how many at each sampling rate
         for rate, count in self._releases.items():
-            self._account(rate, count)
+            self._rdp += count * _rdp_of_release(rate, privacy.noise_multiplier)
 
     @classmethod
     def of(cls, settings: Settings) -> Self | None:
@@ -34,23 +36,19 @@ class PrivacyAccountant:
 
     @property
     def epsilon(self) -> float:
-        return float(self._accountant.get_epsilon(self._privacy.delta))
+        from dp_accounting.rdp import compute_epsilon
+
+        return float(compute_epsilon(self._orders, self._rdp, self._privacy.delta)[0])
 
     def spend(self, rate: float) -> None:
         """To be called before the noisy average exists, so that no kill can hide one."""
         self._releases[rate] += 1
         content = {"format": FORMAT, "releases": list(self._releases.items())}
         write_text(self._path, json.dumps(content) + "\n")
-        self._account(rate, 1)
+        self._rdp += _rdp_of_release(rate, self._privacy.noise_multiplier)
 
     def summary(self) -> dict[str, Any]:
         return {"epsilon": self.epsilon, "delta": self._privacy.delta, "releases": self.releases}
-
-    def _account(self, rate: float, count: int) -> None:
-        from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
-
-        noise = GaussianDpEvent(self._privacy.noise_multiplier)
-        self._accountant.compose(PoissonSampledDpEvent(rate, noise), count)
 
     def _read(self) -> Counter[float]:
         if not self._path.exists():
@@ -61,3 +59,13 @@ class PrivacyAccountant:
             return Counter({float(rate): int(count) for rate, count in content["releases"]})
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self._path} is damaged, so the privacy spent is lost.") from error
+
+
+@lru_cache
+def _rdp_of_release(rate: float, noise_multiplier: float) -> Any:
+    """The Rényi divergence at each order, which takes longer than a small round."""
+    from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+    from dp_accounting.rdp import RdpAccountant
+
+    event = PoissonSampledDpEvent(rate, GaussianDpEvent(noise_multiplier))
+    return RdpAccountant().compose(event).rdp
