@@ -52,10 +52,10 @@ def main() -> None:
     options = parser.parse_args()
     options.out.parent.mkdir(parents=True, exist_ok=True)
 
-    def note(**figures: object) -> None:
+    def note(**metrics: object) -> None:
         with options.out.open("a", encoding="utf-8") as file:
-            print(json.dumps(figures), file=file)
-        print(", ".join(f"{key}: {value}" for key, value in figures.items()), flush=True)
+            print(json.dumps(metrics), file=file)
+        print(", ".join(f"{key}: {value}" for key, value in metrics.items()), flush=True)
 
     device = resolve_device("auto")
     note(device=name_of(device), cores=usable_cores(), torch=torch.__version__)
@@ -73,8 +73,8 @@ def main() -> None:
 
 def _run_checks(note: Note) -> bool:
     processes = str(max(1, usable_cores() // 2))
-    words = ["-q", "-n", processes, "-m", "cuda and not flower", "tests/training/test_cuda.py"]
-    passed = not subprocess.call([sys.executable, "-m", "pytest", *words], cwd=PROJECT)
+    arguments = ["-q", "-n", processes, "-m", "cuda and not flower", "tests/training/test_cuda.py"]
+    passed = not subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=PROJECT)
     note(checks="passed" if passed else "failed")
     return passed
 
@@ -84,14 +84,14 @@ def _compare_paths(
 ) -> bool:
     """Whether all paths in float32 end with the same bits."""
     longer = replace(workload, rounds=workload.rounds + WARM_UP_ROUNDS - 1)
-    words = _overrides(longer, scratch / "images.npz")
-    settings = compose_settings(words)
+    overrides = _overrides(longer, scratch / "images.npz")
+    settings = compose_settings(overrides)
     plain = median(time_plain_loop(settings, 1 + workload.rounds)[1:])
     note(workload=name, path="plain loop", seconds=round(plain, 4))
     results = set()
     for path in paths:
         with redirect_stdout(io.StringIO()):
-            run = fedweave.run(*words, *PATHS[path].split(), f"out={scratch / path}")
+            run = fedweave.run(*overrides, *PATHS[path].split(), f"out={scratch / path}")
         if any(record["failed"] for record in run.metrics):
             raise SystemExit(f"Clients failed, so the rounds of {path} were too short.")
         seconds = median(record["seconds"] for record in run.metrics[WARM_UP_ROUNDS:-1])

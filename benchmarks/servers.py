@@ -39,20 +39,24 @@ def main() -> None:
 
 
 def _cell(strategy: str, clients: int, overrides: Sequence[str]) -> str:
-    words = [f"strategy={strategy}", f"clients={clients}", "partition=iid", "validation=0"]
-    words += ["dataset=cifar10", f"dataset.train_limit={IMAGES_EACH * clients}", "train.epochs=1"]
+    overrides = [f"strategy={strategy}", f"clients={clients}", "partition=iid", "validation=0"]
+    overrides += [
+        "dataset=cifar10",
+        f"dataset.train_limit={IMAGES_EACH * clients}",
+        "train.epochs=1",
+    ]
     try:
         with using_threads(1):
-            return f"{server_seconds([*words, *overrides]):.2g}"
+            return f"{server_seconds([*overrides, *overrides]):.2g}"
     except UsageError as refusal:
         if "memory" in str(refusal) or "GB" in str(refusal):
             return "refused"
         raise
 
 
-def server_seconds(words: Sequence[str]) -> float:
+def server_seconds(overrides: Sequence[str]) -> float:
     """In `send_to_each` and `update`, with real uploads and without messages."""
-    settings = compose_settings(words)
+    settings = compose_settings(overrides)
     plan, half = make_plan(settings), build_client_half(settings.strategy)
     server, model = plan.strategy, plan.model
     validate_strategy(server, model.initial)

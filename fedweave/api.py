@@ -44,7 +44,7 @@ class Run:
 
 
 def run(*overrides: str) -> Run:
-    """Train as `fedweave run` does, from the same KEY=VALUE words, and wait for the end."""
+    """Train as `fedweave run` does, from the same KEY=VALUE overrides, and wait for the end."""
     from fedweave.conf.compose import compose_settings
     from fedweave.engines.launch import execute, prepare_new
 

@@ -36,7 +36,7 @@ def pytest_runtest_setup(item):
 
 def _remembering(with_hydra):
     """Hydra takes longer than a small run, and the tests ask it the same many times."""
-    remembered = functools.cache(lambda words: with_hydra(list(words)))
+    remembered = functools.cache(lambda overrides: with_hydra(list(overrides)))
 
     def compose_once(overrides):
         if any("searchpath" in word or "$" in word for word in overrides):

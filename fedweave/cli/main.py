@@ -18,7 +18,7 @@ INTERRUPTED = 130
 COMPARE_HELP = """\
 Takes the keys of `fedweave run`, and:
   strategies=[fedavg,local,fedapa] seeds=[0,1,2]
-  preset=dirichlet           one of the published comparisons; further words override it
+  preset=dirichlet           one of the published comparisons; further overrides change it
   partition.alpha=0.1,0.5    several values make an axis, with a table for each
   fedprox.mu=0.01,0.1        candidates for one strategy, chosen on validation data
   tune.train.lr=0.01,0.05    candidates for every strategy
@@ -91,7 +91,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     report = add_command(
         "report",
-        "Build the tables and pictures from existing runs.",
+        "Build the tables and plots from existing runs.",
         "Also takes baseline=NAME, target=0.8 and out=FOLDER.",
     )
     report.add_argument("overrides", nargs="+", metavar="DIR")
@@ -109,7 +109,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     study = add_command(
         "study",
         "Measure why federated training works, in a setting of your own.",
-        "Writes results.csv, pictures and a report into `out`. `--cfg job` lists a study's keys.",
+        "Writes results.csv, plots and a report into `out`. `--cfg job` lists a study's keys.",
     )
     study.add_argument("name", choices=["signal_noise", "pretraining", "ntk"])
     study.add_argument("--cfg", choices=["job"], help="print the settings and do not run")
@@ -123,7 +123,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
             help="your own YAML files, as DIR/strategy/mine.yaml",
         )
 
-    # argparse stops collecting KEY=VALUE words at the first flag among them.
+    # argparse stops collecting overrides at the first flag among them.
     options, rest = parser.parse_known_args(arguments)
     if flags := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {flags[0]}; settings are written KEY=VALUE")

@@ -38,8 +38,8 @@ def count_nodes(request: Message, context: Context) -> Message:
 
 
 @app.query("survey")
-def survey(request: Message, context: Context) -> Message:
-    return _device(context).answer_survey(request)
+def list_classes(request: Message, context: Context) -> Message:
+    return _device(context).list_classes(request)
 
 
 @app.train("parcel")

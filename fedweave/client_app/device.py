@@ -38,7 +38,7 @@ class Device:
     def __init__(self, node_config: Mapping[str, object]) -> None:
         self._folder, self._config = DeviceFolder(Path.cwd()), DeviceConfig.parse(node_config)
 
-    def answer_survey(self, request: Message) -> Message:
+    def list_classes(self, request: Message) -> Message:
         reply = protocol.reply_to(request, {}, {"client-id": self._config.client})
         classes = self._load(_read_assignment(request).dataset).classes
         reply.content["about"] = ConfigRecord({"classes": list(classes)})

@@ -16,6 +16,7 @@ from flwr.serverapp import Grid
 from fedweave.device_folder import Assignment
 from fedweave.errors import RunError, UsageError
 from fedweave.federation import batches, protocol
+from fedweave.federation.discovery import complete_settings
 from fedweave.federation.exchange import Exchange
 from fedweave.federation.polling import poll
 from fedweave.federation.protocol import BadReplyError
@@ -26,7 +27,6 @@ from fedweave.federation.registry import (
     needed_for,
 )
 from fedweave.federation.state import RunState
-from fedweave.federation.survey import complete_settings
 from fedweave.files import write_text
 from fedweave.models.model import Model
 from fedweave.run_folder import RunFolder
@@ -61,7 +61,7 @@ class DeviceTransport:
         self._grid, label = grid, self._make_label()
         self._wait_for_nodes(self._settings.dataset.devices or 1)
         requests = [
-            Message(batches.pack([], label), node, protocol.SURVEY, ttl=self._deadline)
+            Message(batches.pack([], label), node, protocol.LIST_CLASSES, ttl=self._deadline)
             for node in grid.get_node_ids()
         ]
         return complete_settings(self._settings, self._ask(requests), asked=bool(requests))

@@ -21,10 +21,10 @@ from fedweave.tensors import Bundle, Tensors
 HANDSHAKE = DESCRIBE = "query"
 TRAIN = "train"
 EVALUATE = "evaluate"
-# Only fedweave's own apps exchange these.
+# Only fedweave's own apps exchange these. Devices of every release read the strings.
 COUNT_NODES = "query.count_nodes"
 SAVE_MODEL = "evaluate.save_model"
-SURVEY = "query.survey"
+LIST_CLASSES = "query.survey"
 BATCH = "train.parcel"
 
 # Keys of "config"

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedweave.errors import RunError, UsageError
+from fedweave.errors import RunError
 from fedweave.federation import protocol
 from fedweave.federation.exchange import Exchange
 from fedweave.federation.polling import poll
-from fedweave.federation.registry import NODE_PATIENCE_SECONDS, wait_for_nodes
 from fedweave.federation.state import RunState
 from fedweave.kernels.compiler import NO_COMPILER, compiler_obstacle
 from fedweave.models.model import Model
@@ -91,29 +90,3 @@ def ray_cluster(settings: Settings) -> str | None:
     """The address of the cluster that the clients run on, if they do."""
     address = os.environ.get("RAY_ADDRESS", "local")
     return address if settings.engine.name == "flower" and address != "local" else None
-
-
-def count_nodes(grid: Grid) -> int:
-    """Asks the first node to appear, since the others may still be joining. Devices say 0."""
-    request = Message(RecordDict(), wait_for_nodes(grid, 1)[0], protocol.COUNT_NODES)
-    reply = next(iter(grid.send_and_receive([request], timeout=NODE_PATIENCE_SECONDS)), None)
-    try:
-        return protocol.read_count(protocol.check_answered(reply), "nodes")
-    except protocol.BadReplyError as error:
-        raise RunError(
-            f"The first node did not start: {error}. "
-            "In a simulation, does this machine have what client-resources asks for?"
-        ) from error
-
-
-def check_nodes(grid: Grid, settings: Settings) -> None:
-    """A simulation needs a node for every client. Devices may come later."""
-    if settings.dataset.is_on_devices:
-        return
-    if not (nodes := count_nodes(grid)):
-        raise UsageError("These nodes are devices with their own data. Add dataset=devices.")
-    if nodes < settings.clients:
-        raise UsageError(
-            f"The run has clients={settings.clients}, but Flower has {nodes} nodes. "
-            f'Add --federation-config "num-supernodes={settings.clients}".'
-        )

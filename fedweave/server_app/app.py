@@ -8,7 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedweave.conf.compose import compose_settings
 from fedweave.errors import FedweaveError, RunError, UsageError
-from fedweave.federation.simulated import check_nodes, count_nodes
+from fedweave.federation.discovery import check_nodes, count_nodes
 from fedweave.federation.transport import transport_for
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.checkpoint import check_resumable

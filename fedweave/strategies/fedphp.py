@@ -23,7 +23,7 @@ class FedPHPClient(ClientHalf):
     momentum: BelowOne = 0.9
     ramp_turns: Count = 50  # the momentum rises from 0 over this many of the client's turns
 
-    # The average is not declared private: after the first turn it equals that turn's upload.
+    # The average is not declared private: after the first local update it equals that upload.
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         learner.load(received["model"])

@@ -37,10 +37,10 @@ def test_fedapas_mix_changes_what_is_scored_and_not_what_is_trained():
     "strategy", ["fedavg", "fedala"]
 )  # without state, and one that asks for it
 def test_it_changes_no_model_and_outlasts_a_resume(strategy):
-    words = (f"strategy={strategy}", *SETTING)
-    whole, plain = run("whole", *words), run("plain", *words, "eval.after_training=false")
+    overrides = (f"strategy={strategy}", *SETTING)
+    whole, plain = run("whole", *overrides), run("plain", *overrides, "eval.after_training=false")
     assert outcome(whole)[0] == outcome(plain)[0]
     assert "trained_accuracy" not in summary(plain)
-    run("broken", *words, "rounds=3")
+    run("broken", *overrides, "rounds=3")
     assert main(["resume", "broken", "rounds=4"]) == 0
     assert outcome("broken") == outcome(whole)

@@ -1,25 +1,52 @@
-"""Learns from the devices how many they are and which classes they hold."""
+"""What only the nodes can tell before a model is built: their number, and devices' classes."""
 
 import logging
 from collections.abc import Iterable
 
-from flwr.app import ConfigRecord, Message
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
 
 from fedweave.datasets.assembly import MOST_CLASSES
 from fedweave.datasets.names import name_key, number_names
-from fedweave.errors import RunError
+from fedweave.errors import RunError, UsageError
 from fedweave.federation import protocol
-from fedweave.federation.registry import DuplicateClientError
+from fedweave.federation.registry import NODE_PATIENCE_SECONDS, DuplicateClientError, wait_for_nodes
 from fedweave.settings.inputs import MOST_CLIENTS
 from fedweave.settings.run import Settings
 
 log = logging.getLogger(__name__)
 
 
+def count_nodes(grid: Grid) -> int:
+    """Asks the first node to appear, since the others may still be joining. Devices say 0."""
+    request = Message(RecordDict(), wait_for_nodes(grid, 1)[0], protocol.COUNT_NODES)
+    reply = next(iter(grid.send_and_receive([request], timeout=NODE_PATIENCE_SECONDS)), None)
+    try:
+        return protocol.read_count(protocol.check_answered(reply), "nodes")
+    except protocol.BadReplyError as error:
+        raise RunError(
+            f"The first node did not start: {error}. "
+            "In a simulation, does this machine have what client-resources asks for?"
+        ) from error
+
+
+def check_nodes(grid: Grid, settings: Settings) -> None:
+    """A simulation needs a node for every client. Devices may come later."""
+    if settings.dataset.is_on_devices:
+        return
+    if not (nodes := count_nodes(grid)):
+        raise UsageError("These nodes are devices with their own data. Add dataset=devices.")
+    if nodes < settings.clients:
+        raise UsageError(
+            f"The run has clients={settings.clients}, but Flower has {nodes} nodes. "
+            f'Add --federation-config "num-supernodes={settings.clients}".'
+        )
+
+
 def complete_settings(
     settings: Settings, replies: Iterable[tuple[int, Message]], asked: bool
 ) -> Settings:
-    """`replies` are to the survey, each with its node."""
+    """From the devices' replies to `LIST_CLASSES`, each with its node."""
     nodes: dict[int, int] = {}
     held, trouble = {}, "None answered." if asked else "None is connected."
     for node, reply in replies:
