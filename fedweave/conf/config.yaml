@@ -28,6 +28,7 @@ train:
   precision: float32  # or bf16; or tf32, on a GPU
   compile: false      # torch.compile, which each worker pays for once
   native: null        # C kernels on a CPU: all, or true for lenet5 and cnn4 alone; on if they can be built
+  winograd: true      # Winograd's method for 3×3 convolutions on small maps, on a CPU
 
 eval:
   every: 1

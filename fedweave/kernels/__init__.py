@@ -1,1 +1,1 @@
-"""Quicker ways for a CPU to compute the same layers on small images."""
+"""Quicker ways to compute the same layers on small images: folding, Winograd's method and C."""

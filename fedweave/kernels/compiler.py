@@ -6,6 +6,7 @@ import logging
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -13,39 +14,31 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedweave.files import cache_root, replacing
-from fedweave.kernels.c import pooling
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 # The quickest `train.native`. Stored runs of the larger two may have `true`, and keep torch's.
-NATIVE_BY_MODEL: dict[str, bool | str] = {
-    "lenet5": True,
-    "cnn4": True,
-    "resnet18": "all",
-    "squeezenet": "all",
-}
+NATIVE_BY_MODEL = {"lenet5": True, "cnn4": True, "resnet18": "all", "squeezenet": "all"}
 # The source is in vectors already, and GCC's vectorizer would push its sums out of the registers.
 FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-x", "c")
-NO_COMPILER = (
-    "train.native: %s, so torch's slower ones run, with other last bits. "
-    "Install GCC or Clang, or name it in CC."
-)
-
+SOURCE_FOLDER = Path(__file__).with_name("c")
+SOURCE_DIGEST = "ee4339257f109ca90b79dbb6"  # after an edit, a test gives the new one
+NO_COMPILER = "train.native: %s. Until then torch's slower kernels run, with other last bits."
 
 log = logging.getLogger(__name__)
 
 
 def compiler_obstacle() -> str | None:
-    """None if the kernels can be had here."""
-    found = _load(pooling.SOURCE, _command(), ())
+    """Why the kernels cannot be had here, and the remedy. None if they can."""
+    found = _load("pooling", _command(), ())
     return found if isinstance(found, str) else None
 
 
 @cache
-def library_of(source: str, **macros: object) -> ctypes.CDLL | None:
-    """None, with a warning, if it cannot be built."""
-    found = _load(source, _command(), tuple(f"-D{name}={text}" for name, text in macros.items()))
+def library_of(name: str, **macros: object) -> Any:
+    """The library of c/`name`.c. None, with a warning, if it cannot be built."""
+    found = _load(name, _command(), tuple(f"-D{key}={text}" for key, text in macros.items()))
     if isinstance(found, str):
         _warn_once(found)
         return None
@@ -64,6 +57,29 @@ def _as_c(argument: "int | Tensor | None") -> ctypes.c_long | ctypes.c_void_p:
     return ctypes.c_void_p(None if argument is None else argument.data_ptr())
 
 
+@cache
+def find_sources() -> dict[str, str] | None:
+    """A Flower bundle cannot hold .c files, and takes an installed fedweave's if they are equal."""
+    if own := read_sources(SOURCE_FOLDER):
+        return own
+    installed = (read_sources(Path(entry, "fedweave/kernels/c")) for entry in sys.path)
+    return next((sources for sources in installed if digest(sources) == SOURCE_DIGEST), None)
+
+
+def read_sources(folder: Path) -> dict[str, str]:
+    """Each kernel's text, with the header in it. Nothing if any of it cannot be read."""
+    try:
+        header = (folder / "vectors.h").read_text("utf-8")
+        texts = {file.stem: file.read_text("utf-8") for file in sorted(folder.glob("*.c"))}
+    except (OSError, UnicodeError):
+        return {}
+    return {name: text.replace('#include "vectors.h"', header) for name, text in texts.items()}
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(ascii(content).encode()).hexdigest()[:24]
+
+
 def _command() -> tuple[str, ...]:
     return *shlex.split(os.environ.get("CC") or "cc"), *FLAGS
 
@@ -74,21 +90,26 @@ def _warn_once(cause: str) -> None:
 
 
 @cache
-def _load(source: str, command: tuple[str, ...], macros: tuple[str, ...]) -> ctypes.CDLL | str:
+def _load(name: str, command: tuple[str, ...], macros: tuple[str, ...]) -> ctypes.CDLL | str:
     """The library, or what went wrong, so that a failure is not tried again either."""
+    if not (sources := find_sources()):
+        return "a Flower bundle cannot hold the kernels' C files; install the same fedweave here"
+    source = sources[name]
     try:
-        key = hashlib.sha256(repr((source, command, macros, _target(command))).encode())
-        file = cache_root() / "kernels" / f"{key.hexdigest()[:24]}.so"
+        file = f"{digest((source, command, macros, _target(command)))}.so"
         with suppress(OSError):
-            return _build(file, source, [*command, *macros])
+            return _build(cache_root() / "kernels" / file, source, [*command, *macros])
         # A cache that is damaged, read-only or mounted noexec must not change a run's bits.
         with tempfile.TemporaryDirectory() as folder:
-            return _build(Path(folder, file.name), source, [*command, *macros])
+            return _build(Path(folder, file), source, [*command, *macros])
     except subprocess.CalledProcessError as error:
         cause = error.stderr.strip().partition("\n")[0]
     except OSError as error:
         cause = error
-    return f"{command[0]} is missing or cannot build the kernels ({cause})"
+    return (
+        f"{command[0]} is missing or cannot build the kernels ({cause}); "
+        "install GCC or Clang, or name it in CC"
+    )
 
 
 def _build(file: Path, source: str, command: list[str]) -> ctypes.CDLL:

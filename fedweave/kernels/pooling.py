@@ -1,14 +1,12 @@
 """The max-pooling of ResNet18 and SqueezeNet in C."""
 
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedweave.kernels.autograd import PullBack, run_kernel
-from fedweave.kernels.c.pooling import SOURCE
+from fedweave.kernels.autograd import Pullback, run_kernel
 from fedweave.kernels.compiler import call, library_of
 from fedweave.kernels.operands import CHANNEL_MULTIPLE, channels_last, empty_maps, suit_c
 
@@ -20,24 +18,20 @@ class NativePool(nn.MaxPool2d):
             return run_kernel(self._in_c, plain, maps)
         return plain(maps)  # type: ignore[no-any-return]
 
-    def _in_c(self, maps: Tensor) -> tuple[Tensor, PullBack]:
+    def _in_c(self, maps: Tensor) -> tuple[Tensor, Pullback]:
         size = maps.shape
         shape = _shape(size, self.padding, self.ceil_mode)
         count, channels, _, _, rows, columns, _ = shape.tolist()
         pooled = empty_maps(count, channels, rows, columns)
-        winners = torch.empty_like(pooled, dtype=torch.int32)
-        call(library().forward, shape, channels_last(maps), pooled, winners)
+        argmax = torch.empty_like(pooled, dtype=torch.int32)
+        call(library_of("pooling").forward, shape, channels_last(maps), pooled, argmax)
 
-        def pull_back(slopes: Tensor, _: object) -> list[Tensor]:
-            of_maps = empty_maps(*size)
-            call(library().backward, shape, channels_last(slopes), winners, of_maps)
-            return [of_maps]
+        def pullback(grads: Tensor, _: object) -> list[Tensor]:
+            grad_maps = empty_maps(*size)
+            call(library_of("pooling").backward, shape, channels_last(grads), argmax, grad_maps)
+            return [grad_maps]
 
-        return pooled, pull_back
-
-
-def library() -> Any:
-    return library_of(SOURCE)
+        return pooled, pullback
 
 
 @cache

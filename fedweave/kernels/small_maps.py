@@ -1,6 +1,7 @@
 """Convolutions on small maps, rewritten in those of torch's operations that suit a CPU."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,29 +12,45 @@ from fedweave.kernels.operands import is_float32_on_cpu
 from fedweave.kernels.winograd import TILE, one_axis
 
 LANES = 8  # floats in an AVX2 register, below which pooling is not vectorized
-LARGEST_SMALL_MAP = 8
+MAX_SIDE = 8  # of a small map
 # With fewer, preparing the matrices costs more than they save.
-FEWEST_CHANNELS = 64
-FEWEST_IMAGES = 24
+MIN_CHANNELS = 64
+MIN_IMAGES = 24
 
 
-class SmallMapConv(nn.Conv2d):
+class StandInConv(nn.Conv2d):
+    """Has the form of `conv`, and its very parameters."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        form: Any = conv.kernel_size, conv.stride, conv.padding
+        super().__init__(conv.in_channels, conv.out_channels, *form, device="meta")
+        self.weight, self.bias = conv.weight, conv.bias
+
+
+class SmallMapConv(StandInConv):
     """Runs as matrix products on maps so small that a direct convolution is mostly edges."""
 
+    def __init__(self, conv: nn.Conv2d, winograd: bool) -> None:
+        super().__init__(conv)
+        self.winograd = winograd
+
     def forward(self, maps: Tensor) -> Tensor:
-        count, channels, height, width = maps.shape
-        if not is_float32_on_cpu(maps) or max(height, width) > LARGEST_SMALL_MAP:
-            return super().forward(maps)
-        if count >= FEWEST_IMAGES and channels >= FEWEST_CHANNELS:
-            form = self.kernel_size, self.stride, self.padding
-            if form == ((3, 3), (1, 1), (1, 1)) and height == width and height % TILE == 0:
+        if is_float32_on_cpu(maps) and max(maps.shape[2:]) <= MAX_SIDE:
+            if self.suits_winograd(maps) and maps.shape[2] % TILE == 0:
                 return self._by_winograd(maps)
-            if form == ((3, 3), (2, 2), (1, 1)):
+            if self._suits_products(maps, stride=2):
                 return self._by_patches(maps)
         return super().forward(maps)
 
+    def suits_winograd(self, maps: Tensor) -> bool:
+        _, _, height, width = maps.shape
+        return self.winograd and height == width >= TILE and self._suits_products(maps, stride=1)
+
+    def _suits_products(self, maps: Tensor, stride: int) -> bool:
+        fits = (self.kernel_size, self.stride, self.padding) == ((3, 3), (stride, stride), (1, 1))
+        return fits and maps.shape[0] >= MIN_IMAGES and maps.shape[1] >= MIN_CHANNELS
+
     def _by_winograd(self, maps: Tensor) -> Tensor:
-        """36 products per pair of channels for a 4×4 tile, in place of 144."""
         count, channels, side, _ = maps.shape
         of_maps, of_kernels, back = _winograd_transforms(side)
         points = len(of_kernels)
@@ -54,10 +71,12 @@ class SmallMapConv(nn.Conv2d):
         return result.view(count, *positions.shape[:2], -1).permute(0, 3, 1, 2)
 
 
-class PoolingConv(nn.Conv2d):
+class PoolingConv(StandInConv):
     """A convolution and the max-pooling after it, on channels filled up to whole registers."""
 
-    pool: nn.MaxPool2d
+    def __init__(self, conv: nn.Conv2d, pool: nn.MaxPool2d) -> None:
+        super().__init__(conv)
+        self.pool = pool
 
     def forward(self, maps: Tensor) -> Tensor:
         if not is_float32_on_cpu(maps):

@@ -1,30 +1,30 @@
 """A convolution, its pooling and its ReLU as one function in C, compiled on first use."""
 
 import ctypes
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedweave.kernels.autograd import PullBack, run_kernel
-from fedweave.kernels.c.stage import SOURCE
+from fedweave.kernels.autograd import Pullback, run_kernel
 from fedweave.kernels.compiler import call, library_of
-from fedweave.kernels.operands import channels_last, suit_c
+from fedweave.kernels.operands import channels_last, empty_maps, suit_c
+from fedweave.kernels.small_maps import StandInConv
 
 
-class NativeStage(nn.Conv2d):
+class NativeStage(StandInConv):
     bias: Tensor
 
     def forward(self, maps: Tensor) -> Tensor:
         operands = maps, self.weight, self.bias
         if suit_c(*operands) and (library := library_for(maps, self.weight)):
-            return run_kernel(partial(_in_c, library), _by_torch, *operands)
+            return run_kernel(partial(stage_in_c, library), _by_torch, *operands)
         return _by_torch(*operands)
 
 
-def fits(conv: nn.Conv2d, pool: nn.Module, relu: nn.Module) -> bool:
+def is_stage(conv: nn.Conv2d, pool: nn.Module, relu: nn.Module) -> bool:
     """Whether these three layers are what the C source computes."""
     return (
         (conv.stride, conv.padding) == ((1, 1), (0, 0))
@@ -42,48 +42,27 @@ def library_for(maps: Tensor, weight: Tensor) -> ctypes.CDLL | None:
     (_, channels, height, width), (filters, expected, side, _) = maps.shape, weight.shape
     if channels != expected or min(height, width) <= side:
         return None
-    return library_of(
-        SOURCE, CHANNELS=channels, HEIGHT=height, WIDTH=width, FILTERS=filters, SIDE=side
+    return library_of(  # type: ignore[no-any-return]
+        "stage", CHANNELS=channels, HEIGHT=height, WIDTH=width, FILTERS=filters, SIDE=side
     )
 
 
-def forward(
+def stage_in_c(
     library: ctypes.CDLL, maps: Tensor, weight: Tensor, bias: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The pooled maps, and the window that won each of their values."""
-    count, _, height, width = maps.shape
-    filters, _, side, _ = weight.shape
-    shape = count, filters, (height - side + 1) // 2, (width - side + 1) // 2
-    pooled = torch.empty(shape, memory_format=torch.channels_last)
-    winners = torch.empty_like(pooled, dtype=torch.int32)
-    given = channels_last(maps), channels_last(weight), bias.contiguous()
-    call(library.forward, count, *given, pooled, winners)
-    return pooled, winners
+) -> tuple[Tensor, Pullback]:
+    (count, _, height, width), (filters, _, side, _) = maps.shape, weight.shape
+    maps, weight = channels_last(maps), channels_last(weight)
+    pooled = empty_maps(count, filters, (height - side + 1) // 2, (width - side + 1) // 2)
+    argmax = torch.empty_like(pooled, dtype=torch.int32)
+    call(library.forward, count, maps, weight, bias.contiguous(), pooled, argmax)
 
+    def pullback(grads: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        grad_maps = torch.empty_like(maps) if wanted[0] else None
+        results = grad_maps, torch.empty_like(weight), torch.empty(filters)
+        call(library.backward, count, maps, weight, argmax, channels_last(grads), *results)
+        return results
 
-def backward(
-    library: ctypes.CDLL,
-    maps: Tensor,
-    weight: Tensor,
-    winners: Tensor,
-    slopes: Tensor,
-    to_maps: bool,
-) -> tuple[Any, Tensor, Tensor]:
-    """The gradients by the maps, or None; by the weight; and by the bias."""
-    maps, weight, slopes = channels_last(maps), channels_last(weight), channels_last(slopes)
-    of_maps = torch.empty_like(maps) if to_maps else None
-    gradients = of_maps, torch.empty_like(weight), torch.empty(weight.shape[0])
-    call(library.backward, maps.shape[0], maps, weight, winners, slopes, *gradients)
-    return gradients
-
-
-def _in_c(
-    library: ctypes.CDLL, maps: Tensor, weight: Tensor, bias: Tensor
-) -> tuple[Tensor, PullBack]:
-    pooled, winners = forward(library, maps, weight, bias)
-    return pooled, lambda slopes, wanted: backward(
-        library, maps, weight, winners, slopes, wanted[0]
-    )
+    return pooled, pullback
 
 
 def _by_torch(maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

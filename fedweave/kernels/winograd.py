@@ -1,4 +1,7 @@
-"""Winograd's method: 36 products per pair of channels for a 4×4 tile, in place of 144."""
+"""Winograd's method: 36 products per pair of channels for a 4×4 tile, in place of 144.
+
+It rounds more than a direct convolution does. `train.winograd=false` turns it off.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,17 +10,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fedweave.kernels.autograd import PullBack
-from fedweave.kernels.c.winograd import SOURCE
+from fedweave.kernels.autograd import Pullback
 from fedweave.kernels.compiler import call, library_of
 from fedweave.kernels.operands import channels_last, empty_maps
-from fedweave.kernels.products import INPUTS, KERNELS, OUTPUTS, Meetings, convolve
+from fedweave.kernels.products import INPUTS, KERNELS, OUTPUTS, Plan, convolve
 
 TILE = 4
 SPAN = TILE + 2
 # Small and well apart, for the least rounding error. Infinity is one more.
 POINTS = (0, 1, -1, 2, -0.5)
-POINT_BY_POINT = Meetings([(SPAN, SPAN)] * 3, [(point,) * 3 for point in range(SPAN**2)])
+POINT_BY_POINT = Plan([(SPAN, SPAN)] * 3, [(point,) * 3 for point in range(SPAN**2)])
 
 
 def one_axis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -33,27 +35,27 @@ def one_axis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.linalg.inv(evaluation(SPAN)).T, evaluation(3), evaluation(TILE)
 
 
-def by_winograd(maps: Tensor, kernels: Tensor) -> tuple[Tensor, PullBack]:
+def by_winograd(maps: Tensor, kernels: Tensor) -> tuple[Tensor, Pullback]:
     """In C, for square maps and 3×3 kernels with stride and padding 1."""
     side = maps.shape[2]
     products, of_products = convolve(
         POINT_BY_POINT, _to_points(maps, INPUTS), _to_points(kernels, KERNELS)
     )
 
-    def pull_back(slopes: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        of_tiles, of_kernels = of_products(_to_points(slopes, OUTPUTS), wanted)
+    def pullback(grads: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        of_tiles, of_kernels = of_products(_to_points(grads, OUTPUTS), wanted)
         return [
             None if of_tiles is None else _from_points(of_tiles, INPUTS, side),
             None if of_kernels is None else _from_points(of_kernels, KERNELS, 3),
         ]
 
-    return _from_points(products, OUTPUTS, side), pull_back
+    return _from_points(products, OUTPUTS, side), pullback
 
 
 def _to_points(maps: Tensor, role: int) -> Tensor:
     count, channels, side, _ = maps.shape
     points = empty_maps(count * _count_tiles(side), channels, SPAN, SPAN)
-    call(library(role).to_points, count, side, channels, channels_last(maps), points)
+    call(transforms_of(role).to_points, count, side, channels, channels_last(maps), points)
     return points
 
 
@@ -61,7 +63,7 @@ def _from_points(points: Tensor, role: int, side: int) -> Tensor:
     """The transpose of `_to_points`."""
     count, channels = points.shape[0] // _count_tiles(side), points.shape[1]
     maps = empty_maps(count, channels, side, side)
-    call(library(role).from_points, count, side, channels, points, maps)
+    call(transforms_of(role).from_points, count, side, channels, points, maps)
     return maps
 
 
@@ -70,7 +72,7 @@ def _count_tiles(side: int) -> int:
 
 
 @cache
-def library(role: int) -> Any:
+def transforms_of(role: int) -> Any:
     matrix = one_axis()[role].round(12)
     rows = ",".join("{" + ",".join(map(str, row)) + "}" for row in matrix)
-    return library_of(SOURCE, MATRIX=rows, SPAN=matrix.shape[1], PADDING=int(role == INPUTS))
+    return library_of("winograd", MATRIX=rows, SPAN=matrix.shape[1], PADDING=int(role == INPUTS))

@@ -12,7 +12,7 @@ from fedweave.errors import UsageError
 from fedweave.settings.inputs import ModelSettings
 
 NORM_GROUPS = 2
-MOST_DENSE_WEIGHTS = 250_000_000
+MAX_DENSE_WEIGHTS = 250_000_000
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,7 @@ class Task:
 
 def lenet5(task: Task, _: ModelSettings) -> nn.Module:
     return _in_order(
-        conv1=nn.Conv2d(task.channels, 6, 5),
-        **_pool_and_relu(1),
-        conv2=nn.Conv2d(6, 16, 5),
-        **_pool_and_relu(2),
-        flatten=nn.Flatten(),
-        fc1=_first_dense(task, 16, 120),
-        relu3=nn.ReLU(inplace=True),
+        **_small_cnn_body(task, filters=(6, 16), features=120),
         fc2=nn.Linear(120, 84),
         relu4=nn.ReLU(inplace=True),
         fc3=nn.Linear(84, task.classes),
@@ -40,16 +34,8 @@ def lenet5(task: Task, _: ModelSettings) -> nn.Module:
 
 def cnn4(task: Task, _: ModelSettings) -> nn.Module:
     """The CNN of the FedAvg paper, without padding, as personalized benchmarks use it."""
-    return _in_order(
-        conv1=nn.Conv2d(task.channels, 32, 5),
-        **_pool_and_relu(1),
-        conv2=nn.Conv2d(32, 64, 5),
-        **_pool_and_relu(2),
-        flatten=nn.Flatten(),
-        fc1=_first_dense(task, 64, 512),
-        relu3=nn.ReLU(inplace=True),
-        fc2=nn.Linear(512, task.classes),
-    )
+    body = _small_cnn_body(task, filters=(32, 64), features=512)
+    return _in_order(**body, fc2=nn.Linear(512, task.classes))
 
 
 def resnet18(task: Task, settings: ModelSettings) -> nn.Module:
@@ -92,21 +78,26 @@ def squeezenet_head(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return (weight - weight.mean(dim=0))[..., None, None], bias - bias.mean()
 
 
-def _first_dense(task: Task, filters: int, outputs: int) -> nn.Linear:
-    """The layer after two stages of a 5×5 convolution and a pooling. It grows with the image."""
+def _small_cnn_body(task: Task, filters: tuple[int, int], features: int) -> dict[str, nn.Module]:
+    """Two stages of a 5×5 convolution and a pooling, then a layer that grows with the image."""
     height, width = (((side - 4) // 2 - 4) // 2 for side in (task.height, task.width))
-    if min(height, width) < 1 or filters * height * width * outputs > MOST_DENSE_WEIGHTS:
+    if min(height, width) < 1 or filters[1] * height * width * features > MAX_DENSE_WEIGHTS:
         raise UsageError(
             f"Images of {task.width}×{task.height} are too "
             f"{'small' if min(height, width) < 1 else 'large'} for this model. "
             "Set dataset.size, as in dataset.size=32, or use model=resnet18."
         )
-    return nn.Linear(filters * height * width, outputs)
-
-
-def _pool_and_relu(stage: int) -> dict[str, nn.Module]:
-    # The two commute, and this order leaves the ReLU a quarter of the work.
-    return {f"pool{stage}": nn.MaxPool2d(2), f"relu{stage}": nn.ReLU()}
+    return {
+        "conv1": nn.Conv2d(task.channels, filters[0], 5),
+        "pool1": nn.MaxPool2d(2),  # it commutes with the ReLU, and leaves it a quarter of the work
+        "relu1": nn.ReLU(),
+        "conv2": nn.Conv2d(*filters, 5),
+        "pool2": nn.MaxPool2d(2),
+        "relu2": nn.ReLU(),
+        "flatten": nn.Flatten(),
+        "fc1": nn.Linear(filters[1] * height * width, features),
+        "relu3": nn.ReLU(inplace=True),
+    }
 
 
 def _in_order(**layers: nn.Module) -> nn.Module:

@@ -9,10 +9,10 @@ from annotated_types import Le
 from pydantic import BaseModel, JsonValue
 
 from fedweave.errors import UsageError
-from fedweave.models.adoption import adopt
+from fedweave.kernels.folding import fold, unfold
+from fedweave.models.adaptation import adapt
 from fedweave.models.architectures import Architecture, Task
 from fedweave.models.decision_rule import DecisionRule, split_file_tensors
-from fedweave.models.folding import fold, unfold
 from fedweave.models.named import described, find_architecture, import_callable
 from fedweave.models.network import Network
 from fedweave.models.pretrained import (
@@ -41,11 +41,12 @@ class ModelFacts(BaseModel):
     classes: tuple[str, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    fold: bool = True  # the file holds whole kernels either way
     rule: str | None = None  # the import path of a decision rule
 
     @property
     def settings(self) -> ModelSettings:
-        return ModelSettings(name=self.model, norm=self.norm, args=self.args)
+        return ModelSettings(name=self.model, norm=self.norm, args=self.args, fold=self.fold)
 
     @property
     def imports(self) -> list[str]:
@@ -86,22 +87,20 @@ class Model:
     def save(
         self, weights: Tensors, path: Path, server_round: int, rule: DecisionRule | None = None
     ) -> None:
-        facts: dict[str, object] = {
-            "model": self.settings.name,
-            "norm": self.settings.norm,
-            "round": server_round,
-            "image_shape": self.image_shape,
-            "classes": self.classes,
-            "mean": self.mean,
-            "std": self.std,
-        }
-        if self.settings.args:
-            facts["args"] = self.settings.args
+        facts = ModelFacts.model_construct(
+            model=self.settings.name,
+            norm=self.settings.norm,
+            args=self.settings.args or None,
+            image_shape=self.image_shape,
+            classes=self.classes,
+            mean=self.mean,
+            std=self.std,
+            fold=self.settings.fold,
+            rule=rule.import_path if rule else None,
+        ).model_dump(exclude_defaults=True)
         tensors = self.stock_weights(weights, exact_scores=rule is not None)
-        if rule:
-            facts["rule"] = rule.import_path
-            tensors |= rule.file_tensors()
-        save_tensors(path, tensors, facts)
+        rule_tensors = rule.file_tensors() if rule else {}
+        save_tensors(path, tensors | rule_tensors, facts | {"round": server_round})
 
 
 def build_model(
@@ -119,7 +118,7 @@ def build_model(
         torch.default_generator.manual_seed(derive_seed(seed, "initial weights"))
         task = Task(height, width, channels, len(classes))
         module = architecture.build(task, settings)
-        head = architecture.head or adopt(module, task, settings)
+        head = architecture.head or adapt(module, task, settings)
     architecture = replace(architecture, head=head)
     pretrained, lost_statistics = None, False
     if settings.pretrained:
@@ -130,7 +129,7 @@ def build_model(
     network = Network(module, head)
     unfolded = dict(network.state_dict())
     if not settings.is_imported:  # the user's code may reach into its convolutions
-        _fold(network, task, settings)
+        _try_and_fold(network, task, settings)
     initial = {name: tensor.clone() for name, tensor in network.state_dict().items()}
     mean, std = _normalization(settings, architecture, pretrained, channels)
     return Model(
@@ -162,9 +161,14 @@ def restore_model(facts: ModelFacts, file: Path) -> tuple[Model, DecisionRule | 
     return model, DecisionRule(function, state)
 
 
-def _fold(network: Network, task: Task, settings: ModelSettings) -> None:
+@torch.no_grad()
+def _try_and_fold(network: Network, task: Task, settings: ModelSettings) -> None:
+    sample = torch.zeros(1, task.channels, task.height, task.width)
     try:
-        fold(network, torch.zeros(1, task.channels, task.height, task.width))
+        if settings.fold:
+            fold(network, sample)
+        else:
+            network.eval()(sample)
     except RuntimeError as error:
         raise UsageError(
             f"model={settings.name} cannot take {task.width}×{task.height} images: "

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import MinLen
 from pydantic import JsonValue, SerializerFunctionWrapHandler, field_validator, model_serializer
 
-from fedweave.settings.values import BelowOne, Count, Positive, Section
+from fedweave.settings.values import BelowOne, Count, ExtendedSection, Positive, Section
 
 LONGEST_SIDE = 2048
 MOST_CLIENTS = 20_000
@@ -144,7 +144,9 @@ class FromFlower(Scheme):
 PartitionSettings = Dirichlet | Iid | Pathological | FromFile | Natural | FromFlower
 
 
-class ModelSettings(Section):
+class ModelSettings(ExtendedSection):
+    later_keys = ("fold",)
+
     name: str  # one of ours, one of torchvision's, or the import path of the user's own
     pretrained: str | None = None
     norm: Literal["batch", "group"] | None = None
@@ -152,6 +154,7 @@ class ModelSettings(Section):
     std: Annotated[list[Positive], MinLen(1)] | None = None
     head: str | None = None
     args: dict[str, JsonValue] | None = None
+    fold: bool = True
 
     @property
     def is_imported(self) -> bool:

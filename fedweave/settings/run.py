@@ -1,6 +1,7 @@
 """The settings of a whole run.
 
-A key that is added needs a default here too, so that the config.yaml of an older run still loads.
+A key that is added needs a default here too, so that the config.yaml of an older run still loads,
+and a place in its section's `later_keys`, so that the run can still be resumed.
 """
 
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from fedweave.settings.protection import FaultSettings, PrivacySettings
 from fedweave.settings.values import (
     BelowOne,
     Count,
+    ExtendedSection,
     NonNegative,
     Participation,
     Positive,
@@ -38,8 +40,10 @@ class StrategySettings(Section):
     client: str
 
 
-class Recipe(Section):
+class Recipe(ExtendedSection):
     """How a client trains: the `train.*` keys."""
+
+    later_keys = ("winograd",)
 
     epochs: Count = 2
     batch_size: Count = 32
@@ -52,6 +56,7 @@ class Recipe(Section):
     precision: Literal["float32", "tf32", "bf16"] = "float32"
     compile: bool = False
     native: bool | Literal["all"] = False
+    winograd: bool = True
 
 
 class EvalSettings(Section):

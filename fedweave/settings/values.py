@@ -1,11 +1,11 @@
-"""The kinds of value that settings take, and the words for refusing one."""
+"""The kinds of value that settings take, and the message that refuses one."""
 
 import difflib
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 from annotated_types import Ge, Gt, Le, Lt
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
 Count = Annotated[int, Ge(1)]
 Positive = Annotated[float, Gt(0)]
@@ -17,6 +17,21 @@ Participation = float | tuple[float, float]
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class ExtendedSection(Section):
+    """Writes the keys that fedweave 0.1 lacked only where they are not at their default.
+
+    So stored runs keep their identity and their folder names, and its devices read the settings.
+    """
+
+    later_keys: ClassVar[tuple[str, ...]]
+
+    @model_serializer(mode="wrap")
+    def _without_later_defaults(self, dump: Any) -> dict[str, Any]:
+        fields = type(self).model_fields
+        unchanged = [key for key in self.later_keys if getattr(self, key) == fields[key].default]
+        return {key: value for key, value in dump(self).items() if key not in unchanged}
 
 
 def explain(error: ValidationError, section: str = "") -> str:

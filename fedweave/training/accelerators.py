@@ -13,7 +13,7 @@ import torch
 from fedweave.errors import UsageError
 from fedweave.settings.run import Recipe
 
-SMI_PATIENCE_SECONDS = 20
+SMI_TIMEOUT_SECONDS = 20
 OLDER_BUILD = "install PyTorch's build for CUDA 12.6, as pytorch.org/get-started/locally shows"
 
 # Only some of these have a class of their own.
@@ -76,7 +76,7 @@ def installed_gpus() -> list[Gpu]:
     query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_mode", "--format=csv,noheader"]
     try:
         listed = subprocess.check_output(
-            query, text=True, stderr=subprocess.DEVNULL, timeout=SMI_PATIENCE_SECONDS
+            query, text=True, stderr=subprocess.DEVNULL, timeout=SMI_TIMEOUT_SECONDS
         )
     except (OSError, subprocess.SubprocessError):
         return []

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from fedweave.kernels.stage import NativeStage, backward, forward, library_for
+from fedweave.kernels.stage import NativeStage, library_for, stage_in_c
 from fedweave.models.network import Network
 from fedweave.training.sgd import Sgd
 
@@ -39,27 +39,27 @@ class SmallCnn:
         return cls(stages, list(dense)) if stages else None
 
     def loss_and_gradients(self, images: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
-        maps, passed = images, []
+        maps, pullbacks = images, []
         for library, weight, bias in self.stages:
-            pooled, winners = forward(library, maps, weight, bias)
-            passed.append((library, maps, weight, winners))
-            maps = pooled
+            maps, pullback = stage_in_c(library, maps, weight, bias)
+            pullbacks.append(pullback)
         inputs = [maps.flatten(1)]
         for weight, bias in self.dense[:-1]:
             inputs.append(torch.addmm(bias, inputs[-1], weight.T).relu_())
         weight, bias = self.dense[-1]
-        loss, slopes = _cross_entropy(torch.addmm(bias, inputs[-1], weight.T), labels)
+        loss, upstream = _cross_entropy(torch.addmm(bias, inputs[-1], weight.T), labels)
 
         gradients: list[Tensor] = []
         for weight, _ in reversed(self.dense):
             features = inputs.pop()
-            gradients = [slopes.T.mm(features), slopes.sum(dim=0), *gradients]
-            slopes = slopes.mm(weight)
+            gradients = [upstream.T.mm(features), upstream.sum(dim=0), *gradients]
+            upstream = upstream.mm(weight)
             if inputs:
-                slopes = aten.threshold_backward.default(slopes, features, 0)
-        slopes = slopes.view(maps.shape)
-        while passed:
-            slopes, *of_stage = backward(*passed.pop(), slopes, to_maps=bool(passed))
+                upstream = aten.threshold_backward.default(upstream, features, 0)
+        upstream = upstream.view(maps.shape)
+        while pullbacks:
+            wanted = len(pullbacks) > 1, True, True  # but not the gradient by the images
+            upstream, *of_stage = pullbacks.pop()(upstream, wanted)
             gradients = of_stage + gradients
         return loss, gradients
 
@@ -83,5 +83,5 @@ def _cross_entropy(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     logs = scores.log_softmax(dim=1)
     how = logs, labels, None, MEAN, IGNORED_LABEL
     loss, count = aten.nll_loss_forward.default(*how)
-    slopes = aten.nll_loss_backward.default(torch.ones(()), *how, count)
-    return loss, torch._log_softmax_backward_data(slopes, logs, 1, logs.dtype)
+    upstream = aten.nll_loss_backward.default(torch.ones(()), *how, count)
+    return loss, torch._log_softmax_backward_data(upstream, logs, 1, logs.dtype)

@@ -19,8 +19,8 @@ from fedweave.training.step import Step
 # Steps on a size of batch before it is recorded. They let cuDNN choose its kernels, and the
 # optimizer make its buffers, and they spare a size that is rare the cost of a recording.
 WARM_UP_STEPS = 2
-MOST_BATCH_SIZES = 64
-MOST_STEPS = 2  # FedRep alternates between two
+MAX_BATCH_SIZES = 64
+MAX_STEPS = 2  # FedRep alternates between two
 
 
 def wants_graphs(settings: Settings) -> bool:
@@ -54,7 +54,7 @@ class GraphedStep:
             inputs[0].copy_(images)
             inputs[1].copy_(labels)
             graph.replay()
-        elif self._seen[size] <= WARM_UP_STEPS or len(self.graphs) == MOST_BATCH_SIZES:
+        elif self._seen[size] <= WARM_UP_STEPS or len(self.graphs) == MAX_BATCH_SIZES:
             self.step(images, labels)
         else:
             fixed = self._as_inputs(images, labels)
@@ -87,7 +87,7 @@ class Graphs:
         if key in self._steps:
             self._steps[key].step.restart()
             return self._steps[key]
-        if len(self._steps) == MOST_STEPS:
+        if len(self._steps) == MAX_STEPS:
             self._release_all()
         return self._steps.setdefault(key, GraphedStep(step, self._record))
 
@@ -111,12 +111,9 @@ class CudaRecorder:
 
     def __call__(self, work: Callable[[], object]) -> Graph:
         # `torch.cuda.graph` would wait for every stream, and empty the allocator's cache.
-        graph, caller, collects = (
-            torch.cuda.CUDAGraph(),
-            torch.cuda.current_stream(),
-            gc.isenabled(),
-        )
+        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(caller)
+        collects = gc.isenabled()
         gc.disable()  # freeing CUDA's objects would spoil the recording
         try:
             with torch.cuda.stream(self._stream):

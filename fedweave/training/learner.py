@@ -27,12 +27,12 @@ from fedweave.training.step import Step, autocast
 from fedweave.training.streams import let_others_run
 from fedweave.transfers import copy_all, move
 
-STEPS_AT_A_TIME = 32  # that a client queues on a GPU before the next has its turn
+STEPS_AT_A_TIME = 32  # that a client queues on a GPU before it lets the others run
 SCORING_BATCH = 256
 
 
 class Learner:
-    """Trains and scores `network`, which may be shared by clients that take turns."""
+    """Trains and scores `network`, which may be shared by clients, one at a time."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Learner:
         self.initial = self.weights() if initial is None else self.to_device(initial)
 
     def begin(self, data: ClientData, client: int, seed: int, server_round: int, task: str) -> None:
-        """Forget the last turn: back to the initial weights, with this turn's random streams."""
+        """Start on a message: back to the initial weights, with this task's random streams."""
         self.data, self.client, self.server_round = data, client, server_round
         self.random: np.random.Generator = random_stream(seed, task, server_round, client)
         self.mean_loss = torch.zeros((), device=self.device)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fedweave.datasets.examples import Examples
 from fedweave.datasets.images import Split
 from fedweave.datasets.partition import Partition
-from fedweave.models.folding import FoldedConv
+from fedweave.kernels.folding import FoldedConv
 from fedweave.models.model import Model
 from fedweave.seeding import random_stream
 from fedweave.tensors import Tensors

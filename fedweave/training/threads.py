@@ -29,10 +29,6 @@ def usable_cores() -> int:
 
 def on_all_cores(work: Callable[[Piece], Result], pieces: Iterable[Piece]) -> list[Result]:
     """Each piece is done by one thread, so the bits do not depend on the number of cores."""
-    with (
-        using_threads(1),
-        ThreadPoolExecutor(
-            usable_cores(), initializer=torch.set_num_threads, initargs=(1,)
-        ) as pool,
-    ):
+    pool = ThreadPoolExecutor(usable_cores(), initializer=torch.set_num_threads, initargs=(1,))
+    with using_threads(1), pool:
         return list(pool.map(work, pieces))

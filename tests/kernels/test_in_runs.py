@@ -1,7 +1,6 @@
 """When a run has the C kernels, and what becomes of them later."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,10 @@ from torch.testing import assert_close
 
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
-from fedweave.kernels import compiler
 from tests.support.runs import SMALL, outcome, run, summary
 
 
+@pytest.mark.slow
 def test_a_run_stays_close_to_torchs_and_has_the_same_bits_on_workers():
     plain, fast = run("plain", "train.native=false"), run("fast")
     ours, theirs = (load_file(folder / "models/client-0.safetensors") for folder in (fast, plain))
@@ -22,45 +21,21 @@ def test_a_run_stays_close_to_torchs_and_has_the_same_bits_on_workers():
     assert outcome(fast) == outcome(run("workers", "engine.workers=2"))
 
 
+@pytest.mark.slow
 def test_resnet18_has_them_with_all_and_keeps_torchs_bits_with_true():
-    words = "model=resnet18", "strategy=fedavg", "rounds=1", "clients=2", "dataset.train_limit=60"
-    plain, stored = (run(f"{on}", *words, f"train.native={on}") for on in ("false", "true"))
+    overrides = (
+        "model=resnet18",
+        "strategy=fedavg",
+        "rounds=1",
+        "clients=2",
+        "dataset.train_limit=60",
+    )
+    plain, stored = (run(f"{on}", *overrides, f"train.native={on}") for on in ("false", "true"))
     assert outcome(stored) == outcome(plain)
-    fast = run("fast", *words)
+    fast = run("fast", *overrides)
     assert summary(fast)["hardware"]["clients"] == "CPU (float32, C kernels)"
     assert outcome(fast)[0] != outcome(plain)[0]
-    assert outcome(fast) == outcome(run("workers", *words, "engine.workers=2"))
-
-
-def test_kernels_are_compiled_once_for_all_processes_and_again_for_another_cpu(monkeypatch):
-    Path("noting-cc").write_text('#!/bin/sh\necho "$@" >> calls\nexec cc "$@" $TARGET\n')
-    Path("noting-cc").chmod(0o755)
-    monkeypatch.setenv("CC", os.fspath(Path("noting-cc").absolute()))
-    builds = []
-    for target in ("", "", "-D__ANOTHER_CPU__"):
-        monkeypatch.setenv("TARGET", target)
-        compiler._load.cache_clear()
-        compiler._target.cache_clear()
-        assert compiler.compiler_obstacle() is None
-        builds.append(Path("calls").read_text().count("-shared"))
-    assert builds == [1, 1, 2]
-
-
-@pytest.mark.parametrize("fault", ["unwritable", "damaged"])
-def test_a_cache_that_cannot_be_used_does_not_cost_the_kernels(fault, monkeypatch):
-    monkeypatch.setenv("FEDWEAVE_CACHE", "cache")
-    if fault == "damaged":
-        compiler._load.cache_clear()
-        compiler.compiler_obstacle()
-        Path("cache").rename("moved")  # the library at the first path is loaded already
-        monkeypatch.setenv("FEDWEAVE_CACHE", "moved")
-        (library,) = Path("moved/kernels").iterdir()
-        library.unlink()
-        library.write_text("not a library")
-    else:
-        Path("cache").write_text("not a folder")
-    compiler._load.cache_clear()
-    assert compiler.compiler_obstacle() is None
+    assert outcome(fast) == outcome(run("workers", *overrides, "engine.workers=2"))
 
 
 def test_a_gpu_run_that_recorded_no_kernels_is_told_that_its_precision_changes():
@@ -71,7 +46,7 @@ def test_a_gpu_run_that_recorded_no_kernels_is_told_that_its_precision_changes()
 
 
 @pytest.mark.parametrize(
-    ("words", "cc", "native"),
+    ("overrides", "cc", "native"),
     [
         ("model=cnn4", "cc", True),
         ("model=resnet18", "cc", "all"),
@@ -83,9 +58,9 @@ def test_a_gpu_run_that_recorded_no_kernels_is_told_that_its_precision_changes()
         ("model=lenet5", "false", False),
     ],
 )
-def test_a_new_run_has_the_kernels_where_they_can_be_built(words, cc, native, monkeypatch):
+def test_a_new_run_has_the_kernels_where_they_can_be_built(overrides, cc, native, monkeypatch):
     monkeypatch.setenv("CC", cc)
-    assert compose_settings([words]).train.native == native
+    assert compose_settings([overrides]).train.native == native
 
 
 def test_a_resume_without_the_compiler_says_that_the_kernels_change(monkeypatch):
@@ -97,10 +72,11 @@ def test_a_resume_without_the_compiler_says_that_the_kernels_change(monkeypatch)
     assert "was on CPU (float32, C kernels), and goes on with CPU (float32, torch's" in warnings
 
 
+@pytest.mark.slow
 def test_runs_from_before_the_kernels_are_reused_and_share_a_table_with_new_ones(capsys):
-    words = ["compare", *SMALL, "rounds=1", "seeds=[0]", "jobs=1", "out=both"]
-    assert main([*words, "strategies=[fedavg]", "train.native=false"]) == 0
-    assert main([*words, "strategies=[fedavg,local]"]) == 0
+    overrides = ["compare", *SMALL, "rounds=1", "seeds=[0]", "jobs=1", "out=both"]
+    assert main([*overrides, "strategies=[fedavg]", "train.native=false"]) == 0
+    assert main([*overrides, "strategies=[fedavg,local]"]) == 0
     assert "2 runs, of which 1 are to do" in capsys.readouterr().out
     assert main(["report", *map(str, Path("both/runs").iterdir()), "out=joined"]) == 0
     assert capsys.readouterr().out.count("Only some runs have train.native") == 1

@@ -13,28 +13,25 @@ from torch import nn
 from torch.testing import assert_close
 
 from fedweave.kernels import compiler, convolution, winograd
-from fedweave.kernels.c import pooling as pooling_source
-from fedweave.kernels.c import products as products_source
-from fedweave.kernels.c import winograd as winograd_source
+from fedweave.kernels.folding import FoldedConv, folded
+from fedweave.kernels.small_maps import SmallMapConv
 from fedweave.kernels.swap import speed_up
-from fedweave.models.folding import FoldedConv
 from tests.support.kernels import higher_derivatives, run_under_sanitizers
+from tests.support.networks import build
 
 WIDTHS = st.sampled_from([16, 32, 48, 112, 272])
 SIDES = st.integers(1, 8)
 
 
 def in_c(layer):
-    fast = copy.deepcopy(layer)
-    speed_up(fast, "all")
-    return fast
+    return speed_up(copy.deepcopy(layer), "all")
 
 
 def output_and_gradients(layer, maps):
     maps = maps.clone().requires_grad_()
     output = layer(maps)
-    slopes = torch.arange(output.numel()).view(output.shape).sin().to(output)
-    return [output, *torch.autograd.grad(output, [maps, *layer.parameters()], slopes)]
+    grads = torch.arange(output.numel()).view(output.shape).sin().to(output)
+    return [output, *torch.autograd.grad(output, [maps, *layer.parameters()], grads)]
 
 
 def assert_near(found, exact):
@@ -46,7 +43,7 @@ def assert_near(found, exact):
 def assert_equals_float64(plain, maps):
     found = output_and_gradients(in_c(plain), maps)
     last = found[0].grad_fn if plain.bias is None else found[0].grad_fn.next_functions[0][0]
-    assert last.name() == "InCBackward"
+    assert last.name() == "CFunctionBackward"
     assert_near(found, output_and_gradients(copy.deepcopy(plain).double(), maps.double()))
 
 
@@ -73,11 +70,51 @@ def test_winograds_method_equals_torchs_convolution(count, side, monkeypatch):
     assert_equals_float64(plain, torch.randn(count, 80, side, side))
 
 
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("size", [(4, 4), (8, 8), (4, 8), (7, 5), (1, 1)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_by_torchs_matrix_products_equals_the_plain_one(stride, size, bias):
+    torch.manual_seed(0)
+    plain, maps = nn.Conv2d(64, 5, 3, stride, 1, bias=bias), torch.randn(24, 64, *size)
+    fast = speed_up(copy.deepcopy(plain))
+    assert isinstance(fast, SmallMapConv)
+    exact = output_and_gradients(plain.double(), maps.double())
+    for ours, theirs in zip(output_and_gradients(fast, maps), exact, strict=True):
+        assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+
+
+@pytest.mark.parametrize("native", [False, "all"])
+def test_winograds_method_can_be_turned_off(native, monkeypatch):
+    torch.manual_seed(0)
+    plain, maps = nn.Conv2d(64, 16, 3, padding=1), torch.randn(24, 64, 4, 4)
+    by_winograd = speed_up(plain, native)(maps)
+    monkeypatch.delattr(convolution, "by_winograd")
+    monkeypatch.delattr(SmallMapConv, "_by_winograd")
+    direct = speed_up(plain, native, winograd=False)(maps)
+    assert not torch.equal(direct, by_winograd)
+    assert_close(direct, plain(maps), rtol=0, atol=1e-5 if native else 0)
+
+
+@pytest.mark.parametrize("native", [False, "all"])
+@pytest.mark.parametrize("name", ["lenet5", "squeezenet", "resnet18"])
+def test_a_swap_keeps_the_parameters_the_old_layers_and_the_random_stream(name, native):
+    network = build(name).network
+    parameters, random_state = list(network.named_parameters()), torch.get_rng_state()
+    kinds = {layer: type(layer) for layer in network.modules()}
+    assert speed_up(network, native) is network
+    for (key, ours), (old_key, old) in zip(network.named_parameters(), parameters, strict=True):
+        assert (key, id(ours)) == (old_key, id(old))
+    assert nn.Conv2d not in map(type, network.modules())
+    assert kinds == {layer: type(layer) for layer in kinds}
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("size", [(1, 1), (1, 2), (2, 1), (2, 2)])
 def test_a_folded_convolution_equals_torchs(size, stride):
     torch.manual_seed(0)
-    plain = FoldedConv(nn.Conv2d(32, 48, 3, stride, 1), size)
+    plain = folded(nn.Conv2d(32, 48, 3, stride, 1), size)
+    assert isinstance(plain, FoldedConv)
     assert_equals_float64(plain, torch.randn(7, 32, *size))
 
 
@@ -87,7 +124,7 @@ def test_pooling_has_torchs_bits_among_ties_nans_and_infinities(height, width, f
     values = torch.tensor([*range(20), torch.nan, *[-torch.inf] * 9])
     maps = values[torch.randint(30, (3, 32, height, width), generator=torch.manual_seed(0))]
     found, expected = (output_and_gradients(pool, maps) for pool in (in_c(plain), plain))
-    assert found[0].grad_fn.name() == "InCBackward"
+    assert found[0].grad_fn.name() == "CFunctionBackward"
     assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -111,11 +148,12 @@ def every_kernel():
 
 def test_second_derivatives_and_torch_func_work_as_on_the_plain_layers():
     plain, maps = every_kernel()
-    plain.append(FoldedConv(nn.Conv2d(16, 16, 3, padding=1), (2, 2)))
+    plain.append(folded(nn.Conv2d(16, 16, 3, padding=1), (2, 2)))
     found = higher_derivatives(in_c(plain), maps)
     assert_near(found, higher_derivatives(plain.double(), maps.double()))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
 def test_narrower_vectors_give_the_same_results(monkeypatch):
     plain, maps = every_kernel()
@@ -123,7 +161,7 @@ def test_narrower_vectors_give_the_same_results(monkeypatch):
     Path("sse-cc").write_text('#!/bin/sh\nexec cc "$@" -march=x86-64\n')
     Path("sse-cc").chmod(0o755)
     monkeypatch.setenv("CC", os.fspath(Path("sse-cc").absolute()))
-    caches = compiler.library_of, winograd.library
+    caches = compiler.library_of, winograd.transforms_of
     try:
         for cache in caches:
             cache.cache_clear()
@@ -131,7 +169,7 @@ def test_narrower_vectors_give_the_same_results(monkeypatch):
     finally:
         for cache in caches:
             cache.cache_clear()
-    assert found[0].grad_fn.name() == "InCBackward"
+    assert found[0].grad_fn.name() == "CFunctionBackward"
     assert_near(found, expected)
 
 
@@ -157,9 +195,9 @@ int main(void) {
             long rows = (side + padding) / 2, inputs = 32 * side * side;
             Shape shape = {2, 16, side, side, rows, rows, padding};
             float *pooled = filled(32 * rows * rows);
-            int32_t *winners = (int32_t *)filled(32 * rows * rows);
-            forward(&shape, filled(inputs), pooled, winners);
-            backward(&shape, pooled, winners, filled(inputs));
+            int32_t *argmax = (int32_t *)filled(32 * rows * rows);
+            forward(&shape, filled(inputs), pooled, argmax);
+            backward(&shape, pooled, argmax, filled(inputs));
         }
 }
 """
@@ -175,16 +213,16 @@ int main(void) {
 
 
 @pytest.mark.parametrize(
-    ("module", "main", "macros"),
+    ("name", "main", "macros"),
     [
-        (products_source, PRODUCTS, {}),
-        (pooling_source, POOLING, {}),
+        ("products", PRODUCTS, {}),
+        ("pooling", POOLING, {}),
         *(
-            (winograd_source, TRANSFORMS, {"MATRIX": "{1}", "SPAN": span, "PADDING": padding})
+            ("winograd", TRANSFORMS, {"MATRIX": "{1}", "SPAN": span, "PADDING": padding})
             for span, padding in [(6, 1), (4, 0), (3, 0)]
         ),
     ],
     ids=["products", "pooling", "inputs", "outputs", "kernels"],
 )
-def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(module, main, macros):
-    run_under_sanitizers(module.SOURCE, main, **macros)
+def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(name, main, macros):
+    run_under_sanitizers(name, main, **macros)

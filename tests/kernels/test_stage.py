@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 from fedweave.client_app.runtime import make_learner
 from fedweave.kernels import compiler
-from fedweave.kernels.c.stage import SOURCE
 from fedweave.kernels.stage import NativeStage
 from fedweave.kernels.swap import speed_up
 from fedweave.models.model import build_model
@@ -34,8 +33,8 @@ def stages(channels, filters, side, **changes):
 def output_and_gradients(stage, maps):
     maps = maps.to(stage[0].weight.dtype, copy=True).requires_grad_()
     output = stage(maps)
-    slopes = torch.arange(output.numel()).view(output.shape).sin()
-    return [output, *torch.autograd.grad(output, [maps, *stage.parameters()], slopes.to(output))]
+    grads = torch.arange(output.numel()).view(output.shape).sin()
+    return [output, *torch.autograd.grad(output, [maps, *stage.parameters()], grads.to(output))]
 
 
 def assert_same(plain, fast, maps):
@@ -60,7 +59,7 @@ def test_outputs_and_gradients_equal_torchs(channels, height, width, filters, si
     plain, fast = stages(channels, filters, side)
     for count in (1, 3, 4, 8, 10, 13):
         maps = torch.randn(count, channels, height, width)
-        assert fast(maps).grad_fn.name() == "InCBackward", caplog.text
+        assert fast(maps).grad_fn.name() == "CFunctionBackward", caplog.text
         assert_same(plain, fast, maps)
         assert_same(plain, fast, maps.contiguous(memory_format=torch.channels_last))
 
@@ -70,10 +69,10 @@ int main(void) {
     for (long n = 1; n <= 17; n++) {
         float *maps = filled(n * INPUTS), *kernels = filled(FILTERS * TAPS);
         float *biases = filled(FILTERS), *pooled = filled(n * OUTPUTS);
-        int32_t *winners = (int32_t *)filled(n * OUTPUTS);
-        if (forward(n, maps, kernels, biases, pooled, winners)) return 1;
+        int32_t *argmax = (int32_t *)filled(n * OUTPUTS);
+        if (forward(n, maps, kernels, biases, pooled, argmax)) return 1;
         for (int wanted = 0; wanted < 2; wanted++)
-            if (backward(n, maps, kernels, winners, pooled, wanted ? filled(n * INPUTS) : NULL,
+            if (backward(n, maps, kernels, argmax, pooled, wanted ? filled(n * INPUTS) : NULL,
                          filled(FILTERS * TAPS), filled(FILTERS))) return 1;
     }
 }
@@ -82,7 +81,7 @@ int main(void) {
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(shape):
-    run_under_sanitizers(SOURCE, EVERY_BUFFER_EXACT, **dict(zip(SIZES, shape, strict=True)))
+    run_under_sanitizers("stage", EVERY_BUFFER_EXACT, **dict(zip(SIZES, shape, strict=True)))
 
 
 def test_among_equal_windows_the_first_gets_the_gradient():

@@ -10,21 +10,17 @@ from torch import nn
 from torch.testing import assert_close
 
 from fedweave.errors import UsageError
-from fedweave.models.folding import FoldedConv, fold, unfold
-from fedweave.models.model import build_model
-from fedweave.settings.inputs import ModelSettings
+from fedweave.kernels.folding import FoldedConv, fold, unfold
 from tests.support.learning import learner_for, random_examples
-
-CLASSES = tuple("abcdefghij")
-
-
-def build(name, shape=(32, 32, 3), classes=CLASSES, seed=0, **settings):
-    return build_model(ModelSettings(name=name, **settings), shape, classes, seed)
+from tests.support.networks import build, build_anew
 
 
-def stock_resnet18(norm="batch"):
+def stock_resnet18(weights, norm="batch"):
     layer = nn.BatchNorm2d if norm == "batch" else lambda width: nn.GroupNorm(2, width)
-    return torchvision.models.resnet18(num_classes=10, norm_layer=layer)
+    with torch.device("meta"):  # drawing its weights would take longer than the test
+        stock = torchvision.models.resnet18(num_classes=10, norm_layer=layer)
+    stock.load_state_dict(weights, assign=True)
+    return stock
 
 
 @pytest.mark.parametrize(
@@ -37,20 +33,21 @@ def test_saved_models_have_their_known_sizes(name, parameters):
 
 
 def test_the_seed_alone_decides_the_initial_weights():
-    first = build("lenet5").initial
+    first = build_anew("lenet5").initial
     torch.manual_seed(99)
-    assert_close(build("lenet5").initial, first, rtol=0, atol=0)
-    assert not torch.equal(build("lenet5", seed=1).initial["head.weight"], first["head.weight"])
+    assert_close(build_anew("lenet5").initial, first, rtol=0, atol=0)
+    assert not torch.equal(
+        build_anew("lenet5", seed=1).initial["head.weight"], first["head.weight"]
+    )
 
 
 @pytest.mark.parametrize("norm", ["batch", "group"])
 def test_a_trained_resnet18_is_torchvisions(norm):
-    model = build("resnet18", norm=norm)
+    model = build_anew("resnet18", norm=norm)
     learner = learner_for(model.network, random_examples(16, (32, 32, 3)), lr=0.01)
     learner.fit()
     model.save(learner.weights(), Path("model.safetensors"), 1)
-    stock = stock_resnet18(norm)
-    stock.load_state_dict(load_file("model.safetensors"))
+    stock = stock_resnet18(load_file("model.safetensors"), norm)
     images = torch.randn(4, 3, 32, 32)
     assert_close(model.network.eval()(images), stock.eval()(images), rtol=1e-4, atol=1e-4)
 
@@ -91,11 +88,10 @@ def test_a_folded_convolution_equals_the_plain_one(size, stride, bias):
     assert_close(unfold(folded, ours, {"0.weight": torch.zeros_like(plain[0].weight)}), theirs)
 
 
-@pytest.mark.parametrize("side", [24, 28, 32, 48, 64, 96])
+@pytest.mark.parametrize("side", [24, 28, 32, 48, 64, pytest.param(96, marks=pytest.mark.slow)])
 def test_folded_resnet18_has_torchvisions_outputs_and_gradients(side):
-    model = build("resnet18", (side, side, 3))
-    stock = stock_resnet18()
-    stock.load_state_dict(model.stock_weights({}))
+    model = build_anew("resnet18", (side, side, 3))
+    stock = stock_resnet18(copy.deepcopy(model.stock_weights({})))
     ours, images = model.network.double().train(), torch.randn(8, 3, side, side).double()
     outputs = [network(images) for network in (ours, stock.double())]
     assert_close(*outputs)
@@ -129,7 +125,7 @@ def imagenet_like():
 )
 def test_a_weights_file_gives_the_body_and_imagenets_normalization(imagenet_like, save):
     save(imagenet_like, "weights")
-    model = build("squeezenet", pretrained="weights")
+    model = build_anew("squeezenet", pretrained="weights")
     saved = model.stock_weights({})
     body = [name for name in saved if name.startswith("features")]
     assert all(torch.equal(saved[name], imagenet_like[name]) for name in body)
@@ -138,12 +134,12 @@ def test_a_weights_file_gives_the_body_and_imagenets_normalization(imagenet_like
 
 
 def test_our_own_file_brings_its_normalization_and_its_head_for_the_same_classes():
-    source = build("squeezenet", seed=5, mean=[0.1], std=[0.2, 0.3, 0.4])
+    source = build_anew("squeezenet", seed=5, mean=[0.1], std=[0.2, 0.3, 0.4])
     source.save({}, Path("ours.safetensors"), 0)
-    same = build("squeezenet", pretrained="ours.safetensors")
+    same = build_anew("squeezenet", pretrained="ours.safetensors")
     assert (same.mean, same.std) == ((0.1, 0.1, 0.1), (0.2, 0.3, 0.4))
     assert_close(same.stock_weights({}), source.stock_weights({}))
-    other = build("squeezenet", classes=tuple("0123456789"), pretrained="ours.safetensors")
+    other = build_anew("squeezenet", classes=tuple("0123456789"), pretrained="ours.safetensors")
     assert torch.equal(other.initial["head.weight"], build("squeezenet").initial["head.weight"])
 
 
@@ -152,7 +148,7 @@ def test_imagenet_comes_through_torchvision(imagenet_like, monkeypatch):
     Path("torch/hub/checkpoints").mkdir(parents=True)
     name = Path(torchvision.models.SqueezeNet1_1_Weights.IMAGENET1K_V1.url).name
     torch.save(imagenet_like, f"torch/hub/checkpoints/{name}")
-    model = build("squeezenet", pretrained="imagenet")
+    model = build_anew("squeezenet", pretrained="imagenet")
     assert torch.equal(model.initial["body.features.0.weight"], imagenet_like["features.0.weight"])
     assert model.mean == (0.485, 0.456, 0.406)
 
@@ -167,10 +163,10 @@ def test_a_hub_repository_brings_its_own_normalization(imagenet_like, monkeypatc
     save_file(imagenet_like, snapshot / "model.safetensors")
     stated = {"pretrained_cfg": {"mean": [0.1, 0.2, 0.3], "std": [1, 1, 2]}}
     (snapshot / "config.json").write_text(json.dumps(stated))
-    model = build("squeezenet", pretrained="hf:lab/net")
+    model = build_anew("squeezenet", pretrained="hf:lab/net")
     assert (model.mean, model.std) == ((0.1, 0.2, 0.3), (1, 1, 2))
     with pytest.raises(UsageError, match="hf:lab/absent could not be downloaded"):
-        build("squeezenet", pretrained="hf:lab/absent")
+        build_anew("squeezenet", pretrained="hf:lab/absent")
 
 
 def test_weights_that_do_not_fit_are_refused(imagenet_like):
@@ -184,6 +180,6 @@ def test_weights_that_do_not_fit_are_refused(imagenet_like):
         "absent.pt": "is not a file",
     }.items():
         with pytest.raises(UsageError, match=message):
-            build("resnet18", pretrained=source)
+            build_anew("resnet18", pretrained=source)
     with pytest.raises(UsageError, match="no weights for lenet5"):
-        build("lenet5", pretrained="imagenet")
+        build_anew("lenet5", pretrained="imagenet")

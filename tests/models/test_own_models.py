@@ -8,9 +8,8 @@ from torch.testing import assert_close
 
 import fedweave
 from fedweave.errors import UsageError
-from tests.models.test_models import build
 from tests.support.learning import learner_for, random_examples
-from tests.support.networks import Net
+from tests.support.networks import Net, build_anew
 from tests.support.pictures import load
 from tests.support.runs import SMALL, refusal, run, summary
 
@@ -23,7 +22,7 @@ DIGIT = (24, 24, 1)
     [("mobilenet_v3_small", "classifier.3"), ("shufflenet_v2_x0_5", "fc"), ("googlenet", "fc")],
 )
 def test_a_torchvision_classifier_trains_and_loads_back_into_torchvision(name, head):
-    model = build(name)
+    model = build_anew(name)
     learner = learner_for(model.network, random_examples(8, (32, 32, 3)), lr=0.01)
     learner.fit()
     model.save(learner.weights(), Path("model.safetensors"), 1)
@@ -42,7 +41,7 @@ def test_imagenet_weights_come_for_any_torchvision_classifier(monkeypatch):
     weights = torchvision.models.mnasnet0_5().state_dict()
     name = Path(torchvision.models.MNASNet0_5_Weights.IMAGENET1K_V1.url).name
     torch.save(weights, f"torch/hub/checkpoints/{name}")
-    model = build("mnasnet0_5", pretrained="imagenet")
+    model = build_anew("mnasnet0_5", pretrained="imagenet")
     assert torch.equal(model.initial["body.layers.0.weight"], weights["layers.0.weight"])
     assert model.mean == (0.485, 0.456, 0.406)
 
@@ -62,18 +61,18 @@ def test_an_own_network_trains_and_is_imported_again_only_when_trusted(capsys):
 
 
 def test_the_seed_decides_lazy_layers_too():
-    first, again = (build("tests.support.networks.lazy", DIGIT).initial for _ in range(2))
+    first, again = (build_anew("tests.support.networks.lazy", DIGIT).initial for _ in range(2))
     assert_close(first, again, rtol=0, atol=0)
     assert first["head.weight"].shape == (10, 8)
 
 
 def test_a_head_without_a_bias_gets_one_of_zero():
-    model = build(NET, DIGIT, tuple(map(str, range(1000))), args={"quirk": "no bias"})
+    model = build_anew(NET, DIGIT, tuple(map(str, range(1000))), args={"quirk": "no bias"})
     assert model.initial["head.bias"].tolist() == [0] * 1000
 
 
 def test_frozen_layers_stay_as_they_are():
-    model = build(NET, DIGIT, args={"quirk": "frozen"})
+    model = build_anew(NET, DIGIT, args={"quirk": "frozen"})
     learner = learner_for(model.network, random_examples(8, DIGIT), weight_decay=0.1)
     learner.fit()
     changed = {n for n, t in learner.weights().items() if not torch.equal(t, model.initial[n])}
@@ -98,12 +97,12 @@ def test_frozen_layers_stay_as_they_are():
 )
 def test_a_network_that_does_not_fit_is_refused_with_the_reason(name, settings, message):
     with pytest.raises(UsageError, match=message):
-        build(name, DIGIT, **settings)
+        build_anew(name, DIGIT, **settings)
 
 
 def test_a_dense_layer_too_large_for_memory_is_refused_before_it_is_made():
     with pytest.raises(UsageError, match="2048×2048 are too large"):
-        build("cnn4", (2048, 2048, 3))
+        build_anew("cnn4", (2048, 2048, 3))
 
 
 def test_a_network_from_a_notebook_runs_without_workers(monkeypatch):

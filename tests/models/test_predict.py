@@ -84,6 +84,7 @@ def test_a_model_file_is_enough(trained, digit, capsys):
         assert predicted(capsys, place, digit, "--top=10") == expected
 
 
+@pytest.mark.slow
 def test_predicting_imports_nothing_that_a_device_lacks(trained, digit):
     script = f"""
 import sys, fedweave

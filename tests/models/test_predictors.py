@@ -12,11 +12,10 @@ from sklearn.neighbors import KNeighborsClassifier
 import fedweave
 from fedweave.cli.main import main
 from fedweave.datasets.examples import Examples
-from fedweave.models.model import build_model
-from fedweave.settings.inputs import ModelSettings
 from fedweave.storage import load_tensors, save_tensors
 from fedweave.training.predictors import DecisionRule, Predictor
 from tests.support.learning import as_floats, learner_for, random_examples
+from tests.support.networks import build, build_anew
 from tests.support.pictures import write
 from tests.support.runs import refusal
 
@@ -43,13 +42,9 @@ def best_class(features, scores):
     return scores.argmax(dim=1)
 
 
-def built(name="lenet5", seed=0, **keys):
-    return build_model(ModelSettings(name=name, **keys), SHAPE, CLASSES, seed)
-
-
 @pytest.fixture(scope="module")
 def model():
-    return built()
+    return build("lenet5", CLASSES)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +90,7 @@ def test_a_neighbour_vote_is_that_of_scikit_learn(model, test_set):
 
 @pytest.mark.parametrize("name", ["lenet5", "squeezenet"])
 def test_the_loaded_probabilities_are_the_scored_ones_to_the_bit(name, test_set):
-    model = built(name)
+    model = build(name, CLASSES)
     learner = learner_for(model.network, test_set)
     learner.fit()
     with torch.no_grad():
@@ -107,7 +102,7 @@ def test_the_loaded_probabilities_are_the_scored_ones_to_the_bit(name, test_set)
 
 def test_a_file_with_a_rule_serves_as_pretrained_weights(model):
     model.save({}, FILE, 1, DecisionRule(with_prior, {"prior": PRIOR}))
-    again = built(seed=1, pretrained=str(FILE))
+    again = build_anew("lenet5", SHAPE, CLASSES, seed=1, pretrained=str(FILE))
     torch.testing.assert_close(again.initial, model.initial, rtol=0, atol=0)
 
 
@@ -136,7 +131,7 @@ def test_a_rule_is_imported_only_on_trust(model, capsys):
 
 def test_an_own_network_and_its_rule_both_need_trust():
     network = "tests.support.networks.lazy"
-    built(network).save({}, FILE, 1, DecisionRule(squared))
+    build(network, CLASSES).save({}, FILE, 1, DecisionRule(squared))
     both = f"{network},{__name__}.squared"
     for trust in both.split(","):
         with pytest.raises(fedweave.FedweaveError, match=f"--trust '{both}'"):

@@ -16,11 +16,20 @@ static float *filled(long count) {
 """
 
 
-def run_under_sanitizers(source, main, **macros):
+def run_under_sanitizers(name, main, **macros):
     checked = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    defined = [f"-D{name}={text}" for name, text in macros.items()]
-    build = ["cc", *compiler.FLAGS, *checked, *defined, "-o", "checked", "-"]
-    subprocess.run(build, input=source + FILLED + main, text=True, check=True)
+    defined = [f"-D{key}={text}" for key, text in macros.items()]
+    build = [
+        "cc",
+        *compiler.FLAGS,
+        *checked,
+        *defined,
+        f"-I{compiler.SOURCE_FOLDER}",
+        "-o",
+        "checked",
+        "-",
+    ]
+    subprocess.run(build, input=f'#include "{name}.c"{FILLED}{main}', text=True, check=True)
     subprocess.run("./checked", env={"ASAN_OPTIONS": "detect_leaks=0"}, check=True)
 
 
@@ -30,7 +39,7 @@ def higher_derivatives(layers, maps):
     maps = maps.clone().requires_grad_()
     values = [maps, *layers.parameters()]
     first = torch.autograd.grad(layers(maps).sin().mean(), values, create_graph=True)
-    second = torch.autograd.grad(sum(slopes.square().sum() for slopes in first), values)
+    second = torch.autograd.grad(sum(grads.square().sum() for grads in first), values)
     two = layers(maps).flatten()[:2]
     batch = torch.autograd.grad(two, values, torch.eye(2).to(two), is_grads_batched=True)
     each = torch.vmap(torch.func.grad(lambda image: layers(image[None]).sin().mean()))(maps)

@@ -1,7 +1,29 @@
-"""Networks as users write them."""
+"""Built models, and networks as users write them."""
+
+import copy
+from dataclasses import replace
+from functools import cache
 
 from torch import nn
 from torch.nn import functional
+
+from fedweave.models.model import build_model
+from fedweave.settings.inputs import ModelSettings
+
+CLASSES = tuple("abcdefghij")
+
+
+def build_anew(name, shape=(32, 32, 3), classes=CLASSES, seed=0, **settings):
+    return build_model(ModelSettings(name=name, **settings), shape, classes, seed)
+
+
+_built_once = cache(build_anew)
+
+
+def build(name, classes=CLASSES):
+    """A model for CIFAR's shape. Its network is the caller's own, and the rest is shared."""
+    model = _built_once(name, classes=classes)
+    return replace(model, network=copy.deepcopy(model.network))
 
 
 class Net(nn.Module):

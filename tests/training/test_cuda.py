@@ -29,17 +29,17 @@ RANDOM = ("dataset.size=32", "train.augment=true", "train.epochs=3", "train.lr=0
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_cuda_agrees_with_the_cpu_and_its_fast_paths_change_no_bit(strategy):
-    words = f"strategy={strategy}"
-    cpu, eager = run("cpu", words), run("eager", words, *EAGER)
+    overrides = f"strategy={strategy}"
+    cpu, eager = run("cpu", overrides), run("eager", overrides, *EAGER)
     assert summary(eager)["hardware"]["gpus"]
     assert metrics(eager)[-1]["train_loss"] == pytest.approx(
         metrics(cpu)[-1]["train_loss"], rel=0.05
     )
-    assert outcome(run("fast", words, *FAST)) == outcome(eager)
+    assert outcome(run("fast", overrides, *FAST)) == outcome(eager)
 
 
 @pytest.mark.parametrize(
-    "words",
+    "overrides",
     [
         "model=squeezenet",
         "model=resnet18 eval.after_training=true",
@@ -48,11 +48,11 @@ def test_cuda_agrees_with_the_cpu_and_its_fast_paths_change_no_bit(strategy):
         "model=cnn4 strategy=ditto partition.groups=4 train.max_grad_norm=1 transfer=float16",
     ],
 )
-def test_workers_streams_graphs_and_a_resume_change_no_bit(words):
-    words = (*words.split(), *RANDOM)
-    run("fast", *words, *FAST, "rounds=2")
+def test_workers_streams_graphs_and_a_resume_change_no_bit(overrides):
+    overrides = (*overrides.split(), *RANDOM)
+    run("fast", *overrides, *FAST, "rounds=2")
     assert main(["resume", "fast", "rounds=3", "engine.workers=0"]) == 0
-    assert outcome("fast") == outcome(run("eager", *words, *EAGER))
+    assert outcome("fast") == outcome(run("eager", *overrides, *EAGER))
     assert not any(record["failed"] for record in metrics("fast"))
 
 
@@ -120,8 +120,8 @@ def test_a_worker_whose_context_is_spoiled_is_replaced_and_no_client_is_lost(cap
 
 def test_a_step_that_cannot_be_recorded_stops_the_run_with_the_remedy():
     waiting = "strategy.client=tests.support.faulty.ReadsItsLoss"
-    words = [waiting, "device=cuda", "engine.workers=1", "cuda.streams=1", "cuda.graphs=true"]
-    assert main(["run", *SMALL, *words, "out=run"]) == 1
+    overrides = [waiting, "device=cuda", "engine.workers=1", "cuda.streams=1", "cuda.graphs=true"]
+    assert main(["run", *SMALL, *overrides, "out=run"]) == 1
     assert "cuda.graphs=false" in summary("run")["error"]
     assert main(["resume", "run", "cuda.graphs=false"]) == 0
 

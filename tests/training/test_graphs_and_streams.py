@@ -14,7 +14,7 @@ from fedweave.client_app.simulation import Simulation
 from fedweave.conf.compose import compose_settings
 from fedweave.engines.local import LocalGrid
 from fedweave.engines.pool import WorkerPool
-from fedweave.models.folding import FoldedConv
+from fedweave.kernels.folding import folded
 from fedweave.strategies import ClientData, Learner, Recipe
 from fedweave.training.graphs import Graphs
 from fedweave.training.streams import interleave, stream_number, wait_for_stream
@@ -128,5 +128,5 @@ def test_a_whole_model_is_uploaded_in_one_copy():
 
 
 def test_a_gpus_folded_convolution_picks_the_same_taps():
-    layer = FoldedConv(torch.nn.Conv2d(3, 5, 3, padding=1), (2, 2))
-    assert torch.equal(layer.picks @ layer.weight, layer.weight[:, layer.order])
+    layer = folded(torch.nn.Conv2d(3, 5, 3, padding=1), (2, 2))
+    assert torch.equal(layer.one_hot @ layer.weight, layer.weight[:, layer.order])

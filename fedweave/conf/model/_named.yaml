@@ -3,5 +3,6 @@ name: null
 pretrained: null
 mean: null
 std: null
+fold: true
 head: null
 args: {}

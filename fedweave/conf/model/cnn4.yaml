@@ -2,3 +2,4 @@ name: cnn4
 pretrained: null
 mean: null
 std: null
+fold: true

@@ -2,3 +2,4 @@ name: lenet5
 pretrained: null
 mean: null
 std: null
+fold: true

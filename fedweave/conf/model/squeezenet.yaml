@@ -2,3 +2,4 @@ name: squeezenet
 pretrained: null
 mean: null
 std: null
+fold: true

@@ -1,6 +1,6 @@
-"""In C: what every kernel uses."""
+// What every kernel uses. All maps are channels-last. The vector types are GCC's and Clang's own,
+// so the source suits any CPU.
 
-VECTORS = r"""
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,16 +13,16 @@ VECTORS = r"""
 // The CPU's widest vector, and how many of them a row of sums may take.
 #if defined(__AVX512F__)
 #define WIDE_LANES 16
-#define MOST_VECTORS 4
+#define MAX_VECTORS 4
 #elif defined(__AVX__)
 #define WIDE_LANES 8
-#define MOST_VECTORS 2
+#define MAX_VECTORS 2
 #elif defined(__aarch64__)
 #define WIDE_LANES 4
-#define MOST_VECTORS 4
+#define MAX_VECTORS 4
 #else
 #define WIDE_LANES 4
-#define MOST_VECTORS 2
+#define MAX_VECTORS 2
 #endif
 typedef float Wide __attribute__((vector_size(4 * WIDE_LANES), aligned(4), may_alias));
 #define WIDE(pointer) (*(Wide *)(pointer))
@@ -67,4 +67,3 @@ static void transpose(const float *from, long from_step, float *to, long to_step
         for (long column = row < tiled_rows ? tiled_columns : 0; column < columns; column++)
             memcpy(to + column * to_step + row, from + row * from_step + column, sizeof(float));
 }
-"""

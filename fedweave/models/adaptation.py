@@ -13,7 +13,7 @@ from fedweave.settings.inputs import ModelSettings
 
 
 @torch.no_grad()
-def adopt(module: nn.Module, task: Task, settings: ModelSettings) -> str:
+def adapt(module: nn.Module, task: Task, settings: ModelSettings) -> str:
     """Try `module` on two images, give its head the task's classes, and return the head's name."""
     shape = (2, task.channels, task.height, task.width)
     sample = torch.linspace(-1, 1, torch.Size(shape).numel()).view(shape)

@@ -1,14 +1,10 @@
-"""In C: sums of matrix products, of which a convolution and its gradients are made.
+// Sums of matrix products, of which a convolution and its gradients are made.
+//
+// Each result is summed in one fixed order, so the width of the CPU's vectors changes no bit.
 
-Each result is summed in one fixed order, so the width of the CPU's vectors changes no bit.
-"""
+#include "vectors.h"
 
-from fedweave.kernels.c.vectors import VECTORS
-
-SOURCE = (
-    VECTORS
-    + r"""
-#define MOST_ROWS 6  // × MOST_VECTORS sums, and a row of the panel, fill the registers
+#define MAX_ROWS 6  // × MAX_VECTORS sums, and a row of the panel, fill the registers
 #define PANEL_DEPTH 256
 #define LINE 16  // floats in a cache line
 
@@ -30,7 +26,7 @@ typedef struct {
 INLINE void multiply_tile(const float *left, Strides step, const Wide *panel, long depth,
                           float *result, long result_row, int starts, const int rows,
                           const int vectors) {
-    Wide sums[MOST_ROWS][MOST_VECTORS];
+    Wide sums[MAX_ROWS][MAX_VECTORS];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++)
             sums[row][v] = starts ? (Wide){0} : WIDE(result + row * result_row + v * WIDE_LANES);
@@ -55,7 +51,7 @@ INLINE void multiply_tile(const float *left, Strides step, const Wide *panel, lo
 INLINE void multiply_panel(const Shape *shape, const Term *terms, long count, const float *left,
                            const float *right, float *result, long depth, int is_first,
                            const int vectors) {
-    Wide panel[PANEL_DEPTH * MOST_VECTORS] __attribute__((aligned(64)));
+    Wide panel[PANEL_DEPTH * MAX_VECTORS] __attribute__((aligned(64)));
     if (shape->right.column == 1)
         for (long k = 0; k < depth; k++)
             UNROLLED for (int v = 0; v < vectors; v++)
@@ -67,12 +63,12 @@ INLINE void multiply_panel(const Shape *shape, const Term *terms, long count, co
         const float *from = left + term->left * shape->left.matrix;
         float *to = result + term->result * shape->result.matrix;
         long row = 0;
-#define TILES_OF(size)                                                                          \
-    for (; row + size <= shape->rows; row += size)                                              \
-    multiply_tile(from + row * shape->left.row, shape->left, panel, depth,                      \
+#define TILES_OF(size)                                                                             \
+    for (; row + size <= shape->rows; row += size)                                                 \
+    multiply_tile(from + row * shape->left.row, shape->left, panel, depth,                         \
                   to + row * shape->result.row, shape->result.row, is_first && term->starts, size, \
                   vectors)
-        TILES_OF(MOST_ROWS);
+        TILES_OF(MAX_ROWS);
         TILES_OF(4);
         TILES_OF(1);
     }
@@ -87,12 +83,12 @@ int multiply(const Shape *shape, const Term *terms, long count, const float *lef
             const float *rows =
                 right + terms[first].right * shape->right.matrix + k * shape->right.row;
             long column = 0;
-#define PANELS_OF(vectors)                                                                 \
+#define PANELS_OF(vectors)                                                                  \
     for (; column + vectors * WIDE_LANES <= shape->columns; column += vectors * WIDE_LANES) \
-    multiply_panel(shape, terms + first, end - first, left + k * shape->left.column,       \
-                   rows + column * shape->right.column, result + column,                   \
+    multiply_panel(shape, terms + first, end - first, left + k * shape->left.column,        \
+                   rows + column * shape->right.column, result + column,                    \
                    MIN(PANEL_DEPTH, shape->depth - k), k == 0, vectors)
-            PANELS_OF(MOST_VECTORS);
+            PANELS_OF(MAX_VECTORS);
             if (WIDE_LANES == 16) {  // narrower panels divide every multiple of 16
                 PANELS_OF(2);
                 PANELS_OF(1);
@@ -101,5 +97,3 @@ int multiply(const Shape *shape, const Term *terms, long count, const float *lef
     }
     return 0;
 }
-"""
-)

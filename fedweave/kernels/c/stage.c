@@ -1,15 +1,11 @@
-"""In C: a convolution, its 2×2 max-pooling and its ReLU in one pass, and their gradients.
+// A convolution, its 2×2 max-pooling and its ReLU in one pass, and their gradients.
+//
+// It is compiled for each layer with the sizes as macros, so that the inner loops unroll and their
+// sums stay in registers: CHANNELS, HEIGHT and WIDTH of the input, FILTERS and SIDE of the kernel.
+// Kernels are [FILTERS][SIDE][SIDE][CHANNELS].
 
-It is compiled for each layer with the sizes as macros, so that the inner loops unroll and their
-sums stay in registers: CHANNELS, HEIGHT and WIDTH of the input, FILTERS and SIDE of the kernel.
-Kernels are [FILTERS][SIDE][SIDE][CHANNELS].
-"""
+#include "vectors.h"
 
-from fedweave.kernels.c.vectors import VECTORS
-
-SOURCE = (
-    VECTORS
-    + r"""
 #define ROWS ((HEIGHT - SIDE + 1) / 2)  // of the pooled map
 #define COLUMNS ((WIDTH - SIDE + 1) / 2)
 #define LINE (WIDTH * CHANNELS)
@@ -21,11 +17,11 @@ SOURCE = (
 #define CHOOSE(mask, yes, no) (((mask) & (Ints)(yes)) | (~(mask) & (Ints)(no)))
 
 // One pooled pixel of some filters. A lane holds an image, so no lane is idle, however few the
-// channels. `winners` gets the offset in the input of the window that won, or -1 under the ReLU.
+// channels. `argmax` gets the offset in the input of the window that won, or -1 under the ReLU.
 #define FILTERS_AT_ONCE 3  // × 4 windows: 12 of AVX2's 16 registers
 INLINE void pool_pixel(
     const Floats *images, const Ints *origins, int corner, const float *kernels,
-    const float *biases, const int filters, Floats *pooled, Ints *winners) {
+    const float *biases, const int filters, Floats *pooled, Ints *argmax) {
     const int windows[4] = {0, CHANNELS, LINE, LINE + CHANNELS};
     Floats sums[FILTERS_AT_ONCE][4] = {0};
     for (int row = 0; row < SIDE; row++)
@@ -51,13 +47,13 @@ INLINE void pool_pixel(
         best += biases[f];
         Ints dead = best <= 0;
         pooled[f] = (Floats)(~dead & (Ints)best);
-        winners[f] = dead | (*origins + winner);
+        argmax[f] = dead | (*origins + winner);
     }
 }
 
 // Returns 0, or 1 if memory is short.
 int forward(long count, const float *maps, const float *kernels, const float *biases, float *pooled,
-            int32_t *winners) {
+            int32_t *argmax) {
     Floats *images = aligned_alloc(sizeof(Floats), (INPUTS + 2L * OUTPUTS) * sizeof(Floats));
     if (!images) return 1;
     Floats *values = images + INPUTS;
@@ -77,8 +73,8 @@ int forward(long count, const float *maps, const float *kernels, const float *bi
         }
         for (int pixel = 0; pixel < rows * COLUMNS; pixel++) {
             int corner = 2 * (pixel / COLUMNS * LINE + pixel % COLUMNS * CHANNELS), f = 0;
-#define POOL(filters)                                                                       \
-    pool_pixel(images, &origins, corner, kernels + f * TAPS, biases + f, filters,           \
+#define POOL(filters)                                                             \
+    pool_pixel(images, &origins, corner, kernels + f * TAPS, biases + f, filters, \
                values + pixel * FILTERS + f, places + pixel * FILTERS + f)
             // A last filter on its own would have too few sums to keep the core busy.
             for (; FILTERS - f == 3 || FILTERS - f > 4; f += 3) POOL(3);
@@ -89,7 +85,7 @@ int forward(long count, const float *maps, const float *kernels, const float *bi
             long start = first * OUTPUTS + MIN(band * rows, ROWS - rows) * COLUMNS * FILTERS;
             long lane = band * lanes;
             transpose((float *)values + lane, LANES, pooled + start, OUTPUTS, outputs, lanes);
-            transpose((float *)places + lane, LANES, (float *)winners + start, OUTPUTS, outputs,
+            transpose((float *)places + lane, LANES, (float *)argmax + start, OUTPUTS, outputs,
                       lanes);
         }
     }
@@ -101,14 +97,14 @@ int forward(long count, const float *maps, const float *kernels, const float *bi
 // only those, and a lane now holds a tap.
 typedef struct {
     int32_t offset;
-    float slope;
+    float grad;
 } Window;
 
-static inline int live_windows(const int32_t *winners, const float *slopes, Window *live) {
+static inline int live_windows(const int32_t *argmax, const float *grads, Window *live) {
     int found = 0;
     for (int output = 0; output < OUTPUTS; output += FILTERS) {
-        live[found] = (Window){winners[output], slopes[output]};
-        found += winners[output] >= 0;
+        live[found] = (Window){argmax[output], grads[output]};
+        found += argmax[output] >= 0;
     }
     return found;
 }
@@ -124,7 +120,7 @@ static void add_to_kernel(const float *image, const Window *live, int found, Flo
         Floats sums[VECTORS_AT_ONCE] = {0};
         for (int i = 0; i < found; i++)
             UNROLLED for (int v = 0; v < vectors; v++)
-                sums[v] += AT(image + live[i].offset + WIDE_OFFSET(first + v)) * live[i].slope;
+                sums[v] += AT(image + live[i].offset + WIDE_OFFSET(first + v)) * live[i].grad;
         UNROLLED for (int v = 0; v < vectors; v++) kernel[first + v] += sums[v];
     }
 }
@@ -133,44 +129,43 @@ static void add_to_image(const Floats *kernel, const Window *live, int found, fl
     for (int i = 0; i < found; i++) {
         const Window window = live[i];
         _Pragma("GCC unroll 32") for (int v = 0; v < WIDE_TAPS; v++)
-            AT(image + window.offset + WIDE_OFFSET(v)) += kernel[v] * window.slope;
+            AT(image + window.offset + WIDE_OFFSET(v)) += kernel[v] * window.grad;
     }
 }
 
-// `slopes` is the gradient of the pooled maps. `of_maps` may be null. Returns as `forward` does.
-int backward(long count, const float *maps, const float *kernels, const int32_t *winners,
-             const float *slopes, float *of_maps, float *of_kernels, float *of_biases) {
+// `grads` is the gradient of the pooled maps. `grad_maps` may be null. Returns as `forward` does.
+int backward(long count, const float *maps, const float *kernels, const int32_t *argmax,
+             const float *grads, float *grad_maps, float *grad_kernels, float *grad_biases) {
     struct {
-        Floats kernels[FILTERS][WIDE_TAPS], of_kernels[FILTERS][WIDE_TAPS];
-        float image[INPUTS + LANES], of_image[INPUTS + LANES];
+        Floats kernels[FILTERS][WIDE_TAPS], grad_kernels[FILTERS][WIDE_TAPS];
+        float image[INPUTS + LANES], grad_image[INPUTS + LANES];
         Window live[ROWS * COLUMNS];
     } *wide = calloc(1, sizeof *wide);
     if (!wide) return 1;
     for (int row = 0; row < FILTERS * SIDE; row++)
         memcpy((Floats *)wide->kernels + row * SPAN_VECTORS, kernels + row * SPAN, SPAN * 4);
-    memset(of_biases, 0, FILTERS * 4);
+    memset(grad_biases, 0, FILTERS * 4);
     for (long n = 0; n < count; n++) {
         const float *image = maps + n * INPUTS;
         if ((count - 1 - n) * INPUTS < LANES)  // the reach past a window must not leave `maps`
             image = memcpy(wide->image, image, INPUTS * 4);
         for (int f = 0; f < FILTERS; f++) {
             long start = n * OUTPUTS + f;
-            int found = live_windows(winners + start, slopes + start, wide->live);
+            int found = live_windows(argmax + start, grads + start, wide->live);
             float total = 0;
-            for (int i = 0; i < found; i++) total += wide->live[i].slope;
-            of_biases[f] += total;
-            add_to_kernel(image, wide->live, found, wide->of_kernels[f]);
-            if (of_maps) add_to_image(wide->kernels[f], wide->live, found, wide->of_image);
+            for (int i = 0; i < found; i++) total += wide->live[i].grad;
+            grad_biases[f] += total;
+            add_to_kernel(image, wide->live, found, wide->grad_kernels[f]);
+            if (grad_maps) add_to_image(wide->kernels[f], wide->live, found, wide->grad_image);
         }
-        if (of_maps) {
-            memcpy(of_maps + n * INPUTS, wide->of_image, INPUTS * 4);
-            memset(wide->of_image, 0, sizeof wide->of_image);
+        if (grad_maps) {
+            memcpy(grad_maps + n * INPUTS, wide->grad_image, INPUTS * 4);
+            memset(wide->grad_image, 0, sizeof wide->grad_image);
         }
     }
     for (int row = 0; row < FILTERS * SIDE; row++)
-        memcpy(of_kernels + row * SPAN, (Floats *)wide->of_kernels + row * SPAN_VECTORS, SPAN * 4);
+        memcpy(grad_kernels + row * SPAN, (Floats *)wide->grad_kernels + row * SPAN_VECTORS,
+               SPAN * 4);
     free(wide);
     return 0;
 }
-"""
-)

@@ -1,14 +1,10 @@
-"""In C: the transforms of Winograd's method for 3×3 kernels and tiles of 4×4, and their transposes.
+// The transforms of Winograd's method for 3×3 kernels and tiles of 4×4, and their transposes.
+//
+// It is compiled for each of the three transforms, so that its zeros and ones cost nothing: MATRIX
+// is 6 points × SPAN positions, and a tile starts PADDING positions before a multiple of 4.
 
-It is compiled for each of the three transforms, so that its zeros and ones cost nothing: MATRIX is
-6 points × SPAN positions, and a tile starts PADDING positions before a multiple of 4.
-"""
+#include "vectors.h"
 
-from fedweave.kernels.c.vectors import VECTORS
-
-SOURCE = (
-    VECTORS
-    + r"""
 #define POINTS 6
 #define TILE 4
 
@@ -29,10 +25,10 @@ INLINE void transform(Wide from[POINTS][POINTS], Wide to[POINTS][POINTS], const 
         }
 }
 
-#define FOR_EACH_TILE                                                            \
-    for (long top = -PADDING; top < side - PADDING; top += TILE)                 \
-        for (long left = -PADDING; left < side - PADDING;                        \
-             left += TILE, points += POINTS * POINTS * channels)                 \
+#define FOR_EACH_TILE                                            \
+    for (long top = -PADDING; top < side - PADDING; top += TILE) \
+        for (long left = -PADDING; left < side - PADDING;        \
+             left += TILE, points += POINTS * POINTS * channels) \
             for (long channel = 0; channel < channels; channel += WIDE_LANES)
 #define FOR_EACH(size) \
     UNROLLED for (int y = 0; y < size; y++) UNROLLED for (int x = 0; x < size; x++)
@@ -78,5 +74,3 @@ int from_points(long count, long side, long channels, const float *points, float
     }
     return 0;
 }
-"""
-)

@@ -1,0 +1,77 @@
+"""`model.fold` and `train.winograd`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fedweave
+from fedweave.cli.main import main
+from fedweave.conf.compose import compose_settings
+from fedweave.kernels.folding import FoldedConv
+from fedweave.storage import load_tensors
+from tests.support.networks import build, build_anew
+from tests.support.runs import metrics, outcome, run
+
+TINY = ("model=squeezenet", "strategy=fedavg", "clients=2", "rounds=1", "dataset.train_limit=80")
+
+
+def is_folded(network):
+    return any(isinstance(layer, FoldedConv) for layer in network.modules())
+
+
+@pytest.mark.parametrize("key", ["model.fold", "train.winograd"])
+def test_a_switch_is_written_only_when_it_is_off(key):
+    section, name = key.split(".")
+    default, on, off = (compose_settings(each) for each in ([], [f"{key}=true"], [f"{key}=false"]))
+    assert key not in default.deciding()
+    assert on.deciding() == default.deciding()
+    assert off.deciding() == default.deciding() | {key: False}
+    assert name not in json.loads(on.model_dump_json())[section]
+    assert json.loads(off.model_dump_json())[section][name] is False
+
+
+def test_the_folded_shapes_are_those_of_stored_checkpoints():
+    shapes = {name: tensor.shape for name, tensor in build("resnet18").initial.items()}
+    assert shapes["body.layer3.0.conv1.weight"] == (256, 128, 3, 3)  # from 4×4
+    assert shapes["body.layer3.1.conv1.weight"] == (256, 9, 256)  # on 2×2
+    assert shapes["body.layer4.0.conv1.weight"] == (512, 4, 256)  # from 2×2 to 1×1
+    assert shapes["body.layer4.0.downsample.0.weight"] == (512, 256, 1, 1)  # skips three inputs
+    assert shapes["body.layer4.1.conv1.weight"] == (512, 1, 512)  # on 1×1
+
+
+@pytest.mark.parametrize("fold", [True, False])
+def test_a_saved_model_loads_either_way(fold):
+    source = build_anew("squeezenet", seed=1, fold=fold)
+    source.save({}, Path("model.safetensors"), 1)
+    other = build_anew("squeezenet", pretrained="model.safetensors", fold=not fold).network
+    loaded = fedweave.load_model("model.safetensors").network
+    assert list(map(is_folded, [source.network, loaded, other])) == [fold, fold, not fold]
+    assert ("fold" in load_tensors(Path("model.safetensors"))[1]) != fold
+    images = torch.randn(4, 3, 32, 32)
+    for network in (other, loaded):
+        assert_close(network(images).softmax(dim=1), source.network(images).softmax(dim=1))
+
+
+def test_images_that_are_too_small_are_refused_without_folding_too():
+    with pytest.raises(fedweave.FedweaveError, match="cannot take 8×8 images"):
+        build_anew("squeezenet", (8, 8, 3), fold=False)
+
+
+@pytest.mark.slow
+def test_without_folding_a_run_sends_every_weight_and_learns_the_same():
+    folded, whole = run("folded", *TINY), run("whole", *TINY, "model.fold=false")
+    assert metrics(folded)[0]["bytes_up"] < metrics(whole)[0]["bytes_up"] == 2 * 4 * 727_626
+    ours, theirs = (load_tensors(f / "models/global.safetensors")[0] for f in (whole, folded))
+    assert_close(ours, theirs, rtol=0, atol=1e-4)
+    assert main(["resume", "whole", "rounds=2"]) == 0
+    assert metrics(whole)[1]["bytes_up"] == 2 * 4 * 727_626
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(strict=True, reason="make_learner has yet to pass on recipe.winograd")
+def test_a_run_without_winograds_method_has_other_bits():
+    overrides = *TINY, "train.batch_size=32", "partition=iid", "model=resnet18"
+    assert outcome(run("on", *overrides)) != outcome(run("off", *overrides, "train.winograd=false"))
