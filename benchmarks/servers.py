@@ -39,15 +39,11 @@ def main() -> None:
 
 
 def _cell(strategy: str, clients: int, overrides: Sequence[str]) -> str:
-    overrides = [f"strategy={strategy}", f"clients={clients}", "partition=iid", "validation=0"]
-    overrides += [
-        "dataset=cifar10",
-        f"dataset.train_limit={IMAGES_EACH * clients}",
-        "train.epochs=1",
-    ]
+    setting = [f"strategy={strategy}", f"clients={clients}", "partition=iid", "validation=0"]
+    setting += ["dataset=cifar10", f"dataset.train_limit={IMAGES_EACH * clients}", "train.epochs=1"]
     try:
         with using_threads(1):
-            return f"{server_seconds([*overrides, *overrides]):.2g}"
+            return f"{server_seconds([*setting, *overrides]):.2g}"
     except UsageError as refusal:
         if "memory" in str(refusal) or "GB" in str(refusal):
             return "refused"
