@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from fedweave.conf.overrides import PATH_KEYS, key_of, separate_text
+from fedweave.conf.overrides import PATH_KEYS, choices_of, key_of, separate_text
 from fedweave.datasets.partitioners import check_clients, fixed_clients
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 def compose_settings(overrides: Sequence[str], nodes: int | None = None) -> Settings:
     """Unless `clients` is among the overrides, it follows the partition, or else `nodes`."""
     keys = set(map(key_of, overrides))
-    if any(key_of(word) == "engine.connection" and word[-5:] != "=null" for word in overrides):
+    if any(key_of(each) == "engine.connection" and each[-5:] != "=null" for each in overrides):
         overrides = ["engine=flower", "dataset=devices", *overrides]
     settings = _parse(overrides)
     check_clients(settings.clients)
@@ -66,18 +66,44 @@ def compose_settings(overrides: Sequence[str], nodes: int | None = None) -> Sett
 
 def _parse(overrides: Sequence[str]) -> Settings:
     for_hydra, texts = separate_text(overrides)
-    values = _compose(for_hydra)
-    for key, text in texts.items():
-        section, name = _locate(values, key)
-        if name not in section:
-            raise UsageError(_unknown_key(key, values))
-        section[name] = text
+    values = _compose(list(map(_for_one_run, for_hydra)))
+    set_texts(values, texts)
     values["out"] = values.get("out") or unused_run_folder(values.get("strategy", {}).get("name"))
     _make_paths_absolute(values)
     if values["train"].get("native") is None:
         # Settled here, so that the run records it, and keeps it wherever it is resumed.
         values["train"]["native"] = _native_kernels(values)
     return Settings.parse(values)
+
+
+def _for_one_run(override: str) -> str:
+    """The override as Hydra takes it."""
+    if (key := key_of(override)).startswith("hydra.") and key != "hydra.searchpath":
+        raise UsageError(f"{key} has no effect here. Choose the folder with out=...")
+    if len(choices_of(override)) > 1:
+        raise UsageError(f"{override} gives several values. Add --multirun to run each.")
+    # Arguments for others' code cannot be declared, so Hydra would want a + before each.
+    return f"++{override}" if re.match(r"(model|partition)\.args[.=]", override) else override
+
+
+def _compose(overrides: list[str]) -> dict[str, Any]:
+    try:
+        values = compose_config(CONFIG_DIR / "config.yaml", overrides)
+    except UsageError as error:
+        group, _, choice = str(getattr(error.__cause__, "missing_cfg_file", "")).partition("/")
+        if group == "model" and NAMED_MODEL not in overrides:
+            # One of torchvision's or the user's own, or else it is refused when it is built.
+            return _compose([*overrides, NAMED_MODEL, f"model.name={choice!r}"])
+        refused = re.match(r"Could not override '([^']+)'", str(error.__cause__))
+        others = [each for each in overrides if not refused or key_of(each) != refused[1]]
+        if refused and others != overrides:
+            raise UsageError(_unknown_key(refused[1], _compose(others))) from error
+        raise
+    for section, field in Settings.model_fields.items():
+        is_section = hasattr(field.annotation, "model_fields") or field.discriminator
+        if is_section and not isinstance(values.get(section), dict):
+            raise UsageError(f"{section} is a group of keys. Set them as {section}.KEY=VALUE.")
+    return values
 
 
 def _native_kernels(values: dict[str, Any]) -> bool | str:
@@ -106,32 +132,43 @@ def unused_run_folder(label: object) -> str:
     return next(name for name in names if not Path(name).exists())
 
 
-def _compose(overrides: list[str]) -> dict[str, Any]:
+def compose_config(config: Path, overrides: list[str]) -> dict[str, Any]:
+    """The values that Hydra makes of a run's or a study's primary config and the overrides."""
     try:
-        with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-            values: Any = OmegaConf.to_container(compose("config", overrides), resolve=True)
+        with initialize_config_dir(str(config.parent), version_base="1.3"):
+            values: Any = OmegaConf.to_container(compose(config.stem, overrides), resolve=True)
     except MissingConfigException as error:
         group, _, choice = str(error.missing_cfg_file).partition("/")
-        if group == "model" and NAMED_MODEL not in overrides:
-            # One of torchvision's or the user's own, or else it is refused when it is built.
-            return _compose([*overrides, NAMED_MODEL, f"model.name={choice!r}"])
         options = error.options or []
         raise UsageError(
             f"{group}={choice} is not known.{suggest(choice, options)} "
             f"Choose from: {', '.join(options)}."
         ) from error
     except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
-        refused = re.match(r"Could not override '([^']+)'", str(error))
-        others = [each for each in overrides if not refused or key_of(each) != refused[1]]
-        if refused and others != overrides:
-            raise UsageError(_unknown_key(refused[1], _compose(others))) from error
         cause = str(error.__cause__ or error).strip().splitlines()
+        if len(overrides) == 1 and not isinstance(error, YAMLError):
+            raise UsageError(f"{overrides[0]} is refused: {cause[0]}") from error
         raise UsageError(f"The settings cannot be composed: {' '.join(cause[:2])}") from error
-    for section, field in Settings.model_fields.items():
-        is_section = hasattr(field.annotation, "model_fields") or field.discriminator
-        if is_section and not isinstance(values.get(section), dict):
-            raise UsageError(f"{section} is a group of keys. Set them as {section}.KEY=VALUE.")
     return dict(values)
+
+
+def set_texts(values: dict[str, Any], texts: Mapping[str, str | None]) -> None:
+    """Put in the values that `separate_text` kept from Hydra."""
+    for key, text in texts.items():
+        section, name = _locate(values, key)
+        if name not in section:
+            raise UsageError(_unknown_key(key, values))
+        section[name] = text
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Each value by its dotted key, the groups of keys included."""
+    flat = {}
+    for key, value in values.items():
+        flat[f"{prefix}{key}"] = value
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+    return flat
 
 
 def _unknown_key(key: str, values: dict[str, Any]) -> str:
@@ -140,17 +177,10 @@ def _unknown_key(key: str, values: dict[str, Any]) -> str:
     group = values.get(key.partition(".")[0])
     chosen = group.get("name") if isinstance(group, dict) and not key.startswith("wandb") else None
     where = f" of {key.partition('.')[0]}={chosen}" if chosen else ""
-    known = [*_all_keys(values), "experiment"]
+    known = [*flatten(values), "experiment"]
     same_name = [each for each in known if each.endswith(f".{key}")]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, known)
     return f"{key} is not a setting{where}.{hint or ' `fedweave run --cfg job` lists them.'}"
-
-
-def _all_keys(values: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in values.items():
-        yield f"{prefix}{key}"
-        if isinstance(value, dict):
-            yield from _all_keys(value, f"{prefix}{key}.")
 
 
 def _locate(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:

@@ -1,7 +1,6 @@
-"""The user's KEY=VALUE words, before Hydra sees them."""
+"""The user's KEY=VALUE overrides, before Hydra sees them."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,33 +25,28 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
-def separate_text(overrides: Sequence[str]) -> tuple[list[str], dict[str, str | None]]:
+def value_of(override: str) -> str:
+    return override.partition("=")[2]
+
+
+def separate_text(
+    overrides: Sequence[str], text_keys: Sequence[str] = TEXT_KEYS
+) -> tuple[list[str], dict[str, str | None]]:
     """The overrides for Hydra, and the values of the text keys."""
-    for_hydra, texts = [], {}
     for override in overrides:
         if "=" not in override and not override.startswith("~"):
             raise UsageError(f"{override!r} is not of the form KEY=VALUE.")
-        if key_of(override).startswith("hydra.") and key_of(override) != "hydra.searchpath":
-            raise UsageError(
-                f"{key_of(override)} has no effect here. Choose the folder with out=..."
-            )
-        if key_of(override) in TEXT_KEYS:
-            texts[key_of(override)] = _unquote(override)
-        else:
-            # Arguments for others' code cannot be declared, so Hydra would want a + before each.
-            is_argument = re.match(r"(model|partition)\.args[.=]", override)
-            for_hydra.append(f"++{override}" if is_argument else override)
-            if len(_choices(override)) > 1:
-                raise UsageError(f"{override} gives several values. Add --multirun to run each.")
-    return for_hydra, texts
+    texts = {key_of(each): _unquote(each) for each in overrides if key_of(each) in text_keys}
+    return [override for override in overrides if key_of(override) not in texts], texts
 
 
 def expand_sweeps(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each run of a --multirun."""
-    return [list(run) for run in itertools.product(*map(_choices, overrides))]
+    return [list(run) for run in itertools.product(*map(choices_of, overrides))]
 
 
-def _choices(override: str) -> list[str]:
+def choices_of(override: str) -> list[str]:
+    """An override for each value, where it gives several."""
     key, _, value = override.partition("=")
     if key_of(override) in TEXT_KEYS:
         is_input = key_of(override) in PATH_KEYS and key_of(override) != "out"

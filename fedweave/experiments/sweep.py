@@ -1,68 +1,72 @@
-"""Carries out the runs of a comparison side by side, each whole in one process."""
+"""Runs a sweep: labelled runs, of which one that fails does not stop the others."""
 
-import hashlib
-import json
 import logging
 import os
-import re
-from collections.abc import Generator, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
 from contextlib import closing, redirect_stdout
 from pathlib import Path
+from typing import NamedTuple
 
-from fedweave import __version__
-from fedweave.conf.overrides import key_of
-from fedweave.datasets.partitioners import make_partition
-from fedweave.engines.launch import check_engine, execute
+from fedweave.engines.launch import check_new, execute
 from fedweave.engines.process_pool import ProcessPool, Worker
 from fedweave.engines.resources import check_sharing, room_for_workers, visible_gpus
 from fedweave.errors import FedweaveError, UsageError
 from fedweave.run_folder import RunFolder
-from fedweave.server_app.plan import create_run, make_plan, ray_cluster, vet
+from fedweave.server_app.plan import create_run, ray_cluster
+from fedweave.server_app.progress import describe_accuracy
 from fedweave.settings.run import Settings
 
 
-def place_run(
-    settings: Settings, parent: Path, tuned: bool, words: Sequence[str]
-) -> tuple[Settings, str]:
-    """The settings with their own folder under `parent`, and the strategy's refusal if it has one.
+class Job(NamedTuple):
+    label: str
+    settings: Settings
+    refusal: str = ""  # why it is never started
 
-    The folder is named by all that decides the result, so changed settings never meet an old run.
-    Unless `words` set `train.native`, a run that is there already keeps the kernels that it has.
+
+def run_in_turn(sweep: Sequence[Job], train: Callable[[Settings], RunFolder]) -> int:
+    """Train new runs in this process, where their progress shows. Return the number of failures."""
+    for job in sweep:
+        check_new(job.settings)
+    outcomes = []
+    for job in sweep:
+        try:
+            outcomes.append(describe_accuracy(train(job.settings)))
+        except FedweaveError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            outcomes.append("failed")
+        print()
+    width = max(len(job.label) for job in sweep)
+    for job, outcome in zip(sweep, outcomes, strict=True):
+        print(f"{job.label:{width}}  {outcome}")
+    return outcomes.count("failed")
+
+
+def run_side_by_side(sweep: Sequence[Job], jobs: int | None, kind: str = "runs") -> int:
+    """Start or resume each unfinished run, whole in one worker. Return the number of failures.
+
+    It shows no test accuracy, since some runs are candidates.
     """
-    if settings.dataset.is_on_devices:
-        raise UsageError(
-            "A comparison is simulated. On devices, use `fedweave run --multirun` and then "
-            "`fedweave report`."
-        )
-    check_engine(settings)
-    plan = make_plan(settings)
-    partition = make_partition(plan.data, settings)
-    if tuned and not any(map(len, partition.validation)):
-        raise UsageError(
-            f"Tuning {settings.strategy.name} needs validation data. "
-            "Set validation=0.1, or list some in the partition file."
-        )
-    inputs: list[object] = [plan.inputs(), partition.to_json()]
-    placed = _in_own_folder(settings, parent, inputs)
-    if "train.native" not in map(key_of, words) and not Path(placed.out).exists():
-        for native in (False, True, "all"):
-            recipe = settings.train.model_copy(update={"native": native})
-            other = _in_own_folder(settings.model_copy(update={"train": recipe}), parent, inputs)
-            placed = other if Path(other.out).exists() else placed
-    try:
-        vet(plan)
-    except UsageError as refusal:
-        return placed, str(refusal)
-    return placed, ""
-
-
-def _in_own_folder(settings: Settings, parent: Path, inputs: list[object]) -> Settings:
-    deciding = [__version__, settings.deciding(), *inputs]
-    digest = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:10]
-    name = re.sub(r"[^\w-]", "_", settings.strategy.name)
-    folder = parent / f"{name}-seed{settings.seed}-{digest}"
-    return settings.model_copy(update={"out": str(folder)})
+    accepted = [job for job in sweep if not job.refusal]
+    failures = len(sweep) - len(accepted)
+    to_do = {job.settings.out: job for job in accepted if not is_finished(job.settings)}
+    if sweep:
+        print(f"{len(sweep)} {kind}, of which {len(to_do)} are to do.", flush=True)
+    if not to_do:
+        return failures
+    pool, cores = _start_pool([job.settings for job in to_do.values()], jobs)
+    with closing(pool):
+        labels = {
+            pool.submit(_run_on, pool, _with_workers(job.settings, cores)): job.label
+            for job in to_do.values()
+        }
+        for number, future in enumerate(as_completed(labels), start=1):
+            error = future.result()
+            outcome = f"failed: {error}" if error else "done"
+            print(f"[{number}/{len(to_do)}] {labels[future]}: {outcome}", flush=True)
+            failures += bool(error)
+    return failures
 
 
 def is_finished(settings: Settings) -> bool:
@@ -75,31 +79,15 @@ def is_finished(settings: Settings) -> bool:
     return bool(folder.read_summary()["status"] == "finished")
 
 
-def run_side_by_side(
-    runs: list[Settings], jobs: int | None
-) -> Generator[tuple[Settings, str], None, None]:
-    """Start or resume each run, and yield it as it ends, with its error if it failed."""
-    if not runs:
-        return
+def _start_pool(runs: list[Settings], jobs: int | None) -> tuple[ProcessPool, int]:
+    """A worker for each run at a time, and the number of cores that each has."""
     gpus = [] if ray_cluster(runs[0]) else visible_gpus(runs[0])
     room = min(room_for_workers(settings, len(gpus)) for settings in runs)
     on_flower = any(settings.engine.name == "flower" for settings in runs)
     jobs = min(jobs or (1 if on_flower else room), len(runs))
     check_sharing(f"jobs={jobs}", jobs, len(gpus))
     # With fewer runs than GPUs, each run spreads its own workers over all of them.
-    pool = ProcessPool(jobs, gpus if jobs >= len(gpus) else [])
-
-    def run(worker: Worker, settings: Settings) -> tuple[Settings, str]:
-        error = worker.call(_carry_out, _with_workers(settings, room // jobs))
-        if error is None and not pool.closed:
-            error = _record_failure(settings, "its process died; is memory short?")
-        if error:  # a CUDA error would fail every later run of this process
-            pool.replace(worker)
-        return settings, error or ""
-
-    with closing(pool):
-        for future in as_completed([pool.submit(run, settings) for settings in runs]):
-            yield future.result()
+    return ProcessPool(jobs, gpus if jobs >= len(gpus) else []), room // jobs
 
 
 def _with_workers(settings: Settings, cores: int) -> Settings:
@@ -113,8 +101,17 @@ def _with_workers(settings: Settings, cores: int) -> Settings:
     )
 
 
-def _carry_out(settings: Settings) -> str:
-    """In a worker process: bring one run to its end, and return its error or nothing."""
+def _run_on(worker: Worker, pool: ProcessPool, settings: Settings) -> str | None:
+    error = worker.call(_start_or_resume, settings)
+    if error is None and not pool.closed:
+        error = _record_failure(settings, "its process died; is memory short?")
+    if error:  # a CUDA error would fail every later run of this process
+        pool.replace(worker)
+    return error
+
+
+def _start_or_resume(settings: Settings) -> str:
+    """In a worker: bring one run to its end, and return its error or nothing."""
     logging.getLogger("fedweave").handlers = [logging.NullHandler()]  # keeps the screen quiet
     folder = RunFolder(settings.out)
     try:
@@ -126,9 +123,8 @@ def _carry_out(settings: Settings) -> str:
         with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
             execute(folder)
     except Exception as error:
-        return _record_failure(
-            settings, str(error) if isinstance(error, FedweaveError) else repr(error)
-        )
+        reason = str(error) if isinstance(error, FedweaveError) else repr(error)
+        return _record_failure(settings, reason)
     return ""
 
 

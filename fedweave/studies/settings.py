@@ -1,17 +1,15 @@
-"""What the settings of all studies share, and how they are composed from the user's words."""
+"""What the settings of all studies share, and how they are composed from overrides."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from annotated_types import Ge, Le, Lt, MinLen
-from hydra import compose, initialize_config_dir
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import AfterValidator, ValidationError
 
-from fedweave.conf.overrides import key_of, separate_text
+from fedweave.conf.compose import compose_config, flatten, set_texts
+from fedweave.conf.overrides import key_of, separate_text, value_of
 from fedweave.errors import UsageError
 from fedweave.settings.values import Section, explain, suggest
 
@@ -51,16 +49,19 @@ class StudySettings(Section):
     out: str | None
 
     @classmethod
-    def compose(cls, words: Sequence[str], **given: Any) -> Self:
-        defaults = dict(_flatten(_compose(cls.name, [])))
-        for word in words:
-            cls._check_word(word, [*defaults, *cls.groups])
-        paths = {key_of(word): word for word in words if key_of(word) in PATH_KEYS}
-        others = [_as_list(word, defaults) for word in words if key_of(word) not in paths]
-        values = _compose(cls.name, others)
-        for key, word in paths.items():
-            section, _, name = key.rpartition(".")
-            (values[section] if section else values)[name] = _path_in(word)
+    def compose(cls, overrides: Sequence[str], **given: Any) -> Self:
+        config = CONFIG_DIR / f"{cls.name}.yaml"
+        for_hydra, paths = separate_text(overrides, PATH_KEYS)
+        for override in overrides:
+            cls._check_key(key_of(override), _defaults(config))
+        for_hydra = [_with_brackets(override, _defaults(config)) for override in for_hydra]
+        try:
+            values = compose_config(config, for_hydra)
+        except UsageError:
+            for override in for_hydra:  # Hydra seldom says which one it stumbled on
+                compose_config(config, [override])
+            raise
+        set_texts(values, paths)
         try:
             settings = cls.model_validate(values | given)
         except ValidationError as error:
@@ -75,51 +76,21 @@ class StudySettings(Section):
         return self.model_dump(mode="json")
 
     @classmethod
-    def _check_word(cls, word: str, known: list[str]) -> None:
-        if "=" not in word:
-            raise UsageError(f"{word!r} is not of the form KEY=VALUE.")
-        if (key := key_of(word)) in known:
-            return
-        if any(each.startswith(f"{key}.") for each in known):
+    def _check_key(cls, key: str, defaults: dict[str, Any]) -> None:
+        if isinstance(defaults.get(key), dict):
             raise UsageError(f"{key} is a group of keys. Set them as {key}.KEY=VALUE.")
-        listed = f" `fedweave study {cls.name} --cfg job` lists them."
-        raise UsageError(f"{key} is not a setting of {cls.name}.{suggest(key, known) or listed}")
+        if key not in (known := [*defaults, *cls.groups]):
+            hint = suggest(key, known) or f" `fedweave study {cls.name} --cfg job` lists them."
+            raise UsageError(f"{key} is not a setting of {cls.name}.{hint}")
 
 
-def _compose(name: str, words: list[str]) -> dict[str, Any]:
-    with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        try:
-            values: Any = OmegaConf.to_container(compose(name, words), resolve=True)
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
-            reason = str(error).splitlines()[0]
-            if isinstance(error, MissingConfigException):
-                reason = f"choose from {', '.join(error.options or [])}."
-            failure = error
-        else:
-            return dict(values)
-    if len(words) > 1:  # Hydra seldom says which word it stumbled on
-        for word in words:
-            _compose(name, [word])
-    raise UsageError(f"{' '.join(words)} is refused: {reason}") from failure
+@cache
+def _defaults(config: Path) -> dict[str, Any]:
+    return flatten(compose_config(config, []))
 
 
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _as_list(word: str, defaults: dict[str, Any]) -> str:
-    """A list may be written without its brackets."""
-    key, value = key_of(word), word.partition("=")[2]
+def _with_brackets(override: str, defaults: dict[str, Any]) -> str:
+    """A list may be written without them."""
+    key, value = key_of(override), value_of(override)
     is_bare = isinstance(defaults.get(key), list) and not value.startswith("[")
     return f"{key}=[{value}]" if is_bare else f"{key}={value}"
-
-
-def _path_in(word: str) -> str | None:
-    value = word.partition("=")[2]
-    if not value.strip("'\""):
-        raise UsageError(f"{key_of(word)}= is empty. Give it a value, or null.")
-    return separate_text([f"out={value}"])[1]["out"]

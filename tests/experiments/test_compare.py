@@ -6,9 +6,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from filelock import FileLock
 
 from fedweave.cli.main import main
-from fedweave.conf.grid import GridOptions, expand_grid
+from fedweave.experiments.grid import expand_grid, parse_grid
 from tests.support.processes import fedweave, living, started, wait_until
 from tests.support.runs import SMALL, metrics, outcome, refusal, run
 from tests.support.wandb_files import records
@@ -32,6 +33,7 @@ def compared(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_a_cell_equals_the_same_run_made_alone(compared):
     cell = results(compared)[3]
     alone = run("alone", "strategy=fedapa", "seed=1", "participation=0.5", "rounds=12")
@@ -39,6 +41,7 @@ def test_a_cell_equals_the_same_run_made_alone(compared):
     assert float(cell["accuracy"]) == metrics(alone)[-1]["accuracy"]
 
 
+@pytest.mark.slow
 def test_within_a_seed_strategies_start_alike_and_meet_the_same_clients(compared):
     def start(row):
         # Round 1 is plain SGD under both, so its loss shows the weights and the clients drawn.
@@ -50,6 +53,7 @@ def test_within_a_seed_strategies_start_alike_and_meet_the_same_clients(compared
     assert fedavg0 == fedapa0 != fedavg1 == fedapa1
 
 
+@pytest.mark.slow
 def test_a_comparison_that_is_killed_carries_on_to_the_same_accuracies(compared, capsys):
     def rounds_logged():
         return sum(
@@ -69,24 +73,22 @@ def test_a_comparison_that_is_killed_carries_on_to_the_same_accuracies(compared,
     assert accuracies("out") == accuracies(compared)
 
 
+@pytest.mark.slow
+def test_a_comparison_that_is_still_going_keeps_its_folder(compared, capsys):
+    manifest = (compared / "comparison.json").read_bytes()
+    with FileLock(compared / ".lock"):
+        message = refusal(capsys, "compare", *GRID, "seeds=[0]", f"out={compared}")
+    assert "in use by a comparison that is still going" in message
+    assert (compared / "comparison.json").read_bytes() == manifest
+
+
+@pytest.mark.slow
 def test_changed_settings_or_files_never_meet_old_results():
     def compare(rows, *changes):
         Path("split.json").write_text(json.dumps({"train": [list(range(rows))]}))
         setting = ["partition=file", "partition.path=split.json", "rounds=1", *changes]
-        assert (
-            main(
-                [
-                    "compare",
-                    "strategies=[local]",
-                    "seeds=[0]",
-                    *setting,
-                    "jobs=2",
-                    "engine.workers=0",
-                    "out=out",
-                ]
-            )
-            == 0
-        )
+        grid = ["strategies=[local]", "seeds=[0]", "jobs=2", "engine.workers=0", "out=out"]
+        assert main(["compare", *grid, *setting]) == 0
         (row,) = results("out")
         return row["folder"]
 
@@ -95,6 +97,7 @@ def test_changed_settings_or_files_never_meet_old_results():
     assert folders[3] == folders[0]
 
 
+@pytest.mark.slow
 def test_runs_that_fail_or_refuse_show_as_failed_and_the_rest_go_on(capsys):
     trouble = ["fedavg.train.lr=1e30", "pfedhn.max_gigabytes=0.001"]
     grid = ["strategies=[fedavg,pfedhn,local]", "seeds=[0]", *SMALL, *trouble, "out=out"]
@@ -107,9 +110,8 @@ def test_runs_that_fail_or_refuse_show_as_failed_and_the_rest_go_on(capsys):
 
 
 def test_axes_and_candidates_span_the_grid():
-    words = ["partition.alpha=0.1,1", "rounds=3", "fedprox.mu=0.1,1", "tune.train.lr=0.1,0.2"]
-    options, words = GridOptions.take_from(["strategies=[fedavg,fedprox]", "seeds=[7]", *words])
-    cells = list(expand_grid(options, words))
+    axes = ["strategies=[fedavg,fedprox]", "seeds=[7]", "partition.alpha=0.1,1", "rounds=3"]
+    cells = list(expand_grid(*parse_grid([*axes, "fedprox.mu=0.1,1", "tune.train.lr=0.1,0.2"])))
     assert len(cells) == 2 * (2 + 4)
     last = cells[-1]
     assert (last.axes, last.candidate) == ({"partition.alpha": "1"}, "train.lr=0.2 mu=1")
@@ -120,7 +122,7 @@ def test_axes_and_candidates_span_the_grid():
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("overrides", "message"),
     [
         ("strategies=[fedavg,fedavg]", "names one twice"),
         ("strategies=[fedavgg]", "Did you mean fedavg?"),
@@ -132,11 +134,12 @@ def test_axes_and_candidates_span_the_grid():
         ("fedapa.lr=0.1,1 validation=0", "needs validation data"),
     ],
 )
-def test_a_mistake_is_named_before_anything_is_written(capsys, words, message):
-    assert message in refusal(capsys, "compare", *words.split())
+def test_a_mistake_is_named_before_anything_is_written(capsys, overrides, message):
+    assert message in refusal(capsys, "compare", "seeds=[0]", *overrides.split())
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_wandb_gets_one_group_with_the_table(flower_env):
     grid = ["strategies=[fedavg,local]", "seeds=[0]", *SMALL, "wandb.mode=offline", "out=my-group"]
     assert fedweave("compare", *grid, env=flower_env).returncode == 0

@@ -7,20 +7,19 @@ import pytest
 
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
-from fedweave.conf.grid import GridOptions, expand_grid
-from fedweave.conf.presets import read_presets
+from fedweave.experiments.grid import expand_grid, parse_grid, read_presets
 from fedweave.strategies.base.loading import build_client_half
 from tests.support.runs import SMALL, STRATEGIES, outcome, refusal, run
 
 
-def cells(*words):
-    return list(expand_grid(*GridOptions.take_from(words)))
+def cells(*overrides):
+    return list(expand_grid(*parse_grid(overrides)))
 
 
 @pytest.mark.parametrize("name", read_presets())
 def test_each_preset_composes_and_is_in_the_manual(name):
     for cell in {cell.strategy: cell for cell in cells(f"preset={name}")}.values():
-        if name != "every_strategy":  # the same words for all, and Hydra is slow
+        if name != "every_strategy":  # the same overrides for all, and Hydra is slow
             settings = compose_settings(cell.overrides)
             assert settings.strategy.name == cell.strategy.partition("@")[0]
             build_client_half(settings.strategy)
@@ -38,19 +37,24 @@ def test_a_preset_overrides_the_one_it_extends_and_the_user_overrides_both():
     assert (settings.partition.groups, settings.train.batch_size) == ([8, 6, 4, 2], 64)
 
 
-def test_a_presets_words_for_strategies_that_are_left_out_are_dropped():
-    options, words = GridOptions.take_from(["preset=ablations", "strategies=[local,fedper]"])
+def test_a_presets_overrides_for_strategies_that_are_left_out_are_dropped():
+    options, overrides = parse_grid(["preset=ablations", "strategies=[local,fedper]"])
     assert options.baseline is None
-    assert not [word for word in words if word.startswith("fedapa")]
+    assert not [each for each in overrides if each.startswith("fedapa")]
 
 
 def test_an_unknown_preset_is_refused(capsys):
     assert "Did you mean dirichlet?" in refusal(capsys, "compare", "preset=dirichlett")
 
 
-def test_a_variant_has_its_own_row_and_inherits_its_strategys_words():
-    words = ["strategies=[fedapa,fedapa@slow]", "fedapa.self_weight=0.3", "fedapa@slow.lr=0.001"]
-    assert main(["compare", *words, "seeds=[0]", *SMALL, "jobs=1", "out=out"]) == 0
+@pytest.mark.slow
+def test_a_variant_has_its_own_row_and_inherits_its_strategys_overrides():
+    overrides = [
+        "strategies=[fedapa,fedapa@slow]",
+        "fedapa.self_weight=0.3",
+        "fedapa@slow.lr=0.001",
+    ]
+    assert main(["compare", *overrides, "seeds=[0]", *SMALL, "jobs=1", "out=out"]) == 0
     with Path("out/results.csv").open() as file:
         plain, slow = csv.DictReader(file)
     assert (plain["strategy"], slow["strategy"]) == ("fedapa", "fedapa@slow")

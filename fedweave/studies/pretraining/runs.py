@@ -1,7 +1,6 @@
 """The study's grid, as ordinary runs."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -10,7 +9,8 @@ from fedweave.conf.compose import compose_settings
 from fedweave.conf.overrides import key_of
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
-from fedweave.experiments.sweep import is_finished, place_run, run_side_by_side
+from fedweave.experiments.placement import place_run
+from fedweave.experiments.sweep import Job, is_finished, run_side_by_side
 from fedweave.models.architectures import ARCHITECTURES
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings
@@ -49,7 +49,7 @@ def starts_of(study: PretrainingSettings) -> list[Start]:
 
 
 def splits_of(study: PretrainingSettings) -> dict[str, tuple[str, ...]]:
-    """Each way of dealing out the data, with its words."""
+    """Each way of dealing out the data, with its overrides."""
     uneven = {
         f"dirichlet {alpha}": ("partition=dirichlet", f"partition.alpha={alpha}")
         for alpha in study.alphas
@@ -68,15 +68,15 @@ def place_pretraining(study: PretrainingSettings, out: Path) -> dict[Start, Sett
     for start in starts_of(study):
         if not (here := PRETRAIN_HERE.fullmatch(start.name)):
             continue
-        target = compose_settings([*study.words_for(start.model), f"model={start.model}"])
-        words = [
-            *("validation=0", *study.words_for_source(), *ONE_CLIENT),
+        target = compose_settings([*study.overrides_for(start.model), f"model={start.model}"])
+        overrides = [
+            *("validation=0", *study.overrides_for_source(), *ONE_CLIENT),
             *(f"dataset={here['dataset']}", f"dataset.path={study.source.path or 'null'}"),
             *(f"model={start.model}", f"rounds={int(here['epochs'])}", "train.epochs=1"),
             *([f"model.norm={target.model.norm}"] if target.model.norm else []),
         ]
         try:
-            runs[start] = _place(words, out / "pretrained")
+            runs[start] = _place(overrides, out / "pretrained")
         except UsageError as error:
             raise UsageError(str(error).replace("dataset.path", "source.path")) from error
         _check_same_images(start, runs[start], target)
@@ -90,15 +90,15 @@ def place_cell(
     weights = "null" if cell.start.name == RANDOM else cell.start.name
     if source := pretraining.get(cell.start):
         weights = str(RunFolder(source.out).global_model) if is_finished(source) else "null"
-    words = [
-        word
-        for word in study.words_for(cell.start.model)
-        if cell.split != CENTRALIZED or group_of(word) != "strategy"
+    overrides = [
+        each
+        for each in study.overrides_for(cell.start.model)
+        if cell.split != CENTRALIZED or group_of(each) != "strategy"
     ]
-    words += [*splits_of(study)[cell.split], f"seed={cell.seed}", "eval.sign_stability=true"]
-    words += [f"model={cell.start.model}", f"model.pretrained={weights}"]
+    overrides += [*splits_of(study)[cell.split], f"seed={cell.seed}", "eval.sign_stability=true"]
+    overrides += [f"model={cell.start.model}", f"model.pretrained={weights}"]
     try:
-        return _place(words, out / "runs")
+        return _place(overrides, out / "runs")
     except UsageError as error:
         named = str(error).replace("model.pretrained=", f"starts.{cell.start.model}: ")
         raise UsageError(named) from error
@@ -108,23 +108,12 @@ def carry_out(
     runs: Mapping[Start, Settings] | Mapping[Cell, Settings], jobs: int | None, kind: str
 ) -> int:
     """Start or resume the runs that are not finished, and return the number that failed."""
-    to_do = {run.out: (label, run) for label, run in runs.items() if not is_finished(run)}
-    if runs:
-        print(f"{len(runs)} {kind}, of which {len(to_do)} are to do.", flush=True)
-    failures = 0
-    with closing(run_side_by_side([run for _, run in to_do.values()], jobs)) as ended:
-        for number, (run, error) in enumerate(ended, start=1):
-            outcome = f"failed: {error}" if error else "done"
-            print(f"[{number}/{len(to_do)}] {to_do[run.out][0]}: {outcome}", flush=True)
-            failures += bool(error)
-    return failures
+    return run_side_by_side([Job(str(label), run) for label, run in runs.items()], jobs, kind)
 
 
-def _place(words: list[str], parent: Path) -> Settings:
-    last_for_each_key = list({key_of(word): word for word in words}.values())
-    placed, refusal = place_run(
-        compose_settings(last_for_each_key), parent, tuned=False, words=words
-    )
+def _place(overrides: list[str], parent: Path) -> Settings:
+    last_for_each_key = list({key_of(each): each for each in overrides}.values())
+    placed, refusal = place_run(compose_settings(last_for_each_key), parent, overrides)
     if refusal:
         raise UsageError(refusal)
     return placed

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from annotated_types import Ge
 
-from fedweave.conf.overrides import expand_sweeps, key_of
+from fedweave.conf.overrides import choices_of, key_of
 from fedweave.errors import UsageError
 from fedweave.settings.values import Count, Positive, Section
 from fedweave.studies.settings import Axis, StudySettings
@@ -50,44 +50,46 @@ class PretrainingSettings(StudySettings):
     probe_images: Annotated[int, Ge(2)]
     rank_only: bool
     jobs: Count | None
-    run: list[str]  # the words of the command line that are for `fedweave run`
+    run: list[str]  # the overrides of the command line that are for `fedweave run`
 
     @classmethod
-    def compose(cls, words: Sequence[str], **given: Any) -> Self:
+    def compose(cls, overrides: Sequence[str], **given: Any) -> Self:
         own = {*cls.model_fields, *cls.groups} - {"run"}
-        for_runs = [word for word in words if group_of(word) not in own or FOR_SOURCE.match(word)]
-        return super().compose([word for word in words if word not in for_runs], run=for_runs)
+        for_runs = [
+            each for each in overrides if group_of(each) not in own or FOR_SOURCE.match(each)
+        ]
+        return super().compose([each for each in overrides if each not in for_runs], run=for_runs)
 
     def check(self) -> None:
-        for word in self.run:
-            if "=" in word and len(expand_sweeps([word])) > 1:
-                raise UsageError(f"{word} gives several values. Run a study for each.")
+        for override in self.run:
+            if "=" in override and len(choices_of(override)) > 1:
+                raise UsageError(f"{override} gives several values. Run a study for each.")
         for model in self.models:
-            for word in self.words_for(model):
-                if instead := TAKEN.get(key_of(word)):
-                    raise UsageError(f"{word} is for a single run. This study takes {instead}.")
+            for override in self.overrides_for(model):
+                if instead := TAKEN.get(key_of(override)):
+                    raise UsageError(f"{override} is for a single run. This study takes {instead}.")
             for start in self.starts[model]:
                 here = PRETRAIN_HERE.fullmatch(start)
                 if not start or start == "null" or (here and not int(here["epochs"])):
                     raise UsageError(f"starts.{model} holds {start!r}. For no weights, say random.")
 
-    def words_for(self, model: str) -> list[str]:
-        shared = [word for word in self.run if group_of(word) not in (*MODELS, "source")]
-        return [*self.recipes["common"], *self.recipes[model], *shared, *self._words_under(model)]
+    def overrides_for(self, model: str) -> list[str]:
+        shared = [each for each in self.run if group_of(each) not in (*MODELS, "source")]
+        return [*self.recipes["common"], *self.recipes[model], *shared, *self._under(model)]
 
-    def words_for_source(self) -> list[str]:
-        hardware = [word for word in self.run if group_of(word) in HARDWARE_GROUPS]
-        return [*self.source.recipe, *hardware, *self._words_under("source")]
+    def overrides_for_source(self) -> list[str]:
+        hardware = [each for each in self.run if group_of(each) in HARDWARE_GROUPS]
+        return [*self.source.recipe, *hardware, *self._under("source")]
 
-    def _words_under(self, owner: str) -> list[str]:
-        """Such as `resnet18.rounds=20`, without the owner's name."""
-        return [word.partition(".")[2] or word for word in self.run if group_of(word) == owner]
+    def _under(self, prefix: str) -> list[str]:
+        """Overrides such as `resnet18.rounds=20`, without the prefix."""
+        return [each.partition(".")[2] or each for each in self.run if group_of(each) == prefix]
 
     def deciding(self) -> dict[str, Any]:
         """The settings that say what is computed, and not where or how far."""
         values = self.model_dump(mode="json", exclude={"out", "jobs", "rank_only"})
-        return values | {"run": [word for word in self.run if group_of(word) not in FREE_GROUPS]}
+        return values | {"run": [each for each in self.run if group_of(each) not in FREE_GROUPS]}
 
 
-def group_of(word: str) -> str:
-    return key_of(word).partition(".")[0]
+def group_of(override: str) -> str:
+    return key_of(override).partition(".")[0]

@@ -1,0 +1,135 @@
+"""Expands overrides into many runs: those of a `--multirun`, or the grid of a comparison."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from fedweave.conf.compose import CONFIG_DIR, compose_settings, unused_run_folder
+from fedweave.conf.grid import GridOptions
+from fedweave.conf.overrides import expand_sweeps, key_of, separate_text, value_of
+from fedweave.errors import UsageError
+from fedweave.run_folder import RunFolder
+from fedweave.settings.run import Settings
+from fedweave.settings.values import suggest
+
+EVERY_STRATEGY = "tune"
+VARIANT = "@"  # as in fedapa@printed, a row of its own for a strategy with other keys
+
+
+@dataclass(frozen=True)
+class Cell:
+    strategy: str
+    seed: int
+    axes: dict[str, str]
+    candidate: str
+    overrides: list[str]
+
+    def __str__(self) -> str:
+        axes = (f"{key}={value}" for key, value in self.axes.items())
+        return " ".join(filter(None, [self.strategy, self.candidate, *axes, f"seed={self.seed}"]))
+
+
+def expand_multirun(overrides: Sequence[str]) -> list[tuple[str, Settings]]:
+    """Each run's label and settings. The runs go into numbered folders under `out`."""
+    combinations = expand_sweeps(overrides)
+    parent = Path(separate_text(combinations[0])[1].get("out") or unused_run_folder("multirun"))
+    RunFolder(parent).check_unused()
+    runs = []
+    for number, combination in enumerate(combinations):
+        label = " ".join(override for override in combination if override not in overrides)
+        runs.append((label, compose_settings([*combination, f"out={parent / str(number)}"])))
+    return runs
+
+
+def parse_grid(overrides: Sequence[str]) -> tuple[GridOptions, list[str]]:
+    """The grid's options, and the overrides for its runs. Both include those of a preset."""
+    of_preset, own = _expand_preset(overrides)
+    strategies = GridOptions.take_from([*of_preset, *own])[0].strategies
+    kept = [override for override in of_preset if not _is_for_others(override, strategies)]
+    return GridOptions.take_from([*kept, *own])
+
+
+def expand_grid(options: GridOptions, overrides: Sequence[str]) -> Iterator[Cell]:
+    """Seed by seed, so that a comparison that is cut short already has pairs."""
+    if options.baseline not in (None, *options.strategies):
+        raise UsageError(f"baseline={options.baseline} is not among the strategies.")
+    common, own = _by_strategy(overrides, options.strategies)
+    for seed, setting, strategy in itertools.product(
+        options.seeds, expand_sweeps(common), options.strategies
+    ):
+        axes = {key_of(each): value_of(each) for each in setting if each not in common}
+        if clash := axes.keys() & set(map(key_of, own[strategy])):
+            raise UsageError(f"{min(clash)} is both an axis and set for {strategy}. Choose one.")
+        for choice in expand_sweeps(own[strategy]):
+            tried = (each.removeprefix("strategy.") for each in choice if each not in own[strategy])
+            of_run = [*setting, f"strategy={_strategy_of(strategy)}", *choice, f"seed={seed}"]
+            yield Cell(strategy, seed, axes, " ".join(tried), of_run)
+
+
+def read_presets() -> dict[str, list[str]]:
+    texts: dict[str, str] = yaml.safe_load((CONFIG_DIR / "presets.yaml").read_bytes())
+    return {name: text.split() for name, text in texts.items()}
+
+
+def _expand_preset(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+    """What the preset among `overrides` adds to them, and `overrides` without it."""
+    own = [override for override in overrides if key_of(override) != "preset"]
+    names = [value_of(override) for override in overrides if key_of(override) == "preset"]
+    if not names:
+        return [], own
+    presets = read_presets()
+    if len(names) > 1 or names[0] not in presets:
+        raise UsageError(
+            f"preset={','.join(names)} is not known.{suggest(names[0], presets)} "
+            f"Choose one of: {', '.join(presets)}."
+        )
+    inherited, further = _expand_preset(presets[names[0]])
+    overridden = set(map(key_of, own))
+    return [each for each in (*inherited, *further) if key_of(each) not in overridden], own
+
+
+def _is_for_others(override: str, strategies: list[str]) -> bool:
+    """Whether a preset's override is for a strategy that the user has left out."""
+    if key_of(override) == "baseline":
+        return value_of(override) not in strategies
+    prefix = key_of(override).partition(".")[0]
+    is_strategy = (CONFIG_DIR / "strategy" / f"{_strategy_of(prefix)}.yaml").exists()
+    return is_strategy and prefix not in _prefixes(strategies)
+
+
+def _by_strategy(
+    overrides: Sequence[str], strategies: list[str]
+) -> tuple[list[str], dict[str, list[str]]]:
+    """The overrides for all runs, and each strategy's own, such as `fedprox.mu=0.1`."""
+    common = []
+    own: dict[str, dict[str, str]] = {prefix: {} for prefix in _prefixes(strategies)}
+    for override in overrides:
+        prefix, dot, rest = override.partition(".")
+        if plural := {"strategy": "strategies", "seed": "seeds"}.get(key_of(override)):
+            raise UsageError(f"{override} is for a single run. A comparison takes {plural}=[...].")
+        if prefix not in own or not dot:
+            common.append(override)
+            continue
+        for_run = rest if "." in key_of(rest) else f"strategy.{rest}"
+        if not for_run.startswith(("strategy.", "train.")):
+            raise UsageError(
+                f"{override}: only strategy.* and train.* keys may differ between strategies, "
+                "or their runs could not be paired."
+            )
+        own[prefix][key_of(for_run)] = for_run
+    return common, {
+        name: list((own[EVERY_STRATEGY] | own[_strategy_of(name)] | own[name]).values())
+        for name in strategies
+    }
+
+
+def _prefixes(strategies: list[str]) -> set[str]:
+    """What may stand before the first dot of an override that is not for all runs."""
+    return {EVERY_STRATEGY, *strategies, *map(_strategy_of, strategies)}
+
+
+def _strategy_of(row: str) -> str:
+    return row.partition(VARIANT)[0]

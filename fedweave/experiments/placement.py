@@ -1,0 +1,60 @@
+"""Gives each run of a comparison or a study a folder that is named by all that decides its result.
+
+So the same command finds its runs again, and changed settings never meet an old run.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedweave import __version__
+from fedweave.conf.overrides import key_of
+from fedweave.datasets.partitioners import make_partition
+from fedweave.engines.launch import check_engine
+from fedweave.errors import UsageError
+from fedweave.server_app.plan import make_plan, vet
+from fedweave.settings.run import Settings
+
+
+def place_run(
+    settings: Settings, parent: Path, overrides: Sequence[str], tuned: bool = False
+) -> tuple[Settings, str]:
+    """The settings with their folder under `parent`, and the strategy's refusal if it has one.
+
+    Unless `overrides` set `train.native`, a run that is there already keeps the kernels it has.
+    """
+    if settings.dataset.is_on_devices:
+        raise UsageError(
+            "A comparison is simulated. On devices, use `fedweave run --multirun` and then "
+            "`fedweave report`."
+        )
+    check_engine(settings)
+    plan = make_plan(settings)
+    partition = make_partition(plan.data, settings)
+    if tuned and not any(map(len, partition.validation)):
+        raise UsageError(
+            f"Tuning {settings.strategy.name} needs validation data. "
+            "Set validation=0.1, or list some in the partition file."
+        )
+    inputs: list[object] = [plan.inputs(), partition.to_json()]
+    placed = _in_own_folder(settings, parent, inputs)
+    if "train.native" not in map(key_of, overrides) and not Path(placed.out).exists():
+        for native in (False, True, "all"):
+            recipe = settings.train.model_copy(update={"native": native})
+            other = _in_own_folder(settings.model_copy(update={"train": recipe}), parent, inputs)
+            placed = other if Path(other.out).exists() else placed
+    try:
+        vet(plan)
+    except UsageError as refusal:
+        return placed, str(refusal)
+    return placed, ""
+
+
+def _in_own_folder(settings: Settings, parent: Path, inputs: list[object]) -> Settings:
+    deciding = [__version__, settings.deciding(), *inputs]
+    digest = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:10]
+    name = re.sub(r"[^\w-]", "_", settings.strategy.name)
+    folder = parent / f"{name}-seed{settings.seed}-{digest}"
+    return settings.model_copy(update={"out": str(folder)})
