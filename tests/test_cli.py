@@ -139,6 +139,7 @@ def test_nothing_is_ever_overwritten(capsys):
     assert outcome("run") == before
 
 
+@pytest.mark.slow
 def test_multirun_runs_each_combination_as_it_would_run_alone(capsys):
     sweep = ["strategy=fedavg,fedapa", "seed=range(2)", "participation=[0.5,1]"]
     assert main(["run", "--multirun", *SMALL, "engine.workers=0", *sweep, "out=a,b"]) == 0
@@ -165,6 +166,7 @@ def test_piped_output_is_a_plain_line_per_round(capsys):
     assert str(Path("run").absolute()) in output
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_accuracy_and_time_left():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "fedweave", "run", *SMALL, "engine.workers=0"]
@@ -186,5 +188,5 @@ def test_partition_shows_what_a_run_would_use(capsys):
     counts = np.bincount(labels[used["train"][2]], minlength=10)
     sizes = [len(used[split][2]) for split in ("train", "validation", "test")]
     assert lines[3] == [str(cell or ".") for cell in (2, *sizes, *counts)]
-    with Image.open("shown/partition.png") as picture:
-        assert picture.convert("L").getextrema() == (0, 255)
+    with Image.open("shown/partition.png") as plot:
+        assert plot.convert("L").getextrema() == (0, 255)

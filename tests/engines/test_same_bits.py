@@ -9,9 +9,16 @@ from tests.support.runs import outcome, run, saved_bits
 RANDOM = ("model=squeezenet", "train.augment=true", "participation=[0.5,1.0]", "train.lr=0.005")
 
 
+@pytest.fixture(scope="module")
+def random_run(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("random"), *RANDOM)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [RANDOM, ("strategy=fedavg", "participation=0.75")])
-def test_the_number_of_workers(overrides):
-    none, one, two = (run(f"run{n}", *overrides, f"engine.workers={n}") for n in (0, 1, 2))
+def test_the_number_of_workers(overrides, random_run):
+    none = random_run if overrides == RANDOM else run("run0", *overrides)
+    one, two = (run(f"run{n}", *overrides, f"engine.workers={n}") for n in (1, 2))
     assert outcome(none) == outcome(one) == outcome(two)
 
 
@@ -25,6 +32,7 @@ def test_the_order_of_requests_and_replies(strategy):
     assert outcome(run_on(Backwards(4), "backwards", strategy)) == outcome(run("plain", strategy))
 
 
-def test_how_often_we_evaluate_but_not_the_seed():
-    always, seldom = run("always", *RANDOM), run("seldom", *RANDOM, "eval.every=2")
-    assert saved_bits(always) == saved_bits(seldom) != saved_bits(run("other", *RANDOM, "seed=1"))
+@pytest.mark.slow
+def test_how_often_we_evaluate_but_not_the_seed(random_run):
+    seldom, other = run("seldom", *RANDOM, "eval.every=2"), run("other", *RANDOM, "seed=1")
+    assert saved_bits(random_run) == saved_bits(seldom) != saved_bits(other)

@@ -14,7 +14,7 @@ TINY = ("misaligned=0", "h=0", "tau=5", "seeds=0", "angles=0", "lr=2")
 
 
 @pytest.mark.parametrize(
-    ("words", "named"),
+    ("overrides", "named"),
     [
         ("signal_noise tua=3", "Did you mean tau?"),
         ("signal_noise tau", "KEY=VALUE"),
@@ -53,8 +53,8 @@ TINY = ("misaligned=0", "h=0", "tau=5", "seeds=0", "angles=0", "lr=2")
         (f"{DIGITS} starts.lenet5=cifar100:1 source.path=nowhere", "source.path="),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_written(capsys, words, named):
-    assert named in refusal(capsys, "study", *words.split())
+def test_a_mistake_is_refused_before_anything_is_written(capsys, overrides, named):
+    assert named in refusal(capsys, "study", *overrides.split())
     assert not any(Path().iterdir())
 
 

@@ -75,7 +75,7 @@ def test_local_workers_take_the_visible_gpus_in_turn():
 
 @pytest.mark.usefixtures("_three_gpus")
 @pytest.mark.parametrize(
-    ("words", "workers", "streams"),
+    ("overrides", "workers", "streams"),
     [
         ("clients=100 cuda.graphs=true", 3, 16),
         ("clients=10 cuda.graphs=true", 3, 4),
@@ -85,8 +85,8 @@ def test_local_workers_take_the_visible_gpus_in_turn():
         ("clients=100 device=cpu cuda.streams=4", 8, 1),
     ],
 )
-def test_clients_share_a_gpu_on_streams_or_else_in_processes(words, workers, streams):
-    settings = compose_settings(words.split())
+def test_clients_share_a_gpu_on_streams_or_else_in_processes(overrides, workers, streams):
+    settings = compose_settings(overrides.split())
     gpus = len(resources.visible_gpus(settings))
     assert resources.count_workers(settings, gpus) == workers
     assert resources.count_streams(settings, workers, gpus) == streams
