@@ -23,7 +23,7 @@ def test_each_preset_composes_and_is_in_the_manual(name):
             settings = compose_settings(cell.overrides)
             assert settings.strategy.name == cell.strategy.partition("@")[0]
             build_client_half(settings.strategy)
-    assert f"preset={name}" in (Path(__file__).parents[2] / "docs/comparison.md").read_text()
+    assert f"preset={name}" in (Path(__file__).parents[2] / "docs/results.md").read_text()
 
 
 def test_every_strategy_means_every_strategy():
