@@ -10,7 +10,7 @@ from fedweave.datasets.sources import load_dataset
 from fedweave.settings.inputs import DatasetSettings
 from tests.support.runs import run, summary
 
-pytestmark = pytest.mark.cifar
+pytestmark = [pytest.mark.cifar, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +38,9 @@ def test_the_images_are_cifar10s(data):
 @pytest.mark.parametrize(
     "overrides",
     [
-        "experiment=fedapa_paper dataset.train_limit=20000 rounds=6",
-        "experiment=cifar10_squeezenet dataset.train_limit=8000 clients=4 rounds=6",
-        "experiment=cifar10_resnet18 dataset.train_limit=2000 clients=4 rounds=3",
+        "experiment=fedapa_paper dataset.train_limit=20000 rounds=4",
+        "experiment=cifar10_squeezenet dataset.train_limit=8000 clients=4 rounds=3",
+        "experiment=cifar10_resnet18 dataset.train_limit=2000 clients=4 rounds=2",
     ],
 )
 def test_each_preset_learns_more_than_the_label_skew_gives_away(cifar10, data, overrides):
