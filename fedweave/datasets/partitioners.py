@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.datasets.class_counts import Counts, apportion, assign_rows, draw_counts, group_rows
+from fedweave.datasets.class_counts import apportion, assign_rows, draw_counts, group_rows
 from fedweave.datasets.class_counts import count_classes as count_classes
 from fedweave.datasets.flower_partitioners import partition_by_flower, takes_clients
 from fedweave.datasets.groups import check_groups
@@ -22,7 +22,6 @@ from fedweave.seeding import random_stream
 from fedweave.settings.inputs import MOST_CLIENTS, OWN_SOURCES, FromFile, FromFlower, Natural
 from fedweave.settings.run import Settings
 
-Table = Counts
 MOST_NAMED_SKIPS = 20
 
 log = logging.getLogger(__name__)
