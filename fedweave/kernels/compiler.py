@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # The quickest `train.native`. Stored runs of the larger two may have `true`, and keep torch's.
+NATIVE_BY_MODEL: dict[str, bool | str]
 NATIVE_BY_MODEL = {"lenet5": True, "cnn4": True, "resnet18": "all", "squeezenet": "all"}
 # The source is in vectors already, and GCC's vectorizer would push its sums out of the registers.
 FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-x", "c")

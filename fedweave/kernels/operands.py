@@ -9,13 +9,8 @@ CHANNEL_MULTIPLE = 16  # floats in the widest vector
 
 def is_float32_on_cpu(maps: Tensor) -> bool:
     # A compiler does better with the plain operation.
-    eager = not torch.compiler.is_compiling()
-    return (
-        maps.is_cpu
-        and maps.dtype == torch.float32
-        and eager
-        and not torch.is_autocast_enabled("cpu")
-    )
+    is_transformed = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
+    return maps.is_cpu and maps.dtype == torch.float32 and not is_transformed
 
 
 def suit_c(maps: Tensor, *weights: Tensor) -> bool:

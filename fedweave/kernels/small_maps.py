@@ -22,7 +22,7 @@ class StandInConv(nn.Conv2d):
     """Has the form of `conv`, and its very parameters."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
-        form: Any = conv.kernel_size, conv.stride, conv.padding
+        form: tuple[Any, Any, Any] = conv.kernel_size, conv.stride, conv.padding
         super().__init__(conv.in_channels, conv.out_channels, *form, device="meta")
         self.weight, self.bias = conv.weight, conv.bias
 

@@ -37,8 +37,7 @@ class DecisionRule:
         return f"{self.function.__module__}.{self.function.__name__}"
 
     def file_tensors(self) -> Tensors:
-        """Never none, since tensors that it does not know are what makes fedweave 0.1 refuse a
-        file, where it would else predict without the rule."""
+        """At least one, so that fedweave 0.1, which knows no rules, refuses the file."""
         marked = {"": torch.zeros(())} | self.state
         return {IN_FILES + name: tensor for name, tensor in marked.items()}
 

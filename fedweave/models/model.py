@@ -15,13 +15,7 @@ from fedweave.models.architectures import Architecture, Task
 from fedweave.models.decision_rule import DecisionRule, split_file_tensors
 from fedweave.models.named import described, find_architecture, import_callable
 from fedweave.models.network import Network
-from fedweave.models.pretrained import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    Pretrained,
-    fetch_pretrained,
-    load_pretrained,
-)
+from fedweave.models.pretrained import fetch_pretrained, load_pretrained, normalization
 from fedweave.seeding import derive_seed
 from fedweave.settings.inputs import LONGEST_SIDE, ModelSettings
 from fedweave.settings.values import Count
@@ -131,7 +125,7 @@ def build_model(
     if not settings.is_imported:  # the user's code may reach into its convolutions
         _try_and_fold(network, task, settings)
     initial = {name: tensor.clone() for name, tensor in network.state_dict().items()}
-    mean, std = _normalization(settings, architecture, pretrained, channels)
+    mean, std = normalization(settings, architecture, pretrained, channels)
     return Model(
         settings,
         architecture,
@@ -174,28 +168,3 @@ def _try_and_fold(network: Network, task: Task, settings: ModelSettings) -> None
             f"model={settings.name} cannot take {task.width}×{task.height} images: "
             f"{described(error)}. Raise dataset.size."
         ) from error
-
-
-def _normalization(
-    settings: ModelSettings,
-    architecture: Architecture,
-    pretrained: Pretrained | None,
-    channels: int,
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The user's choice, or else what the weights were trained with, or else [−1, 1]."""
-    mean: tuple[float, ...] = (0.5,)
-    std: tuple[float, ...] = (0.5,)
-    if pretrained and pretrained.mean and pretrained.std:
-        mean, std = pretrained.mean, pretrained.std
-    elif pretrained and architecture.imagenet_weights:
-        mean, std = IMAGENET_MEAN, IMAGENET_STD
-
-    def per_channel(key: str, values: tuple[float, ...]) -> tuple[float, ...]:
-        if len(values) not in (1, channels):
-            raise UsageError(f"{key} has {len(values)} values for {channels} channels.")
-        return values * (channels // len(values))
-
-    return (
-        per_channel("model.mean", tuple(settings.mean or mean)),
-        per_channel("model.std", tuple(settings.std or std)),
-    )

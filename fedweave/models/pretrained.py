@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedweave.errors import UsageError
+from fedweave.models.architectures import Architecture
 from fedweave.models.decision_rule import split_file_tensors
 from fedweave.models.named import WITH_SIDE_HEADS
 from fedweave.settings.inputs import ModelSettings
@@ -87,6 +88,31 @@ def load_pretrained(
     own.update({name: given[name] for name in own})  # in place, to keep the layers' versions
     module.load_state_dict(own)
     return bool(unused)
+
+
+def normalization(
+    settings: ModelSettings,
+    architecture: Architecture,
+    pretrained: Pretrained | None,
+    channels: int,
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The user's choice, or else what the weights were trained with, or else [−1, 1]."""
+    mean: tuple[float, ...] = (0.5,)
+    std: tuple[float, ...] = (0.5,)
+    if pretrained and pretrained.mean and pretrained.std:
+        mean, std = pretrained.mean, pretrained.std
+    elif pretrained and architecture.imagenet_weights:
+        mean, std = IMAGENET_MEAN, IMAGENET_STD
+
+    def per_channel(key: str, values: tuple[float, ...]) -> tuple[float, ...]:
+        if len(values) not in (1, channels):
+            raise UsageError(f"{key} has {len(values)} values for {channels} channels.")
+        return values * (channels // len(values))
+
+    return (
+        per_channel("model.mean", tuple(settings.mean or mean)),
+        per_channel("model.std", tuple(settings.std or std)),
+    )
 
 
 def _from_torchvision(model: str, name: str | None) -> Pretrained:

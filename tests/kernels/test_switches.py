@@ -9,11 +9,16 @@ from torch.testing import assert_close
 
 import fedweave
 from fedweave.cli.main import main
+from fedweave.client_app.runtime import make_learner
 from fedweave.conf.compose import compose_settings
 from fedweave.kernels.folding import FoldedConv
+from fedweave.kernels.small_maps import SmallMapConv
 from fedweave.storage import load_tensors
+from fedweave.strategies import Recipe
+from fedweave.strategies.fedavg import FedAvgClient
+from fedweave.transfers import HOST
 from tests.support.networks import build, build_anew
-from tests.support.runs import metrics, outcome, run
+from tests.support.runs import metrics, run
 
 TINY = ("model=squeezenet", "strategy=fedavg", "clients=2", "rounds=1", "dataset.train_limit=80")
 
@@ -70,8 +75,9 @@ def test_without_folding_a_run_sends_every_weight_and_learns_the_same():
     assert metrics(whole)[1]["bytes_up"] == 2 * 4 * 727_626
 
 
-@pytest.mark.slow
 @pytest.mark.xfail(strict=True, reason="make_learner has yet to pass on recipe.winograd")
-def test_a_run_without_winograds_method_has_other_bits():
-    overrides = *TINY, "train.batch_size=32", "partition=iid", "model=resnet18"
-    assert outcome(run("on", *overrides)) != outcome(run("off", *overrides, "train.winograd=false"))
+def test_a_clients_layers_follow_the_key_for_winograds_method():
+    for on in (True, False):
+        learner = make_learner(build("squeezenet"), Recipe(winograd=on), FedAvgClient(), HOST)
+        layers = [layer for layer in learner.network.modules() if isinstance(layer, SmallMapConv)]
+        assert {layer.winograd for layer in layers} == {on}

@@ -32,12 +32,12 @@ OWN_STEPS = (
 
 @pytest.mark.parametrize("strategy", OWN_STEPS)
 def test_a_replayed_step_gives_the_bits_of_one_that_is_run(strategy, monkeypatch):
-    words = f"strategy={strategy}", "rounds=2", "clients=2", "dataset.train_limit=160"
-    words += ("train.native=false",)  # a tape would not see the calls into C
-    eager = run("eager", *words)
+    overrides = f"strategy={strategy}", "rounds=2", "clients=2", "dataset.train_limit=160"
+    overrides += ("train.native=false",)  # a tape would not see the calls into C
+    eager = run("eager", *overrides)
     monkeypatch.setattr(Simulation, "_graphs", lambda _: Graphs(Tape))
     monkeypatch.setattr(Tape, "replays", 0)
-    assert outcome(run("replayed", *words)) == outcome(eager)
+    assert outcome(run("replayed", *overrides)) == outcome(eager)
     assert Tape.replays
 
 
@@ -85,12 +85,13 @@ def test_jobs_take_turns_and_each_keeps_its_random_stream_and_its_mode():
         assert numbers == [torch.rand((), generator=generator).item() for _ in range(3)]
 
 
+@pytest.mark.slow
 def test_clients_that_share_a_process_give_the_bits_of_clients_in_turn():
     # Two pauses in the middle of training, with dropout before and after each.
-    words = ("model=tests.support.networks.with_dropout", "train.batch_size=1", "rounds=2")
+    overrides = ("model=tests.support.networks.with_dropout", "train.batch_size=1", "rounds=2")
     with closing(WorkerPool(1, [], streams=3)) as pool:
-        shared = run_on(LocalGrid(pool, 4), "shared", *words)
-    assert outcome(shared) == outcome(run("in turn", *words))
+        shared = run_on(LocalGrid(pool, 4), "shared", *overrides)
+    assert outcome(shared) == outcome(run("in turn", *overrides))
 
 
 FORMS = st.tuples(

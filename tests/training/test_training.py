@@ -10,9 +10,7 @@ from torchvision.transforms.functional import normalize
 
 from fedweave.conf.compose import compose_settings
 from fedweave.datasets.examples import Examples, crop_and_flip
-from fedweave.models.model import build_model
 from fedweave.server_app.plan import validate_new_run
-from fedweave.settings.inputs import ModelSettings
 from fedweave.tensors import Packing, average
 from tests.support.learning import (
     as_floats,
@@ -21,10 +19,11 @@ from tests.support.learning import (
     random_weights,
     tiny_network,
 )
+from tests.support.networks import build
 
 
 def network_named(name):
-    return build_model(ModelSettings(name=name), (32, 32, 3), tuple("abc"), 0).network
+    return build(name, tuple("abc")).network
 
 
 @pytest.mark.parametrize("channels", [1, 3])
