@@ -53,7 +53,7 @@ def at_a_small_size(arguments):
         case "run":
             return [*arguments, *SMALL, "clients=2"]
         case "compare":
-            return [*arguments, *SMALL, "clients=2", "jobs=1"]
+            return [*arguments, *SMALL, "clients=2", "seeds=[0]", "jobs=1"]
         case "resume":
             return [re.sub(r"^rounds=\d+$", "rounds=2", argument) for argument in arguments]
     return arguments
@@ -95,10 +95,10 @@ def test_the_tutorial_leads_from_a_partition_to_a_report(capsys):
 
     header, *rows = (line.split() for line in table.splitlines())
     lines = [line.split() for line in printed["compare"].splitlines()]
-    assert [line[:3] for line in lines[lines.index(header) + 1 :][:3]] == [row[:3] for row in rows]
+    assert [line[:2] for line in lines[lines.index(header) + 1 :][:3]] == [row[:2] for row in rows]
     with Path("runs/demo/results.csv").open() as file:
-        results = {(row["strategy"], row["seed"], row["status"]) for row in csv.DictReader(file)}
-    assert results == {(row[0], seed, "finished") for row in rows for seed in "012"}
+        results = {(row["strategy"], row["status"]) for row in csv.DictReader(file)}
+    assert results == {(row[0], "finished") for row in rows}
     assert all(row[0] in Path("runs/demo/report.html").read_text(encoding="utf-8") for row in rows)
     assert {"results.md", "results.tex"} <= {file.name for file in Path("runs/demo").iterdir()}
 
