@@ -1,1 +1,1 @@
-"""Speed and memory, measured from outside the processes. See docs/speed.md."""
+"""Speed and memory, measured from outside the processes. See docs/results.md."""

@@ -86,7 +86,7 @@ def make_learner(
     graphs: Graphs | None = None,
 ) -> Learner:
     if model.settings.name in ARCHITECTURES:
-        speed_up(model.network, recipe.native)
+        speed_up(model.network, recipe.native, recipe.winograd)
     network, small_cnn = model.network.to(device), None
     if device.type == "cpu" and recipe.precision != "bf16" and not recipe.compile:
         small_cnn = SmallCnn.of(network, *model.image_shape[:2])  # compiles before any deadline
