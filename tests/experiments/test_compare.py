@@ -54,6 +54,7 @@ def test_within_a_seed_strategies_start_alike_and_meet_the_same_clients(compared
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_without_plots")
 def test_a_comparison_that_is_killed_carries_on_to_the_same_accuracies(compared, capsys):
     def rounds_logged():
         return sum(
@@ -83,6 +84,7 @@ def test_a_comparison_that_is_still_going_keeps_its_folder(compared, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_without_plots")
 def test_changed_settings_or_files_never_meet_old_results():
     def compare(rows, *changes):
         Path("split.json").write_text(json.dumps({"train": [list(range(rows))]}))

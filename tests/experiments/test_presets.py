@@ -48,6 +48,7 @@ def test_an_unknown_preset_is_refused(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_without_plots")
 def test_a_variant_has_its_own_row_and_inherits_its_strategys_overrides():
     overrides = [
         "strategies=[fedapa,fedapa@slow]",
