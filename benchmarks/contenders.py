@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -13,13 +14,15 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+import psutil
 
-from benchmarks.watching import watch
+from benchmarks.watching import SAMPLE_SECONDS, _bytes_in_use, watch
 from benchmarks.workloads import LR, MOMENTUM, Workload
 from fedweave.conf.compose import compose_settings
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import load_dataset
-from fedweave.engines.flower import federation_config, supervised_run
+from fedweave.engines.flower import federation_config
+from fedweave.engines.submission import simulated
 from fedweave.files import cache_root
 from fedweave.run_folder import RoundRecord, RunFolder
 from fedweave.training.accelerators import resolve_device
@@ -60,13 +63,15 @@ def run_fedweave(overrides: Sequence[str]) -> Result:
 def run_stock_flower(workload: Workload, overrides: Sequence[str]) -> Result:
     """With the processors that `engine=flower` would get, but none of its environment."""
     settings = compose_settings([*workload.overrides(), *overrides, "engine=flower"])
-    with _scratch() as scratch:
+    app, federation, memory = HERE / "stock_flower", federation_config(settings), []
+    with _scratch() as scratch, Path(scratch, "log").open("ab") as log:
         job = _write_job(workload, overrides, Path(scratch))
-        config = {"job": str(job)}
-        command, env = supervised_run(
-            HERE / "stock_flower", config, federation_config(settings), Path(scratch), os.environ
-        )
-        return _timed(workload, job, watch(command, Path(scratch, "log"), env))
+        with simulated(app, {"job": str(job)}, federation, os.environ, log) as programs:
+            roots = [psutil.Process(program.pid) for program in programs]
+            while all(program.poll() is None for program in programs):
+                memory.append(sum(map(_bytes_in_use, roots)))
+                time.sleep(SAMPLE_SECONDS)
+        return _timed(workload, job, memory)
 
 
 def run_pfl(workload: Workload, overrides: Sequence[str]) -> Result:

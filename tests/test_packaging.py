@@ -9,8 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import fedweave
-from tests.support.processes import PROJECT, python_path
-from tests.support.runs import SMALL, summary
+from tests.support.processes import PROJECT
 
 
 def test_the_version_is_the_same_in_both_places():
@@ -39,6 +38,7 @@ def test_only_the_extras_bring_ray_wandb_and_plotting():
     assert heavy <= needed_by("fedweave", "all")
 
 
+@pytest.mark.slow
 def test_the_client_imports_nothing_heavy():
     script = "import sys, fedweave.client_app.app; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
@@ -53,6 +53,7 @@ def test_settings_are_composed_without_torch_so_that_the_workers_can_start_first
     assert "torch" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 
+@pytest.mark.slow
 def test_flowers_bundle_holds_the_whole_package():
     from flwr.cli.build import build_fab_from_disk
 
@@ -60,17 +61,3 @@ def test_flowers_bundle_holds_the_whole_package():
     sources = [*PROJECT.glob("fedweave/**/*.py"), *PROJECT.glob("fedweave/**/*.yaml")]
     with zipfile.ZipFile("app.fab") as bundle:
         assert {file.relative_to(PROJECT).as_posix() for file in sources} <= set(bundle.namelist())
-
-
-@pytest.mark.flower
-def test_a_wheel_runs_on_flower_from_another_folder(flower_env):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    subprocess.run([*pip, "wheel", *offline, str(PROJECT)], check=True)
-    subprocess.run([*pip, "install", *offline, "--target=site", *Path().glob("*.whl")], check=True)
-    env = flower_env | python_path(Path("site").absolute())
-    where = [sys.executable, "-c", "import fedweave; print(fedweave.__file__)"]
-    assert Path(subprocess.check_output(where, env=env, text=True)).is_relative_to(Path.cwd())
-    words = [*SMALL, "engine=flower", "engine.workers=1", "out=run"]
-    subprocess.run(["site/bin/fedweave", "run", *words], env=env, check=True)
-    assert summary("run")["status"] == "finished"

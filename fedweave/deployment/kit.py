@@ -4,23 +4,22 @@ import ipaddress
 import json
 import re
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Self
 
-import tomli_w
 from annotated_types import Ge, Le
 from pydantic import ValidationError
 
 from fedweave.deployment import credentials, templates
 from fedweave.device_folder import DeviceFolder
+from fedweave.engines.connection import write_connection
+from fedweave.engines.programs import LOOPBACK
 from fedweave.errors import UsageError
 from fedweave.files import write_text
 from fedweave.run_folder import RunFolder
 from fedweave.settings.values import Section
 from fedweave.storage import FORMAT, check_format
 
-LOOPBACK = "127.0.0.1"
 MOST_DEVICES = 10_000
 
 Port = Annotated[int, Ge(1), Le(65535)]
@@ -65,29 +64,14 @@ class ServerFacts(Section):
         )
 
 
-@dataclass(frozen=True)
 class ServerFolder:
-    path: Path
-
-    @property
-    def facts_file(self) -> Path:
-        return self.path / "server.json"
-
-    @property
-    def authority(self) -> Path:
-        return self.path / "ca.crt"
-
-    @property
-    def certificate(self) -> Path:
-        return self.path / "server.crt"
-
-    @property
-    def key(self) -> Path:
-        return self.path / "server.key"
-
-    @property
-    def flower_home(self) -> Path:
-        return self.path / "flower"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.facts_file = path / "server.json"
+        self.authority = path / "ca.crt"
+        self.certificate = path / "server.crt"
+        self.key = path / "server.key"
+        self.flower_home = path / "flower"
 
     def public_key(self, client: int, revoked: bool = False) -> Path:
         return self.path / "keys" / f"{client}.{'revoked' if revoked else 'pub'}"
@@ -107,8 +91,7 @@ class ServerFolder:
         """Flower wants an absolute path in it, so it is written again at each start."""
         facts = self.facts()
         link = {"address": facts.control_address, "root-certificates": str(self.authority)}
-        content = {"superlink": {"default": facts.connection, facts.connection: link}}
-        write_text(self.flower_home / "config.toml", tomli_w.dumps(content))
+        write_connection(self.flower_home, facts.connection, link)
 
 
 class Kit:

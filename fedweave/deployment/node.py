@@ -11,9 +11,8 @@ import tomli_w
 from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, HEARTBEAT_PATIENCE
 from flwr.supercore.constant import TASK_TYPE_TO_COMMAND, TaskType
 
-from fedweave.deployment.programs import running
 from fedweave.device_folder import DeviceFolder
-from fedweave.engines.supervisor import free_port
+from fedweave.engines.programs import flower_environment, free_port, running
 from fedweave.errors import UsageError
 from fedweave.files import write_text
 
@@ -27,6 +26,8 @@ def run_device(folder: DeviceFolder) -> None:
         raise UsageError(f"{folder.path} cannot go on the PATH. Take the {os.pathsep} out of it.")
     programs = _pin_programs(folder.path / "flower" / "programs")
     node_config = programs.with_name("node-config.toml")
+    environment = flower_environment(os.environ, programs.parent)
+    environment["PATH"] = f"{programs}{os.pathsep}{environment['PATH']}"
     while True:
         write_text(node_config, tomli_w.dumps(folder.read_tables()))
         command = [
@@ -35,7 +36,7 @@ def run_device(folder: DeviceFolder) -> None:
             *("--auth-supernode-private-key", str(folder.key)),
             *("--node-config", str(node_config), "--port", str(free_port())),
         ]
-        with chdir(folder.path), running(command, programs.parent, programs) as supernode:
+        with chdir(folder.path), running(command, environment) as supernode:
             code = supernode.wait()
         print(
             f"The SuperNode ended with code {code}, and starts again in {PAUSE_SECONDS} seconds. "

@@ -1,8 +1,8 @@
 """Runs a kit's server: a SuperLink on loopback that knows the admitted keys, and the gateway."""
 
+import os
 import socket
 import threading
-import time
 
 import httpx
 import uvicorn
@@ -11,9 +11,8 @@ from flwr.proto import control_pb2 as control
 from flwr.supercore.control import ControlHttpClient
 
 from fedweave.deployment.gateway import make_gateway
-from fedweave.deployment.kit import LOOPBACK, ServerFolder
-from fedweave.deployment.programs import running
-from fedweave.engines.supervisor import SUPERLINK_PATIENCE_SECONDS, is_listening
+from fedweave.deployment.kit import ServerFolder
+from fedweave.engines.programs import flower_environment, is_listening, running_superlink
 from fedweave.errors import RunError, UsageError
 
 
@@ -23,18 +22,17 @@ def serve_devices(server: ServerFolder) -> None:
         raise UsageError(f"Port {facts.control_port} is in use. Is the server running already?")
     server.write_connection()
     # No database: keys are registered at each start, and all that a resume needs is in the run.
-    command = [
-        *("flower-superlink", "--host", LOOPBACK, "--port", str(facts.control_port)),
+    options = [
         *("--ssl-ca-certfile", str(server.authority), "--ssl-certfile", str(server.certificate)),
         *("--ssl-keyfile", str(server.key), "--enable-supernode-auth"),
-        "--disable-runtime-dependency-installation",
     ]
-    with _bind(facts.listen, facts.port) as port, running(command, server.flower_home) as superlink:
-        give_up = time.monotonic() + SUPERLINK_PATIENCE_SECONDS
-        while not register_keys(server):
-            if superlink.poll() is not None or time.monotonic() > give_up:
-                raise RunError("The SuperLink did not start.")
-            time.sleep(0.25)
+    environment = flower_environment(os.environ, server.flower_home)
+    with (
+        _bind(facts.listen, facts.port) as port,
+        running_superlink(facts.control_port, options, environment) as superlink,
+    ):
+        if not register_keys(server):
+            raise RunError("The SuperLink did not start.")
         gateway = uvicorn.Config(
             make_gateway(server),
             ssl_certfile=server.certificate,

@@ -1,18 +1,18 @@
-"""`engine.connection=NAME`: `flwr run` on a SuperLink that is already there, with real devices."""
+"""The SuperLinks that `flwr` knows by name, in the config.toml of its home folder."""
 
 import os
-import re
-import subprocess
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 
-from fedweave.engines.supervisor import flower_variables
-from fedweave.errors import UsageError
-from fedweave.run_folder import RunFolder
+import tomli_w
 
-STOP_PATIENCE_SECONDS = 30
+from fedweave.errors import UsageError
+from fedweave.files import write_text
+
+
+def write_connection(home: Path, name: str, link: Mapping[str, object]) -> None:
+    write_text(home / "config.toml", tomli_w.dumps({"superlink": {"default": name, name: link}}))
 
 
 def check_connection(name: str) -> None:
@@ -26,35 +26,3 @@ def check_connection(name: str) -> None:
             f"engine.connection={name} is not in {file}. "
             "For a kit, export FLWR_HOME=KIT/server/flower."
         )
-
-
-@contextmanager
-def submitted(
-    app: Path, run_config: Path, name: str, folder: RunFolder
-) -> Iterator[subprocess.Popen[bytes]]:
-    """The process that streams the run's log. The run is stopped if this ends before it."""
-    environment = flower_variables(os.environ)
-    with folder.flower_log.open("ab") as output:
-        start = output.tell()
-        stream = subprocess.Popen(
-            ["flwr", "run", app, name, "--stream", "-c", run_config],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for the launcher
-        )
-    try:
-        yield stream
-    finally:
-        stream.kill()
-        stream.wait()
-        run = re.search(rb"started run (\d+)", folder.flower_log.read_bytes()[start:])
-        if run and folder.read_summary()["status"] not in ("finished", "failed"):
-            with suppress(subprocess.TimeoutExpired):
-                subprocess.run(
-                    ["flwr", "stop", run[1].decode(), name],
-                    env=environment,
-                    capture_output=True,
-                    timeout=STOP_PATIENCE_SECONDS,
-                )

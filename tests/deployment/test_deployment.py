@@ -4,7 +4,6 @@ import shutil
 import signal
 import ssl
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -13,20 +12,20 @@ import pytest
 
 from fedweave.cli.main import main
 from fedweave.deployment.kit import Kit
-from fedweave.deployment.programs import running
 from tests.support.processes import (
     PATIENCE,
-    PROJECT,
+    copy_project,
+    flwr_run,
     free_port,
+    kill_all,
     living,
     started,
-    started_with,
     wait_until,
 )
 from tests.support.runs import metrics, run, summary
 from tests.support.sites import RECIPE, SHAPE, give_data, in_simulation, write_sites
 
-pytestmark = pytest.mark.deployment
+pytestmark = [pytest.mark.deployment, pytest.mark.slow]
 
 
 class Site:
@@ -74,17 +73,11 @@ class Site:
 
     def kill_program(self, name):
         """SIGKILL for the SuperNode or SuperLink that a script runs. Returns its descendants."""
-        (program,) = psutil.Process(self.scripts[name].pid).children()
+        (supervisor,) = psutil.Process(self.scripts[name].pid).children()
+        (program,) = supervisor.children()
         family = program.children(recursive=True)
         program.send_signal(signal.SIGKILL)
         return family
-
-    def flwr_run(self, app, *arguments):
-        command = ["flwr", "run", app, "site", "--stream", *arguments]
-        done = subprocess.run(
-            command, env=self.env, capture_output=True, text=True, timeout=2 * PATIENCE
-        )
-        return done.stdout + done.stderr
 
     def file_on(self, client, pattern):
         return next(self.kit.device_folder(client).runs.glob(f"[0-9]*/{pattern}"), None)
@@ -97,16 +90,14 @@ def site(flower_env):
     for client in range(3):
         give_data(site.sites, client, site.kit.device_folder(client).path)
     yield site
-    while processes := started_with(flower_env):
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
+    kill_all(flower_env)
 
 
 def test_fedapa_gives_the_bits_of_the_local_engine(site):
     site.start_all()
-    words = ["dataset=devices", *SHAPE, *RECIPE, "rounds=2", f"out={Path('run').absolute()}"]
-    assert "Results are in" in site.flwr_run(PROJECT, "-c", f"overrides='{' '.join(words)}'")
+    overrides = ["dataset=devices", *SHAPE, *RECIPE, "rounds=2", f"out={Path('run').absolute()}"]
+    config = f"overrides='{' '.join(overrides)}'"
+    assert "Results are in" in flwr_run(copy_project("app"), "site", "-c", config, env=site.env)
     local = run("local", "rounds=2", base=in_simulation(site.sites))
     assert [r | {"seconds": 0} for r in metrics("run")] == [
         r | {"seconds": 0} for r in metrics(local)
@@ -115,15 +106,6 @@ def test_fedapa_gives_the_bits_of_the_local_engine(site):
     for client in range(3):
         model = f"models/client-{client}.safetensors"
         assert site.file_on(client, model).read_bytes() == (local / model).read_bytes()
-
-
-def test_what_a_killed_program_started_is_ended_even_if_it_ignores_signals():
-    script = "(trap '' INT TERM; exec sleep 600) & echo $! > pid; sleep 3; kill -9 $$"
-    with running(["sh", "-c", script], Path("home")) as program:
-        assert program.wait() == -signal.SIGKILL
-        orphan = psutil.Process(int(Path("pid").read_text()))
-        assert living([orphan])
-    assert not living([orphan])
 
 
 FOREIGN_APP = """
@@ -186,7 +168,7 @@ def test_strangers_are_turned_away_and_a_device_runs_no_code_but_its_own(site, c
     Path("foreign").mkdir()
     Path("foreign/foreign.py").write_text(FOREIGN_APP)
     Path("foreign/pyproject.toml").write_text(FOREIGN_PROJECT)
-    output = site.flwr_run("foreign")
+    output = flwr_run("foreign", "site", env=site.env)
     assert output.count("answer:") == output.count("answer: it is a device with its own") == 1
     assert not list(Path().rglob("mark"))
     assert "SuperNode ID" not in site.log(1) + site.log(2)

@@ -1,6 +1,8 @@
 """Real SuperLinks, and Flower's Ray runtime."""
 
+import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -16,8 +18,11 @@ from fedweave.engines.launch import check_new
 from tests.support.processes import (
     PATIENCE,
     PROJECT,
-    fedweave,
+    SITE,
+    copy_project,
+    flower_environment,
     flwr_run,
+    kill_all,
     living,
     python_path,
     started,
@@ -27,62 +32,96 @@ from tests.support.processes import (
 )
 from tests.support.runs import SMALL, metrics, outcome, run, summary
 
-pytestmark = pytest.mark.flower
+pytestmark = [pytest.mark.flower, pytest.mark.slow]
 
 RANDOM = ("model=squeezenet", "train.augment=true", "participation=[0.5,1.0]", "train.lr=0.005")
 ONE_ACTOR = ("engine=flower", "engine.workers=1")  # each takes seconds to start
 
 
-def test_a_bare_flwr_run_follows_the_nodes_present(flower_env):
-    output = flwr_run(env=flower_env)
-    (folder,) = Path("runs").absolute().iterdir()
-    assert f"Results are in {folder}" in output
-    assert yaml.safe_load((folder / "config.yaml").read_text())["clients"] == 2
-    assert summary(folder)["accuracy"] > 0.85
+class TestFlwrRun:
+    """The first `flwr run` starts a SuperLink, whose apps keep that command's working folder."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def shared(cls, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("flwr")
+        env = flower_environment(folder / "home")
+        yield folder, copy_project(folder / "project"), env
+        kill_all(env)
+
+    @pytest.fixture
+    def submit(self, shared, monkeypatch):
+        folder, project, env = shared
+        monkeypatch.chdir(folder)
+        yield lambda *arguments: flwr_run(project, *arguments, env=env)
+        shutil.rmtree("runs", ignore_errors=True)
+
+    def test_without_options_it_follows_the_nodes_present(self, submit):
+        output = submit()
+        (folder,) = Path("runs").absolute().iterdir()
+        assert f"Results are in {folder}" in output
+        assert yaml.safe_load((folder / "config.yaml").read_text())["clients"] == 2
+        assert summary(folder)["accuracy"] > 0.85
+
+    def test_it_gives_the_bits_of_the_local_engine(self, submit):
+        overrides = " ".join([*SMALL, *RANDOM, f"out={Path('run').absolute()}"])
+        nodes = "num-supernodes=5 client-resources-num-cpus=1"  # one more than there are clients
+        output = submit("-c", f"overrides='{overrides}'", "--federation-config", nodes)
+        assert "Results are in" in output
+        assert outcome("run") == outcome(run("local", *RANDOM))
+
+    def test_too_few_nodes_are_refused_with_the_remedy(self, submit):
+        output = submit("-c", "overrides='clients=5'")
+        assert 'Flower has 2 nodes. Add --federation-config "num-supernodes=5"' in output
+        assert not Path("runs").exists()
 
 
-def test_flwr_run_gives_the_bits_of_the_local_engine(flower_env):
-    overrides = " ".join([*SMALL, *RANDOM, f"out={Path('run').absolute()}"])
-    nodes = "num-supernodes=5 client-resources-num-cpus=1"  # one more than there are clients
-    output = flwr_run(
-        "-c", f"overrides='{overrides}'", "--federation-config", nodes, env=flower_env
-    )
-    assert "Results are in" in output
-    assert outcome("run") == outcome(run("local", *RANDOM))
+@pytest.fixture
+def launch(flower_env, monkeypatch, capsys):
+    """`fedweave run` in this process, which has torch already. Gives its exit code and errors."""
+    for name, value in flower_env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.syspath_prepend(SITE)
+    return lambda *overrides: (main(["run", *SMALL, *overrides]), capsys.readouterr().err)
 
 
-def test_too_few_nodes_are_refused_with_the_remedy(flower_env):
-    output = flwr_run("-c", "overrides='clients=5'", env=flower_env)
-    assert 'Flower has 2 nodes. Add --federation-config "num-supernodes=5"' in output
-    assert not Path("runs").exists()
+def install_wheel(folder):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "wheel", *offline, str(PROJECT)], check=True)
+    target = ["--no-compile", f"--target={folder}"]
+    subprocess.run([*pip, "install", *offline, *target, *Path().glob("*.whl")], check=True)
+    return Path(folder).absolute()
 
 
-def test_the_launcher_gives_the_same_bits_and_leaves_no_process(flower_env):
+def test_a_wheels_launcher_gives_the_same_bits_and_leaves_no_process(flower_env):
+    env = flower_env | python_path(install_wheel("site")) | {"PATH": "/usr/bin:/bin"}
+    where = [sys.executable, "-c", "import fedweave; print(fedweave.__file__)"]
+    assert Path(subprocess.check_output(where, env=env, text=True)).is_relative_to(Path.cwd())
     name = 'it\'s a "run", ü'
-    words = ("strategy=fedavg", "train.native=true")
-    arguments = ["run", *SMALL, *words, "engine=flower", f"out={name}"]
-    done = fedweave(*arguments, env=flower_env | {"PATH": "/usr/bin:/bin"})
+    overrides = ("strategy=fedavg", "train.native=true")
+    command = ["site/bin/fedweave", "run", *SMALL, *overrides, "engine=flower", f"out={name}"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0, done.stderr
-    assert not started_with(flower_env)
+    assert not started_with(env)
+    assert summary(name)["status"] == "finished"
     assert done.stdout.splitlines()[0].endswith("3 rounds, on CPU (float32, C kernels)")
     assert [line.split()[1] for line in done.stdout.splitlines()[1:4]] == ["1/3", "2/3", "3/3"]
-    assert outcome(name) == outcome(run("local", *words))
+    assert outcome(name) == outcome(run("local", *overrides))
 
 
-def test_a_ray_actor_that_dies_stops_the_run_and_loses_no_client(flower_env):
-    dying = "strategy.client=tests.support.faulty.DiesOnce"
-    environment = flower_env | python_path(PROJECT)
-    done = fedweave("run", *SMALL, dying, *ONE_ACTOR, "out=run", env=environment)
-    assert done.returncode == 1
-    assert "Round 2 stopped" in done.stderr
+def test_a_ray_actor_that_dies_stops_the_run_and_loses_no_client(launch):
+    code, errors = launch("strategy.client=tests.support.faulty.DiesOnce", *ONE_ACTOR, "out=run")
+    assert code == 1
+    assert "Round 2 stopped" in errors
     assert [record["failed"] for record in metrics("run")] == [0]
 
 
-def test_the_launcher_fails_when_the_run_does(flower_env):
-    done = fedweave("run", *SMALL, *ONE_ACTOR, "train.lr=1e30", "out=run", env=flower_env)
-    assert done.returncode == 1
-    assert "every client failed" in done.stderr
-    assert "Traceback" not in done.stderr
+def test_the_launcher_fails_when_the_run_does(launch, flower_env):
+    code, errors = launch(*ONE_ACTOR, "train.lr=1e30", "out=run")
+    assert code == 1
+    assert "every client failed" in errors
+    assert "Traceback" not in errors
     assert not started_with(flower_env)
 
 
@@ -102,7 +141,7 @@ def test_a_stopped_launcher_leaves_no_process_and_a_run_that_resumes(flower_env,
     assert outcome("run") == outcome(run("unbroken", rounds))
 
 
-def test_on_a_ray_cluster_a_clients_state_follows_it_between_nodes(flower_env):
+def test_on_a_ray_cluster_a_clients_state_follows_it_between_nodes(launch, flower_env, monkeypatch):
     setting = ("rounds=12", "eval.every=12", "participation=0.75")
     telling = "strategy.client=tests.support.faulty.TellsItsRayNode"
     environment = flower_env | python_path(PROJECT)
@@ -110,16 +149,13 @@ def test_on_a_ray_cluster_a_clients_state_follows_it_between_nodes(flower_env):
     with Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment) as cluster:
         address = cluster.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
-        arguments = ["run", *SMALL, *setting, telling, "engine=flower", "out=run"]
-        done = fedweave(*arguments, env=environment | {"RAY_ADDRESS": address})
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in (environment | {"RAY_ADDRESS": address}).items():
-                patch.setenv(name, value)
-            on_gpus = compose_settings(["engine=flower", "device=cuda"])
-            check_new(on_gpus)
-            assert federation_config(on_gpus)["client-resources-num-gpus"] == 0.25
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        code, errors = launch(*setting, telling, "engine=flower", "out=run")
+        on_gpus = compose_settings(["engine=flower", "device=cuda"])
+        check_new(on_gpus)
+        assert federation_config(on_gpus)["client-resources-num-gpus"] == 0.25
         cluster.communicate()
-    assert done.returncode == 0, done.stderr
+    assert code == 0, errors
     visited = [
         set(file.read_text().split()) for file in Path(flower_env["HOME"]).glob("nodes of *")
     ]

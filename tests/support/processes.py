@@ -1,6 +1,7 @@
 """Runs fedweave and Flower as real processes."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -10,14 +11,15 @@ from pathlib import Path
 
 import psutil
 
-from fedweave.engines.supervisor import free_port
+from fedweave.engines.programs import free_port
 
 PROJECT = Path(__file__).parents[2]
+SITE = PROJECT / "tests/support/site"
 PATIENCE = 300
 
 
 def python_path(*folders):
-    return {"PYTHONPATH": os.pathsep.join(map(str, [*folders, PROJECT / "tests/support/site"]))}
+    return {"PYTHONPATH": os.pathsep.join(map(str, [*folders, SITE]))}
 
 
 def flower_environment(home):
@@ -66,14 +68,24 @@ def fedweave(*arguments, **options):
     )
 
 
+def copy_project(folder):
+    """The checkout's Flower app. `flwr run` would look at every file of the .venv beside it."""
+    unwanted = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(PROJECT / "fedweave", Path(folder, "fedweave"), ignore=unwanted)
+    for name in ("pyproject.toml", ".gitignore"):
+        shutil.copy(PROJECT / name, folder)
+    return Path(folder).absolute()
+
+
 def flwr_run(*arguments, env):
-    """`flwr run` on this checkout. It leaves a SuperLink behind, which is ended here."""
-    try:
-        command = ["flwr", "run", str(PROJECT), "--stream", *arguments]
-        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
-        return done.stdout + done.stderr
-    finally:
-        for process in started_with(env):
+    command = ["flwr", "run", *map(str, arguments), "--stream"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=2 * PATIENCE)
+    return done.stdout + done.stderr
+
+
+def kill_all(env):
+    while processes := started_with(env):
+        for process in processes:
             with suppress(psutil.Error):
                 process.kill()
 
