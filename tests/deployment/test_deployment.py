@@ -4,6 +4,7 @@ import shutil
 import signal
 import ssl
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -15,6 +16,7 @@ from fedweave.deployment.kit import Kit
 from tests.support.processes import (
     PATIENCE,
     copy_project,
+    flower_environment,
     flwr_run,
     free_port,
     kill_all,
@@ -31,14 +33,16 @@ pytestmark = [pytest.mark.deployment, pytest.mark.slow]
 class Site:
     """A kit with its data, and the processes that its scripts start."""
 
-    def __init__(self, name, environment):
+    def __init__(self, path, environment):
         address = ["--address", f"127.0.0.1:{free_port()}", "--control-port", str(free_port())]
-        assert main(["deploy", "init", name, "--devices", "3", *address]) == 0
-        self.kit, self.scripts = Kit.open(Path(name)), {}
+        assert main(["deploy", "init", str(path), "--devices", "3", *address]) == 0
+        self.kit, self.scripts = Kit.open(path), {}
+        self.logs, self.forgotten = path.parent, {}
         self.env = environment | {"FLWR_HOME": str(self.kit.server.flower_home)}
 
     def start(self, name, folder):
-        with Path(f"{name}.log").open("w") as log:
+        self.forgotten[name] = 0
+        with (self.logs / f"{name}.log").open("w") as log:
             self.scripts[name] = subprocess.Popen(
                 [folder / "start.sh"], stdout=log, stderr=log, env=self.env
             )
@@ -58,7 +62,11 @@ class Site:
             self.wait_for(client, "SuperNode ID")
 
     def log(self, name):
-        return Path(f"{name}.log").read_text()
+        return (self.logs / f"{name}.log").read_text()[self.forgotten[name] :]
+
+    def forget_logs(self):
+        for name in self.scripts:
+            self.forgotten[name] += len(self.log(name))
 
     def wait_for(self, name, text, times=1):
         def is_there():
@@ -71,41 +79,93 @@ class Site:
         self.scripts[name].terminate()
         self.scripts[name].wait(PATIENCE)
 
-    def kill_program(self, name):
-        """SIGKILL for the SuperNode or SuperLink that a script runs. Returns its descendants."""
-        (supervisor,) = psutil.Process(self.scripts[name].pid).children()
+    def kill_program(self, name, command):
+        """SIGKILL for the SuperNode or SuperLink that a script runs. Returns all that it ran."""
+        supervisors = psutil.Process(self.scripts[name].pid).children()
+        (supervisor,) = (each for each in supervisors if command in each.cmdline())
         (program,) = supervisor.children()
-        family = program.children(recursive=True)
+        family = [process for each in supervisors for process in each.children(recursive=True)]
         program.send_signal(signal.SIGKILL)
         return family
 
-    def file_on(self, client, pattern):
-        return next(self.kit.device_folder(client).runs.glob(f"[0-9]*/{pattern}"), None)
+    def file_on(self, client, name):
+        """In the folder of the device's newest run."""
+        return max(self.kit.device_folder(client).runs.glob("[0-9]*")) / name
+
+
+@contextmanager
+def site_with_data(folder):
+    site = Site(folder / 'a "kit", ü', flower_environment(folder / "home"))
+    site.sites = write_sites(folder / "sites")
+    for client in range(3):
+        give_data(site.sites, client, site.kit.device_folder(client).path)
+    try:
+        yield site
+    finally:
+        kill_all(site.env)
 
 
 @pytest.fixture
-def site(flower_env):
-    site = Site('a "kit", ü', flower_env)
-    site.sites = write_sites("sites")
-    for client in range(3):
-        give_data(site.sites, client, site.kit.device_folder(client).path)
-    yield site
-    kill_all(flower_env)
+def site(tmp_path):
+    with site_with_data(tmp_path) as site:
+        yield site
 
 
-def test_fedapa_gives_the_bits_of_the_local_engine(site):
-    site.start_all()
-    overrides = ["dataset=devices", *SHAPE, *RECIPE, "rounds=2", f"out={Path('run').absolute()}"]
-    config = f"overrides='{' '.join(overrides)}'"
-    assert "Results are in" in flwr_run(copy_project("app"), "site", "-c", config, env=site.env)
-    local = run("local", "rounds=2", base=in_simulation(site.sites))
-    assert [r | {"seconds": 0} for r in metrics("run")] == [
-        r | {"seconds": 0} for r in metrics(local)
-    ]
-    assert Path("run/mixing.npy").read_bytes() == (local / "mixing.npy").read_bytes()
-    for client in range(3):
-        model = f"models/client-{client}.safetensors"
-        assert site.file_on(client, model).read_bytes() == (local / model).read_bytes()
+class TestThreeDevices:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def site(cls, tmp_path_factory):
+        with site_with_data(tmp_path_factory.mktemp("site")) as site:
+            site.start_all()
+            yield site
+
+    def test_fedapa_gives_the_bits_of_the_local_engine(self, site):
+        overrides = [
+            "dataset=devices",
+            *SHAPE,
+            *RECIPE,
+            "rounds=2",
+            f"out={Path('run').absolute()}",
+        ]
+        config = f"overrides='{' '.join(overrides)}'"
+        assert "Results are in" in flwr_run(copy_project("app"), "site", "-c", config, env=site.env)
+        local = run("local", "rounds=2", base=in_simulation(site.sites))
+        assert [r | {"seconds": 0} for r in metrics("run")] == [
+            r | {"seconds": 0} for r in metrics(local)
+        ]
+        assert Path("run/mixing.npy").read_bytes() == (local / "mixing.npy").read_bytes()
+        for client in range(3):
+            model = f"models/client-{client}.safetensors"
+            assert site.file_on(client, model).read_bytes() == (local / model).read_bytes()
+
+    def test_a_killed_supernode_keeps_its_head_and_a_killed_superlink_is_resumed(self, site):
+        """At a quorum of all, nothing may be lost, so the end must be that of an unbroken run."""
+        site.forget_logs()
+        classes = "dataset.classes=[five,four,one,three,two,zero]"
+        command = ["engine=flower", "engine.connection=site", *SHAPE, *RECIPE, "clients=3", classes]
+        with started(
+            "run", *command, "quorum=1", "rounds=3", "eval.every=3", "out=run", env=site.env
+        ) as launcher:
+            site.wait_for(1, "Received successfully", times=3)  # the query, round 1 and round 2
+            family = site.kill_program(1, "flower-supernode")
+            site.wait_for(1, "SuperNode ID")
+            assert not living(family)
+            # A try before its old heartbeat expired would have been turned away, and ended too.
+            assert site.log(1).count("The SuperNode ended") == 1
+            site.wait_for(0, "ROUND 3")
+            family = site.kill_program("server", "flower-superlink")
+            assert launcher.wait(PATIENCE) == 1
+        assert "Round 2: 2 of 3 answered" in Path("process.log").read_text()
+        assert site.scripts["server"].wait(PATIENCE) == 1
+        wait_until(lambda: not living(family))
+        site.start_server()
+        with started("resume", "run", env=site.env) as launcher:
+            assert launcher.wait(2 * PATIENCE) == 0, Path("process.log").read_text()
+        assert (summary("run")["status"], summary("run")["rounds"]) == ("finished", 3)
+        local = run("local", "rounds=3", base=in_simulation(site.sites))
+        for client in range(3):
+            model = f"models/client-{client}.safetensors"
+            assert site.file_on(client, model).read_bytes() == (local / model).read_bytes()
 
 
 FOREIGN_APP = """
@@ -142,7 +202,7 @@ def test_strangers_are_turned_away_and_a_device_runs_no_code_but_its_own(site, c
         code = main(["deploy", "check", str(site.kit.device_folder(client).path)])
         return code, capsys.readouterr().out
 
-    other = Site("other kit", site.env).kit.device_folder(0)
+    other = Site(Path("other kit"), site.env).kit.device_folder(0)
     shutil.copy(other.key, site.kit.device_folder(1).key)
     shutil.copy(other.authority, site.kit.device_folder(2).authority)
     assert "No fedweave server answers" in check(0)[1]
@@ -176,32 +236,3 @@ def test_strangers_are_turned_away_and_a_device_runs_no_code_but_its_own(site, c
     assert main(["deploy", "revoke", str(site.kit.path), "0"]) == 0
     site.wait_for(0, "The SuperNode ended")
     assert check(0)[0] == 1
-
-
-def test_a_killed_supernode_comes_back_with_its_head_and_a_killed_superlink_is_resumed(site):
-    """At a quorum of all, nothing may be lost, so the end must be that of an unbroken run."""
-    site.start_all()
-    classes = "dataset.classes=[five,four,one,three,two,zero]"
-    command = ["engine=flower", "engine.connection=site", *SHAPE, *RECIPE, "clients=3", classes]
-    with started(
-        "run", *command, "quorum=1", "rounds=3", "eval.every=3", "out=run", env=site.env
-    ) as launcher:
-        site.wait_for(1, "Received successfully", times=3)  # the query, round 1 and round 2
-        site.kill_program(1)
-        site.wait_for(1, "SuperNode ID", times=2)
-        # A try before its old heartbeat expired would have been turned away, and ended too.
-        assert site.log(1).count("The SuperNode ended") == 1
-        site.wait_for(0, "ROUND 3")
-        family = site.kill_program("server")
-        assert launcher.wait(PATIENCE) == 1
-    assert "Round 2: 2 of 3 answered" in Path("process.log").read_text()
-    assert site.scripts["server"].wait(PATIENCE) == 1
-    wait_until(lambda: not living(family))
-    site.start_server()
-    with started("resume", "run", env=site.env) as launcher:
-        assert launcher.wait(2 * PATIENCE) == 0, Path("process.log").read_text()
-    assert (summary("run")["status"], summary("run")["rounds"]) == ("finished", 3)
-    local = run("local", "rounds=3", base=in_simulation(site.sites))
-    for client in range(3):
-        model = f"models/client-{client}.safetensors"
-        assert site.file_on(client, model).read_bytes() == (local / model).read_bytes()
