@@ -29,6 +29,7 @@ def flower_environment(base: Mapping[str, str], home: Path | None = None) -> dic
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ADDRESS": "local",
         "RAY_enable_worker_prestart": "0",  # Flower's actors cannot use prestarted workers
+        "RAY_prestart_worker_first_driver": "0",
         **base,
         **({"FLWR_HOME": str(home)} if home else {}),
         "FLWR_DISABLE_UPDATE_CHECK": "1",

@@ -144,9 +144,8 @@ def test_a_stopped_launcher_leaves_no_process_and_a_run_that_resumes(flower_env,
 def test_on_a_ray_cluster_a_clients_state_follows_it_between_nodes(launch, flower_env, monkeypatch):
     setting = ("rounds=12", "eval.every=12", "participation=0.75")
     telling = "strategy.client=tests.support.faulty.TellsItsRayNode"
-    environment = flower_env | python_path(PROJECT)
     command = [sys.executable, "-m", "tests.support.ray_cluster"]
-    with Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment) as cluster:
+    with Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=flower_env) as cluster:
         address = cluster.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
         monkeypatch.setenv("RAY_ADDRESS", address)

@@ -27,7 +27,7 @@ def flower_environment(home):
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud it is on
     return os.environ | {
-        **python_path(),
+        **python_path(PROJECT),  # this checkout, whichever is installed
         "HOME": str(home),
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
         "FLWR_HOME": str(home / "flwr"),
@@ -38,6 +38,7 @@ def flower_environment(home):
         "FLWR_TELEMETRY_ENABLED": "0",
         "RAY_ADDRESS": "local",
         "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
