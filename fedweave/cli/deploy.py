@@ -70,7 +70,7 @@ def _start(options: Namespace) -> None:
 def _check(options: Namespace) -> None:
     from fedweave.deployment.check import DeviceCheck
 
-    if not DeviceCheck(DeviceFolder.open(RunFolder(options.folder).path)).all_in_order():
+    if not DeviceCheck(DeviceFolder.open(RunFolder(options.folder).path)).run():
         raise RunError("This device is not ready.")
 
 

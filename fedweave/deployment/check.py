@@ -18,7 +18,7 @@ from fedweave.errors import UsageError
 from fedweave.settings.inputs import DEVICE_CHANNELS, DEVICE_SIDE
 from fedweave.training.accelerators import cuda_obstacle, resolve_device
 
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 # Flower refuses a signature that is further ahead of the server's clock, or further behind.
 SECONDS_AHEAD, SECONDS_BEHIND = 5, 300
 
@@ -29,17 +29,17 @@ class DeviceCheck:
     def __init__(self, folder: DeviceFolder) -> None:
         self._folder, self._config = folder, folder.read_config()
 
-    def all_in_order(self) -> bool:
-        in_order = True
+    def run(self) -> bool:
+        passed = True
         checks: list[Callable[[], str]] = [self.data, self.processor, self.key, self.connection]
         for check in checks:
             try:
                 verdict, finding = "ok", check()
                 checks += [self.versions, self.clock] if check == self.connection else []
             except UsageError as problem:
-                verdict, finding, in_order = "FAILED", str(problem), False
+                verdict, finding, passed = "FAILED", str(problem), False
             print(f"{check.__name__:12}{verdict:8}{finding}", flush=True)
-        return in_order
+        return passed
 
     def data(self) -> str:
         data = load_dataset(self._config.data(self._folder, DEVICE_SIDE, DEVICE_CHANNELS))
@@ -84,7 +84,7 @@ class DeviceCheck:
                 f"https://{address}{ABOUT}",
                 params={"key": fingerprint(read_public_key(self._folder.key))},
                 verify=ssl.create_default_context(cafile=authority),
-                timeout=PATIENCE_SECONDS,
+                timeout=TIMEOUT_SECONDS,
             )
             if answer.status_code == httpx.codes.FORBIDDEN:
                 raise UsageError(f"{address} does not admit this key. Was it revoked?")

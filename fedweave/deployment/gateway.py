@@ -24,27 +24,27 @@ FLEET_CALLS = (
     *("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received"),
 )
 ABOUT = "/fedweave/about"
-LARGEST_BODY = 2**24  # Flower sends arrays in pieces of 5 MiB
+MAX_BODY_BYTES = 2**24  # Flower sends arrays in pieces of 5 MiB
 # These describe one hop, and not what is passed on.
 HOP_HEADERS = {"host", "connection", "content-length", "transfer-encoding", "content-encoding"}
-UPSTREAM_SECONDS = 300
+UPSTREAM_TIMEOUT_SECONDS = 300
 
 
 def make_gateway(server: ServerFolder) -> Starlette:
     superlink = httpx.AsyncClient(
         base_url=f"https://{server.facts().control_address}",
         verify=ssl.create_default_context(cafile=server.authority),
-        timeout=UPSTREAM_SECONDS,
+        timeout=UPSTREAM_TIMEOUT_SECONDS,
         trust_env=False,
     )
 
-    def passing_to(path: str) -> Route:
+    def proxy_route(path: str) -> Route:
         async def forward(request: Request) -> Response:
             body = bytearray()
             try:
                 async for piece in request.stream():
                     body += piece
-                    if len(body) > LARGEST_BODY:
+                    if len(body) > MAX_BODY_BYTES:
                         return Response(status_code=413)
                 headers = [
                     pair for pair in request.headers.raw if pair[0].decode() not in HOP_HEADERS
@@ -63,5 +63,5 @@ def make_gateway(server: ServerFolder) -> Starlette:
             return Response(status_code=403)
         return JSONResponse({"fedweave": __version__, "flwr": version("flwr"), "time": time.time()})
 
-    routes = [passing_to(f"/v1/fleet/{call}") for call in FLEET_CALLS]
+    routes = [proxy_route(f"/v1/fleet/{call}") for call in FLEET_CALLS]
     return Starlette(routes=[*routes, Route(ABOUT, about)])

@@ -20,7 +20,7 @@ from fedweave.run_folder import RunFolder
 from fedweave.settings.values import Section
 from fedweave.storage import FORMAT, check_format
 
-MOST_DEVICES = 10_000
+MAX_DEVICES = 10_000
 
 Port = Annotated[int, Ge(1), Le(65535)]
 
@@ -102,8 +102,8 @@ class Kit:
 
     @classmethod
     def create(cls, path: Path, facts: ServerFacts, devices: int) -> Self:
-        if not 0 < devices <= MOST_DEVICES:
-            raise UsageError(f"--devices {devices} should be from 1 to {MOST_DEVICES:,}.")
+        if not 0 < devices <= MAX_DEVICES:
+            raise UsageError(f"--devices {devices} should be from 1 to {MAX_DEVICES:,}.")
         kit = cls(path)
         if kit.path.exists() and (not kit.path.is_dir() or any(kit.path.iterdir())):
             raise UsageError(f"{kit.path} is not an empty folder, and keys are never overwritten.")
@@ -116,7 +116,7 @@ class Kit:
         credentials.make_authority(kit.authority_key, server.authority)
         kit.renew()
         server.write_connection()
-        _write_starters(server.path, "server", "kit/server")
+        _write_start_files(server.path, "server", "kit/server")
         for client in range(devices):
             kit.add(client)
         return kit
@@ -145,15 +145,15 @@ class Kit:
     def add(self, client: int) -> DeviceFolder:
         """A new key, for a new client or for one whose key was revoked."""
         server, device = self.server, self.device_folder(client)
-        if not 0 <= client < MOST_DEVICES:
-            raise UsageError(f"A device's number should be from 0 to {MOST_DEVICES - 1:,}.")
+        if not 0 <= client < MAX_DEVICES:
+            raise UsageError(f"A device's number should be from 0 to {MAX_DEVICES - 1:,}.")
         if server.public_key(client).exists():
             raise UsageError(f"Device {client} has a key. Revoke that first.")
         device.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not device.config.exists():
             device.config.write_text(templates.node_config(client, server.facts().address))
         shutil.copyfile(server.authority, device.authority)
-        _write_starters(device.path, "device", "device")
+        _write_start_files(device.path, "device", "device")
         credentials.make_device_key(device.key, server.public_key(client))
         return device
 
@@ -163,7 +163,7 @@ class Kit:
         self.server.public_key(client).replace(self.server.public_key(client, revoked=True))
 
 
-def _write_starters(folder: Path, role: str, installed_at: str) -> None:
+def _write_start_files(folder: Path, role: str, installed_at: str) -> None:
     (folder / "start.sh").write_text(templates.START_SCRIPT)
     (folder / "start.sh").chmod(0o755)
     (folder / f"fedweave-{role}.service").write_text(templates.unit(role, installed_at))

@@ -14,7 +14,7 @@ from fedweave.files import write_text
 
 # The server learns that a message died with a SuperNode only by seeing that node offline. So stay
 # away until its last heartbeat has expired, and then for several of the server's polls.
-PAUSE_SECONDS = HEARTBEAT_PATIENCE * HEARTBEAT_DEFAULT_INTERVAL + 5
+RESTART_SECONDS = HEARTBEAT_PATIENCE * HEARTBEAT_DEFAULT_INTERVAL + 5
 POLL_SECONDS = 0.5
 
 
@@ -40,7 +40,7 @@ def run_device(folder: DeviceFolder) -> None:
                 time.sleep(POLL_SECONDS)
         print(
             f"The SuperNode ended with code {supernode.returncode}, and starts again in "
-            f"{PAUSE_SECONDS} seconds. If this goes on, run `fedweave deploy check`.",
+            f"{RESTART_SECONDS} seconds. If this goes on, run `fedweave deploy check`.",
             flush=True,
         )
-        time.sleep(PAUSE_SECONDS)
+        time.sleep(RESTART_SECONDS)

@@ -6,7 +6,7 @@ from functools import cache
 
 from fedweave.errors import UsageError
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 # In a process of its own, since Ray's driver leaves threads and signal handlers behind.
 COUNT = "import ray, sys; ray.init(sys.argv[1]); print(ray.cluster_resources().get('GPU', 0))"
 
@@ -18,7 +18,7 @@ def cluster_gpus(address: str) -> int:
             [sys.executable, "-P", "-c", COUNT, address],
             capture_output=True,
             text=True,
-            timeout=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
             check=True,
         )
     except subprocess.SubprocessError as error:

@@ -15,7 +15,7 @@ from tests.support.runs import refusal
 
 @pytest.fixture
 def kit():
-    words = [
+    arguments = [
         "--devices",
         "2",
         "--address",
@@ -23,7 +23,7 @@ def kit():
         "--control-port",
         str(free_port()),
     ]
-    assert main(["deploy", "init", "kit", *words]) == 0
+    assert main(["deploy", "init", "kit", *arguments]) == 0
     return Kit.open(Path("kit"))
 
 
@@ -76,7 +76,7 @@ def test_devices_are_added_revoked_and_given_new_keys(kit, capsys):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("arguments", "message"),
     [
         (["init", "kit", "--devices", "1", "--address", "a:1"], "never overwritten"),
         (["init", "new", "--devices", "0", "--address", "a:1"], "--devices 0"),
@@ -88,8 +88,8 @@ def test_devices_are_added_revoked_and_given_new_keys(kit, capsys):
         (["check", "kit"], "has no device.toml"),
     ],
 )
-def test_mistakes_are_named(kit, capsys, words, message):
-    assert message in refusal(capsys, "deploy", *words)
+def test_mistakes_are_named(kit, capsys, arguments, message):
+    assert message in refusal(capsys, "deploy", *arguments)
     assert not Path("new").exists()
 
 
