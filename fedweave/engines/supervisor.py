@@ -16,6 +16,7 @@ from contextlib import suppress
 import psutil
 
 POLL_SECONDS = 0.25
+SCAN_SECONDS = 1  # a scan reads every process of the machine
 GRACE_SECONDS = 3
 
 
@@ -26,13 +27,16 @@ def supervise(command: list[str], shutdown_seconds: float) -> int:
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     program = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     try:
-        while program.poll() is None:
-            descendants = _with_descendants(descendants)
-            if select.select([sys.stdin], [], [], POLL_SECONDS)[0] or stopping.is_set():
-                program.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    program.wait(shutdown_seconds)
-                break
+        next_scan = 0.0
+        while program.poll() is None and not stopping.is_set():
+            if select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
+                stopping.set()
+            if stopping.is_set() or time.monotonic() > next_scan:
+                descendants = _with_descendants(descendants)
+                next_scan = time.monotonic() + SCAN_SECONDS
+        program.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            program.wait(shutdown_seconds)
     finally:
         _end_all(descendants)
     return program.wait()
