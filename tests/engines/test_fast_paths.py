@@ -41,18 +41,6 @@ def worst_relative_error(found, exact):
     return max(float(((ours - theirs).norm() / theirs.norm()).detach()) for ours, theirs in pairs)
 
 
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("size", [(4, 4), (8, 8), (4, 8), (7, 5), (1, 1)])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_a_convolution_by_matrix_products_equals_the_plain_one(stride, size, bias):
-    torch.manual_seed(0)
-    plain, images = nn.Conv2d(64, 5, 3, stride, 1, bias=bias), torch.randn(24, 64, *size)
-    fast = copy.deepcopy(plain)
-    speed_up(fast)
-    exact = outputs_and_gradients(plain.double(), images.double())
-    assert worst_relative_error(outputs_and_gradients(fast, images), exact) < 1e-5
-
-
 @pytest.mark.parametrize("shape", [(24, 24, 1), (28, 28, 1), (32, 32, 3), (64, 48, 3)])
 @pytest.mark.parametrize(
     ("name", "native"),

@@ -75,7 +75,6 @@ def test_without_folding_a_run_sends_every_weight_and_learns_the_same():
     assert metrics(whole)[1]["bytes_up"] == 2 * 4 * 727_626
 
 
-@pytest.mark.xfail(strict=True, reason="make_learner has yet to pass on recipe.winograd")
 def test_a_clients_layers_follow_the_key_for_winograds_method():
     for on in (True, False):
         learner = make_learner(build("squeezenet"), Recipe(winograd=on), FedAvgClient(), HOST)
