@@ -84,7 +84,7 @@ class ProcessPool:
             for index in range(size)
         ]
         self.closed = False
-        self._lock = threading.Lock()
+        self._locks = [threading.Lock() for _ in self.workers]
         self._threads = ThreadPoolExecutor(size * streams)
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for index in [*range(size)] * streams:
@@ -96,19 +96,19 @@ class ProcessPool:
 
     def replace(self, failed: Worker) -> bool:
         """False if another thread has done so. Memory may be short, so the streams are halved."""
-        failed.stop()
-        with self._lock:
+        with self._locks[failed.index]:
             if self.closed or self.workers[failed.index] is not failed:
                 return False
+            failed.stop()  # under the lock, so that True goes to the thread that met the cause
             streams = max(1, failed.streams // 2)
             self.workers[failed.index] = Worker(failed.index, failed.gpu, streams)
             return True
 
     def close(self) -> None:
-        with self._lock:
-            self.closed = True
-        for worker in self.workers:
-            worker.kill()
+        self.closed = True
+        for index, lock in enumerate(self._locks):
+            with lock:
+                self.workers[index].kill()
         self._threads.shutdown(cancel_futures=True)
         for worker in self.workers:
             worker.stop()
