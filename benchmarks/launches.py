@@ -17,7 +17,7 @@ from fedweave.federation.state import sample_clients
 from fedweave.server_app.plan import make_plan
 from fedweave.settings.run import Settings
 from fedweave.strategies import respond
-from fedweave.strategies.base.loading import build_client_half
+from fedweave.strategies.loading import build_client_half
 from fedweave.training.graphs import Graphs
 
 META = torch.device("meta")

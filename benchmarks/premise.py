@@ -18,7 +18,7 @@ from fedweave.client_app.simulation import Simulation
 from fedweave.conf.compose import compose_settings
 from fedweave.federation.registry import ClientInfo
 from fedweave.federation.state import sample_clients
-from fedweave.server_app.plan import create_run, make_plan
+from fedweave.server_app.plan import create_run
 from fedweave.settings.run import Settings
 from fedweave.strategies import Bundle, Learner, Tensors, Upload
 from fedweave.strategies.fedapa import FedAPA
@@ -40,8 +40,7 @@ class Update:
 
 
 def observe(settings: Settings) -> Iterator[Update]:
-    create_run(settings)
-    plan, runtime = make_plan(settings), Simulation(settings).runtime
+    plan, runtime = create_run(settings), Simulation(settings).runtime
     server = plan.strategy
     assert isinstance(server, FedAPA)
     learner = runtime.learner()

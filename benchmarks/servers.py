@@ -14,8 +14,8 @@ from fedweave.errors import UsageError
 from fedweave.federation.registry import ClientInfo
 from fedweave.server_app.plan import make_plan
 from fedweave.strategies import Bundle, Upload
-from fedweave.strategies.base.loading import build_client_half
 from fedweave.strategies.base.server import validate_strategy
+from fedweave.strategies.loading import build_client_half
 from fedweave.training.threads import using_threads
 from fedweave.transfers import HOST
 

@@ -46,11 +46,12 @@ class Run:
 def run(*overrides: str) -> Run:
     """Train as `fedweave run` does, from the same KEY=VALUE overrides, and wait for the end."""
     from fedweave.conf.compose import compose_settings
+    from fedweave.datasets.sources import listing_once
     from fedweave.engines.launch import execute, prepare_new
 
-    folder = prepare_new(compose_settings(overrides))
-    execute(folder)
-    return Run(folder.path)
+    with listing_once():
+        execute(plan := prepare_new(compose_settings(overrides)))
+    return Run(plan.folder.path)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:

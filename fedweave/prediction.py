@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 from torch import nn
 
-from fedweave.datasets.decoding import Picture, Pixels, UnreadableError, read_picture
+from fedweave.datasets.decoding import ImageLike, Pixels, UnreadableError, decode_image
 from fedweave.datasets.examples import Examples
 from fedweave.datasets.images import ImageShape
 from fedweave.errors import UsageError
@@ -34,12 +34,12 @@ class Classifier:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
-    def predict(self, images: Iterable[Picture]) -> list[str]:
+    def predict(self, images: Iterable[ImageLike]) -> list[str]:
         """The likeliest class of each image."""
         return [self.classes[label] for label in self.probabilities(images).argmax(axis=1)]
 
     @torch.no_grad()
-    def probabilities(self, images: Iterable[Picture]) -> NDArray[np.float32]:
+    def probabilities(self, images: Iterable[ImageLike]) -> NDArray[np.float32]:
         """Images × classes. Arrays have their channels last."""
         is_one_array = isinstance(images, np.ndarray) and images.shape[2:] in ((), (1,), (3,), (4,))
         if is_one_array or isinstance(images, str | bytes | Path):
@@ -52,10 +52,10 @@ class Classifier:
             scores.append(self.network(batch))
         return torch.cat(scores).float().softmax(dim=1).numpy()
 
-    def _read(self, image: Picture, number: int) -> Pixels:
+    def _read(self, image: ImageLike, number: int) -> Pixels:
         height, width, channels = self.image_shape
         try:
-            return read_picture(image, (height, width), channels)
+            return decode_image(image, (height, width), channels)
         except UnreadableError as error:
             name = image if isinstance(image, str | Path) else f"Image {number}"
             raise UsageError(f"{name} {error}.") from error

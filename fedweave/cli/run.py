@@ -2,8 +2,10 @@
 
 import shlex
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from fedweave.conf.compose import compose_settings
+from fedweave.datasets.sources import listing_once
 from fedweave.engines.fork_server import fork_server
 from fedweave.errors import RunError
 from fedweave.experiments.grid import expand_multirun
@@ -11,31 +13,38 @@ from fedweave.run_folder import RunFolder, to_yaml
 from fedweave.settings.run import Settings
 from fedweave.startup import importing_torch
 
+if TYPE_CHECKING:
+    from fedweave.server_app.plan import Plan
+
 
 def main(options: Namespace) -> None:
     if options.multirun:
-        runs = expand_multirun(options.overrides)
+        _sweep(expand_multirun(options.overrides), show_only=options.cfg)
+    elif options.cfg:
+        print(to_yaml(compose_settings(options.overrides)), end="")
     else:
-        runs = [("", compose_settings(options.overrides))]
-    if options.cfg:
+        with listing_once():
+            _train(compose_settings(options.overrides))
+
+
+def _sweep(runs: list[tuple[str, Settings]], show_only: bool) -> None:
+    if show_only:
         print("---\n".join(to_yaml(settings) for _, settings in runs), end="")
-    elif options.multirun:
-        with importing_torch():
-            from fedweave.experiments.sweep import Job, run_in_turn
+        return
+    with importing_torch():
+        from fedweave.experiments.sweep import Job, run_in_turn
 
-        if failures := run_in_turn([Job(label, settings) for label, settings in runs], _train):
-            raise RunError(f"{failures} of {len(runs)} runs failed.")
-    else:
-        _train(runs[0][1])
+    if failures := run_in_turn([Job(label, settings) for label, settings in runs], _train):
+        raise RunError(f"{failures} of {len(runs)} runs failed.")
 
 
-def execute_resumably(folder: RunFolder) -> None:
+def execute_resumably(plan: "Plan") -> None:
     from fedweave.engines.launch import execute
 
     try:
-        execute(folder)
+        execute(plan)
     except KeyboardInterrupt:
-        hint = f"Carry on with: fedweave resume {shlex.quote(str(folder.path))}"
+        hint = f"Carry on with: fedweave resume {shlex.quote(str(plan.folder.path))}"
         raise KeyboardInterrupt(hint) from None
 
 
@@ -45,6 +54,5 @@ def _train(settings: Settings) -> RunFolder:
     with importing_torch():
         from fedweave.engines.launch import prepare_new
 
-    folder = prepare_new(settings)
-    execute_resumably(folder)
-    return folder
+    execute_resumably(plan := prepare_new(settings))
+    return plan.folder

@@ -29,7 +29,7 @@ from fedweave.run_folder import RunFolder
 from fedweave.settings.inputs import DatasetSettings
 from fedweave.settings.values import explain
 from fedweave.storage import check_format, save_tensors
-from fedweave.strategies.base.loading import build_client_half
+from fedweave.strategies.loading import build_client_half
 from fedweave.training.accelerators import prepare_device
 from fedweave.training.threads import using_threads
 

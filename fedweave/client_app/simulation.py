@@ -16,7 +16,7 @@ from fedweave.federation import protocol
 from fedweave.models.model import build_model
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings
-from fedweave.strategies.base.loading import build_client_half
+from fedweave.strategies.loading import build_client_half
 from fedweave.training.accelerators import prepare_device
 from fedweave.training.graphs import Graphs, graphs_of, wants_graphs
 from fedweave.training.threads import using_threads

@@ -1,4 +1,4 @@
-# The comparisons of docs/comparison.md, as words for `fedweave compare`. One may extend another.
+# The comparisons of docs/results.md, as words for `fedweave compare`. One may extend another.
 
 dirichlet: >
   strategies=[fedavg,fedavg_ft,local,fedper,fedapa,fedapa_plus] baseline=fedapa_plus seeds=[0,1,2]

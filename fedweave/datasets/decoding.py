@@ -52,10 +52,6 @@ def decode_image(source: ImageLike, size: tuple[int, int] | None, channels: int 
     return np.atleast_3d(np.asarray(image))
 
 
-Picture: TypeAlias = ImageLike
-read_picture = decode_image
-
-
 def _open(source: ImageLike, size: tuple[int, int] | None) -> "Image":
     from PIL import Image, ImageOps
 

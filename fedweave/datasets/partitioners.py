@@ -9,8 +9,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.datasets.class_counts import apportion, assign_rows, draw_counts, group_rows
-from fedweave.datasets.class_counts import count_classes as count_classes
+from fedweave.datasets.class_counts import (
+    apportion,
+    assign_rows,
+    count_classes,
+    draw_counts,
+    group_rows,
+)
 from fedweave.datasets.flower_partitioners import partition_by_flower, takes_clients
 from fedweave.datasets.groups import check_groups
 from fedweave.datasets.images import ImageSet, Split

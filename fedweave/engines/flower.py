@@ -16,8 +16,8 @@ from fedweave.engines.programs import flower_environment
 from fedweave.engines.resources import WORKERS_PER_GPU, count_workers, gpu_share, visible_gpus
 from fedweave.engines.submission import simulated, stop_run, submitted
 from fedweave.errors import RunError, UsageError, require_extra
+from fedweave.federation.simulated import ray_cluster
 from fedweave.run_folder import RunFolder
-from fedweave.server_app.plan import ray_cluster
 from fedweave.server_app.progress import show_result
 from fedweave.settings.run import FlowerEngine, Settings
 

@@ -31,9 +31,9 @@ def follow(folder: RunFolder, programs: Sequence[Program]) -> None:
                 log.warning("%s", line)
             yield
 
-    if folder.read_settings().awaits_survey:
+    if folder.read_settings().awaits_devices:
         print("Asking the devices which classes they hold.", flush=True)
-        if all(folder.read_settings().awaits_survey for _ in ticks()):
+        if all(folder.read_settings().awaits_devices for _ in ticks()):
             return
     # The start line names the clients' hardware, which the ServerApp learns from them.
     if all(folder.read_summary()["status"] == "starting" for _ in ticks()):

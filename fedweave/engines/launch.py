@@ -9,7 +9,7 @@ from fedweave.engines.local import check_local, run_locally
 from fedweave.errors import UsageError
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.checkpoint import check_resumable
-from fedweave.server_app.plan import create_run, reopen_run, validate_new_run
+from fedweave.server_app.plan import Plan, create_run, reopen_run, validate_new_run
 from fedweave.settings.run import Settings
 
 
@@ -18,12 +18,12 @@ def check_new(settings: Settings) -> None:
     validate_new_run(settings)
 
 
-def prepare_new(settings: Settings) -> RunFolder:
+def prepare_new(settings: Settings) -> Plan:
     check_engine(settings)
     return create_run(settings)
 
 
-def prepare_resume(path: Path, changes: dict[str, Any]) -> RunFolder:
+def prepare_resume(path: Path, changes: dict[str, Any]) -> Plan:
     """`changes` replaces top-level settings, and is kept in the run's config.yaml."""
     folder = RunFolder.open(path)
     with folder.locked():
@@ -39,15 +39,17 @@ def prepare_resume(path: Path, changes: dict[str, Any]) -> RunFolder:
                 f"Use rounds={len(logged) + 1} or more."
             )
         check_engine(settings)
-        check_resumable(reopen_run(settings))
+        check_resumable(plan := reopen_run(settings))
         if changes:
             folder.write_settings(settings)
-    return folder
+    return plan
 
 
-def execute(folder: RunFolder) -> None:
-    run = run_locally if folder.read_settings().engine.name == "local" else run_on_flower
-    run(folder)
+def execute(plan: Plan) -> None:
+    if plan.settings.engine.name == "local":
+        run_locally(plan)
+    else:
+        run_on_flower(plan.folder)
 
 
 def check_engine(settings: Settings) -> None:

@@ -14,8 +14,9 @@ from fedweave.engines.pool import InProcess, WorkerPool
 from fedweave.engines.resources import count_streams, count_workers, visible_gpus
 from fedweave.errors import UsageError
 from fedweave.federation.simulated import StreamingGrid
-from fedweave.run_folder import RunFolder
-from fedweave.server_app.app import app
+from fedweave.server_app.app import serve
+from fedweave.server_app.console import show_warnings
+from fedweave.server_app.plan import Plan
 from fedweave.settings.run import Settings
 
 FIRST_NODE_ID = 100  # clear of the SuperLink's own id
@@ -70,7 +71,7 @@ class LocalGrid(StreamingGrid):
         self._pool.deadline = timeout
         requests = iter(messages)
         keys: list[str] = []
-        while keys := keys + self.push_messages(islice(requests, self._pool.appetite - len(keys))):
+        while keys := keys + self.push_messages(islice(requests, self._pool.capacity - len(keys))):
             wait([self._pending[key] for key in keys], return_when=FIRST_COMPLETED)
             yield from self.pull_messages(keys)
             keys = [key for key in keys if key in self._pending]
@@ -82,11 +83,11 @@ def check_local(settings: Settings) -> None:
     count_workers(settings, len(visible_gpus(settings)))
 
 
-def run_locally(folder: RunFolder) -> None:
-    settings = folder.read_settings()
+def run_locally(plan: Plan) -> None:
+    show_warnings()
+    settings = plan.settings
     gpus = visible_gpus(settings)
     workers = count_workers(settings, len(gpus))
     streams = count_streams(settings, workers, len(gpus))
     with closing(WorkerPool(workers, gpus, streams) if workers else InProcess()) as pool:
-        grid = LocalGrid(pool, settings.clients)
-        app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {"resume": str(folder.path)}))
+        serve(LocalGrid(pool, settings.clients), plan.folder, plan)

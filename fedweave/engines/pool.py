@@ -22,13 +22,13 @@ class WorkerPool:
         self._pool = ProcessPool(workers, gpus, streams)
         self._handshake: tuple[Message, Context] | None = None
         self._warm: WeakSet[Worker] = WeakSet()
-        self.appetite = workers * (streams + 1)
+        self.capacity = workers * (streams + 1)
         """The requests to have submitted at a time, so that no worker waits for its next."""
         self.deadline: float | None = None
         """Seconds for each request from when a worker takes it, as if each client had a device."""
 
     def submit(self, request: Message, context: Context) -> Future[Message]:
-        if request.metadata.message_type == protocol.DESCRIBE and self._handshake is None:
+        if request.metadata.message_type == protocol.HANDSHAKE and self._handshake is None:
             self._handshake = request, context
         return self._pool.submit(self._call_with_retries, request, context)
 
@@ -81,7 +81,7 @@ class WorkerPool:
 class InProcess:
     """Stands in for the pool at `engine.workers=0`, where a debugger can reach the clients."""
 
-    appetite = 1
+    capacity = 1
     deadline: float | None = None  # cannot be kept
 
     def submit(self, request: Message, context: Context) -> Future[Message]:

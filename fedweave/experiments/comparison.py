@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedweave.conf.compose import compose_settings
+from fedweave.datasets.sources import listing_once
 from fedweave.errors import RunError, UsageError
 from fedweave.experiments.grid import Cell, expand_grid, parse_grid
 from fedweave.experiments.placement import place_run
@@ -19,6 +20,7 @@ from fedweave.server_app.tracking import log_table
 from fedweave.settings.run import Settings
 
 
+@listing_once()
 def compare(overrides: Sequence[str]) -> None:
     options, for_runs = parse_grid(overrides)
     # Named by the command, so that the same command finds its runs again.

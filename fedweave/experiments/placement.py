@@ -14,7 +14,7 @@ from fedweave.conf.overrides import key_of
 from fedweave.datasets.partitioners import make_partition
 from fedweave.engines.launch import check_engine
 from fedweave.errors import UsageError
-from fedweave.server_app.plan import make_plan, vet
+from fedweave.server_app.plan import make_plan, validate
 from fedweave.settings.run import Settings
 
 
@@ -46,7 +46,7 @@ def place_run(
             other = _in_own_folder(settings.model_copy(update={"train": recipe}), parent, inputs)
             placed = other if Path(other.out).exists() else placed
     try:
-        vet(plan)
+        validate(plan)
     except UsageError as refusal:
         return placed, str(refusal)
     return placed, ""

@@ -13,8 +13,9 @@ from fedweave.engines.launch import check_new, execute
 from fedweave.engines.process_pool import ProcessPool, Worker
 from fedweave.engines.resources import check_sharing, room_for_workers, visible_gpus
 from fedweave.errors import FedweaveError, UsageError
+from fedweave.federation.simulated import ray_cluster
 from fedweave.run_folder import RunFolder
-from fedweave.server_app.plan import create_run, ray_cluster
+from fedweave.server_app.plan import create_run, reopen_run
 from fedweave.server_app.progress import describe_accuracy
 from fedweave.settings.run import Settings
 
@@ -118,10 +119,11 @@ def _start_or_resume(settings: Settings) -> str:
         if folder.config.exists():
             with folder.locked():
                 folder.write_settings(settings)  # the engine may have changed
+                plan = reopen_run(settings)
         else:
-            create_run(settings)
+            plan = create_run(settings)
         with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
-            execute(folder)
+            execute(plan)
     except Exception as error:
         reason = str(error) if isinstance(error, FedweaveError) else repr(error)
         return _record_failure(settings, reason)

@@ -56,7 +56,7 @@ class DeviceTransport:
             )
 
     def discover(self, grid: Grid) -> Settings:
-        if not self._settings.awaits_survey:
+        if not self._settings.awaits_devices:
             return self._settings
         self._grid, label = grid, self._make_label()
         self._wait_for_nodes(self._settings.dataset.devices or 1)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fedweave.tensors import Bundle, Tensors
 
-HANDSHAKE = DESCRIBE = "query"
+HANDSHAKE = "query"
 TRAIN = "train"
 EVALUATE = "evaluate"
 # Only fedweave's own apps exchange these. Devices of every release read the strings.

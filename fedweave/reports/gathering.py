@@ -10,6 +10,7 @@ from fedweave.errors import UsageError
 from fedweave.reports.entries import MANIFEST, Entry, Manifest
 from fedweave.reports.tuning import chosen_entries
 from fedweave.run_folder import RunFolder
+from fedweave.settings.run import LATER_DEFAULTS
 
 KERNELS = "train.native"
 
@@ -42,7 +43,7 @@ def _runs_below(folder: Path) -> Iterator[Path]:
 
 def _arrange(folders: list[RunFolder]) -> list[Entry]:
     """Runs share a table only if they differ in nothing but the strategy and the seed."""
-    settings = [folder.read_settings().deciding() for folder in folders]
+    settings = [LATER_DEFAULTS | folder.read_settings().deciding() for folder in folders]
 
     def differing(among: list[dict[str, Any]]) -> list[str]:
         keys = dict.fromkeys(key for values in among for key in values)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedweave.datasets.class_counts import count_classes
 from fedweave.datasets.groups import group_of
 from fedweave.datasets.images import ImageSet
 from fedweave.datasets.partition import Partition
-from fedweave.datasets.partitioners import count_classes
 from fedweave.reports.findings import Table
 from fedweave.reports.formats import render
 from fedweave.settings.inputs import Natural, Scheme
@@ -64,7 +64,7 @@ class Holdings:
         return [np.count_nonzero(counts), most_held]
 
 
-def holdings_picture(classes: Sequence[str], counts: ArrayLike) -> "Figure":
+def holdings_plot(classes: Sequence[str], counts: ArrayLike) -> "Figure":
     """`counts` is clients × classes."""
     from matplotlib.colors import PowerNorm
     from matplotlib.figure import Figure

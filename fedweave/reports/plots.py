@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedweave.reports.drawing import COLOURS, Curve, Plot, draw_curve, make_panels
 from fedweave.reports.entries import Entry
-from fedweave.reports.partition import holdings_picture
+from fedweave.reports.partition import holdings_plot
 from fedweave.reports.results import Row, Section
 from fedweave.reports.statistics import estimate
 
@@ -39,7 +39,7 @@ def plots_of(section: Section) -> Iterator[Plot]:
     )
     first = rows[0].first
     caption = f"Who holds which labels, at seed {first.seed}."
-    yield Plot("labels", caption, holdings_picture(*first.folder.read_holdings()))
+    yield Plot("labels", caption, holdings_plot(*first.folder.read_holdings()))
     if mixers := [(row.first, row.first.mixing) for row in rows if row.first.mixing is not None]:
         caption = "How much of each column's model goes into each row's, after the last round."
         yield Plot("mixing", caption, _mixing(mixers))

@@ -7,6 +7,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedweave.conf.compose import compose_settings
+from fedweave.datasets.sources import listing_once
 from fedweave.errors import FedweaveError, RunError, UsageError
 from fedweave.federation.discovery import check_nodes, count_nodes
 from fedweave.federation.transport import transport_for
@@ -14,7 +15,7 @@ from fedweave.run_folder import RunFolder
 from fedweave.server_app.checkpoint import check_resumable
 from fedweave.server_app.console import also_warning, show_warnings
 from fedweave.server_app.loop import RoundLoop
-from fedweave.server_app.plan import create_run, reopen_run
+from fedweave.server_app.plan import Plan, create_run, reopen_run
 from fedweave.server_app.progress import show_result
 from fedweave.server_app.summary import write_summary
 from fedweave.settings.run import Settings
@@ -27,19 +28,23 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     show_warnings()
     try:
-        serve(grid, _folder_to_serve(grid, context))
+        serve(grid, *_run_to_serve(grid, context))
     except FedweaveError as error:
         # Flower records a failure only if this raises, and then prints the traceback.
         raise error.with_traceback(None) from None
 
 
-def serve(grid: Grid, folder: RunFolder) -> None:
-    """Carry the run in `folder` on to its last round."""
+def serve(grid: Grid, folder: RunFolder, plan: Plan | None = None) -> None:
+    """Carry the run in `folder` on to its last round. A caller that has its plan passes it."""
     into_log = logging.FileHandler(
         folder.warnings, encoding="utf-8", delay=True, errors="backslashreplace"
     )
     with folder.locked(), also_warning(into_log), using_threads(1):
-        plan = reopen_run(_complete_settings(grid, folder))
+        settings = _complete_settings(grid, folder)
+        if plan is None or plan.settings != settings:
+            plan = reopen_run(settings)
+        else:
+            plan.transport.check()  # again, so that its warnings reach the log
         check_resumable(plan)
         try:
             RoundLoop(plan).run(grid)
@@ -53,14 +58,15 @@ def serve(grid: Grid, folder: RunFolder) -> None:
     show_result(folder)
 
 
-def _folder_to_serve(grid: Grid, context: Context) -> RunFolder:
+@listing_once()
+def _run_to_serve(grid: Grid, context: Context) -> tuple[RunFolder, Plan | None]:
     overrides, resume = (str(context.run_config.get(key, "")) for key in ("overrides", "resume"))
     if resume and overrides:
         raise UsageError("The run config takes resume or overrides, not both.")
     if resume:
         folder = RunFolder.open(resume)
         check_nodes(grid, folder.read_settings())
-        return folder
+        return folder, None
     try:
         given = ["engine=flower", *shlex.split(overrides)]
     except ValueError as error:
@@ -68,9 +74,9 @@ def _folder_to_serve(grid: Grid, context: Context) -> RunFolder:
     nodes = 0 if "dataset=devices" in given else count_nodes(grid)
     settings = compose_settings(given if nodes else ["dataset=devices", *given], nodes)
     check_nodes(grid, settings)
-    folder = create_run(settings)
-    print(f"Writing to {folder.path}", flush=True)
-    return folder
+    plan = create_run(settings)
+    print(f"Writing to {plan.folder.path}", flush=True)
+    return plan.folder, plan
 
 
 def _complete_settings(grid: Grid, folder: RunFolder) -> Settings:

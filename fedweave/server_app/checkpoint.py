@@ -14,6 +14,7 @@ from fedweave.federation.accountant import PrivacyAccountant
 from fedweave.federation.state import RunState
 from fedweave.files import make_durable
 from fedweave.server_app.plan import Plan
+from fedweave.settings.run import LATER_DEFAULTS
 from fedweave.storage import load_bundle, load_facts, save_bundle
 
 # A checkpoint waits until this many times its own cost has passed, or the longest gap.
@@ -82,11 +83,11 @@ def check_resumable(plan: Plan) -> None:
     def refuse(reason: str) -> UsageError:
         return UsageError(f"{folder.path} cannot be resumed: {reason}")
 
-    nothing_yet: dict[str, Any] = {"round": 0, "versions": [], "identity": {}}
-    facts = load_facts(folder.checkpoint) if folder.checkpoint.exists() else nothing_yet
     identity = run_identity(plan)
-    for key, value in facts["identity"].items():
-        if identity.get(key) != value:
+    nothing_yet: dict[str, Any] = {"round": 0, "versions": [], "identity": identity}
+    facts = load_facts(folder.checkpoint) if folder.checkpoint.exists() else nothing_yet
+    for key, value in (LATER_DEFAULTS | facts["identity"]).items():
+        if (LATER_DEFAULTS | identity).get(key) != value:
             raise refuse(f"{key} is not what the run started with. Put it back, or start anew.")
     for file in plan.transport.state_files(facts["versions"]):
         if not file.exists():

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fedweave.datasets.cache import CachedSet
+from fedweave.datasets.class_counts import count_classes
 from fedweave.datasets.partition import Partition
-from fedweave.datasets.partitioners import count_classes, make_partition
+from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import require_extra
-from fedweave.federation.simulated import ray_cluster as ray_cluster
 from fedweave.federation.transport import Transport, transport_for
 from fedweave.files import write_text
 from fedweave.models.model import Model, build_model
@@ -19,13 +19,14 @@ from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.console import also_warning
 from fedweave.settings.run import Settings
-from fedweave.strategies.base.loading import (
+from fedweave.strategies.base.server import ServerHalf, validate_strategy
+from fedweave.strategies.loading import (
     build_client_half,
     build_server_half,
     check_halves_match,
 )
-from fedweave.strategies.base.server import ServerHalf, validate_strategy
 from fedweave.training.step import SMALLEST_BATCH_FOR_STATISTICS
+from fedweave.training.threads import using_threads
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class Plan:
         return digests
 
 
+@using_threads(1)
 def make_plan(settings: Settings) -> Plan:
     transport = transport_for(settings)
     transport.check()
@@ -78,11 +80,11 @@ def validate_new_run(settings: Settings) -> tuple[Plan, Partition]:
     RunFolder(settings.out).check_unused()
     plan = make_plan(settings)
     partition = make_partition(plan.data, settings)
-    vet(plan)
+    validate(plan)
     return plan, partition
 
 
-def vet(plan: Plan) -> None:
+def validate(plan: Plan) -> None:
     """Refuse if the strategy does not suit the rest, and warn of what is unwise."""
     settings = plan.settings
     validate_strategy(plan.strategy, plan.model.initial)
@@ -99,14 +101,14 @@ def vet(plan: Plan) -> None:
         )
 
 
-def create_run(settings: Settings) -> RunFolder:
+def create_run(settings: Settings) -> Plan:
     with also_warning(logging.StreamHandler(warnings := io.StringIO())):
         plan, partition = validate_new_run(settings)
     folder = RunFolder.create(settings)
     if warnings.tell():  # a report shows them beside the result
         folder.warnings.write_text(warnings.getvalue(), "utf-8", errors="backslashreplace")
     _record_partition(plan, partition)
-    return folder
+    return plan
 
 
 def reopen_run(settings: Settings) -> Plan:

@@ -59,6 +59,14 @@ class Recipe(ExtendedSection):
     winograd: bool = True
 
 
+LATER_DEFAULTS = {
+    f"{name}.{key}": section.model_fields[key].default
+    for name, section in (("model", ModelSettings), ("train", Recipe))
+    for key in section.later_keys
+}
+"""What `Settings.deciding` leaves out."""
+
+
 class EvalSettings(Section):
     every: Count
     after_training: bool = False
@@ -135,7 +143,7 @@ class Settings(Section):
         return self.engine.connection if isinstance(self.engine, FlowerEngine) else None
 
     @property
-    def awaits_survey(self) -> bool:
+    def awaits_devices(self) -> bool:
         """Whether devices have yet to say how many they are, or which classes they hold."""
         dataset = self.dataset
         return dataset.is_on_devices and not (dataset.classes and dataset.devices)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from fedweave.datasets.resident import examples_on
 from fedweave.errors import UsageError
-from tests.support.pictures import encoded, load, plain, rows, write
+from tests.support.images import encoded, load, plain, rows, write
 
 CLEAN = {
     "train/cat/a.png": 10,

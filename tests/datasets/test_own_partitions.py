@@ -16,7 +16,7 @@ from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.resident import ResidentData
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
-from tests.support.pictures import write, write_digits
+from tests.support.images import write, write_digits
 from tests.support.runs import outcome, refusal, run, summary
 
 FOLDER = ("dataset=folder", "dataset.path=data")

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedweave.errors import UsageError
-from tests.support.pictures import encoded, load, plain, rows, write
+from tests.support.images import encoded, load, plain, rows, write
 
 CSV = "path,label,client\nimg/é 1.png,chèvre,north\nimg/2.png,cat,south\nimg/3.png,cat,north\n"
 LISTED = [(1, "chèvre", "north"), (2, "cat", "south"), (3, "cat", "north")]

@@ -8,7 +8,7 @@ import pytest
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.experiments.grid import expand_grid, parse_grid, read_presets
-from fedweave.strategies.base.loading import build_client_half
+from fedweave.strategies.loading import build_client_half
 from tests.support.runs import SMALL, STRATEGIES, outcome, refusal, run
 
 

@@ -17,8 +17,8 @@ from fedweave.federation.privacy import noisy_average, sample_in_secret
 from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder
 from fedweave.settings.protection import PrivacySettings
-from fedweave.strategies.base.loading import build_server_half
 from fedweave.strategies.base.server import validate_strategy
+from fedweave.strategies.loading import build_server_half
 from tests.support.federation import TappedGrid, run_on
 from tests.support.learning import tiny_network
 from tests.support.runs import SMALL, STRATEGIES, metrics, refusal, run, saved_bits, summary

@@ -87,7 +87,7 @@ def trains(message, server_round):
 
 
 def deploy(fleet, *overrides):
-    serve(fleet, create_run(compose_settings([*ON_DEVICES, *overrides])))
+    serve(fleet, create_run(compose_settings([*ON_DEVICES, *overrides])).folder)
     return Path("run")
 
 
@@ -299,7 +299,7 @@ def test_a_device_opens_no_path_that_the_server_names(sites):
     assert not Path("elsewhere").exists()
     fleet.before = lambda *_: False
     with pytest.raises(RunError, match="it is a device with its own data"):
-        serve(fleet, create_run(compose_settings([*SMALL, "clients=3", "out=simulated"])))
+        serve(fleet, create_run(compose_settings([*SMALL, "clients=3", "out=simulated"])).folder)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 import fedweave
 from fedweave.errors import UsageError
+from tests.support.images import load
 from tests.support.learning import learner_for, random_examples
 from tests.support.networks import Net, build_anew
-from tests.support.pictures import load
 from tests.support.runs import SMALL, refusal, run, summary
 
 NET = "tests.support.networks.Net"

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import fedweave
 from fedweave.cli.main import main
 from fedweave.storage import load_tensors, save_tensors
-from tests.support.pictures import load, write
+from tests.support.images import load, write
 from tests.support.runs import SMALL, outcome, refusal, run
 
 KEYS = ("train.epochs=4", "model.mean=[0.3]", "model.std=[0.4]", "dataset.size=[20,28]")

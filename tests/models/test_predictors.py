@@ -14,9 +14,9 @@ from fedweave.cli.main import main
 from fedweave.datasets.examples import Examples
 from fedweave.storage import load_tensors, save_tensors
 from fedweave.training.predictors import DecisionRule, Predictor
+from tests.support.images import write
 from tests.support.learning import as_floats, learner_for, random_examples
 from tests.support.networks import build, build_anew
-from tests.support.pictures import write
 from tests.support.runs import refusal
 
 SHAPE, CLASSES = (32, 32, 3), ("a", "b", "c")

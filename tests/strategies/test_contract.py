@@ -20,7 +20,7 @@ from fedweave.engines.pool import InProcess
 from fedweave.federation import protocol
 from fedweave.storage import load_bundle
 from fedweave.strategies import ClientData, Layout, Learner, Recipe, respond
-from fedweave.strategies.base.loading import SET_BY_THE_RUN, build_client_half, build_server_half
+from fedweave.strategies.loading import SET_BY_THE_RUN, build_client_half, build_server_half
 from tests.support.devices import OneDevice, meta_learner
 from tests.support.federation import TappedGrid, run_on
 from tests.support.learning import opened, random_examples, tiny_network

@@ -23,9 +23,9 @@ class TappedGrid(LocalGrid):
 
 
 def run_on(grid, out, *overrides):
-    folder = create_run(compose_settings([*SMALL, *overrides, f"out={out}"]))
-    serve(grid, folder)
-    return folder.path
+    plan = create_run(compose_settings([*SMALL, *overrides, f"out={out}"]))
+    serve(grid, plan.folder, plan)
+    return plan.folder.path
 
 
 def is_training(request, client=None, server_round=None):

@@ -1,5 +1,8 @@
 """From the `dataset.*` keys to a cached data set."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +25,28 @@ OTHER_FILES = {
 }
 
 
+_loaded: ContextVar[dict[str, CachedSet]] = ContextVar("loaded")
+
+
+@contextmanager
+def listing_once() -> Iterator[None]:
+    """Within this, a data set's files are listed once, and later changes to them go unseen."""
+    token = _loaded.set({})
+    try:
+        yield
+    finally:
+        _loaded.reset(token)
+
+
 def load_dataset(settings: DatasetSettings) -> CachedSet:
     """Every row of the data set. The limits are applied when it is partitioned."""
+    loaded, key = _loaded.get({}), repr(settings)
+    if key not in loaded:
+        loaded[key] = _load(settings)
+    return loaded[key]
+
+
+def _load(settings: DatasetSettings) -> CachedSet:
     if settings.is_on_devices:
         return _without_images(settings)
     try:
