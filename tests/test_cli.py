@@ -59,7 +59,7 @@ from tests.support.runs import SMALL, metrics, outcome, refusal, run, summary
         ("dataset=hub dataset.path=uoft-cs/cifar10", "goes in dataset.repo"),
         ("dataset=npz dataset.pixel_range=[1,0]", "should be [black,white]"),
         ("partition=natural", "needs data that names its clients"),
-        ("partition.groups=9", "more than the 8 looks"),
+        ("partition.groups=9", "more than the 8 transforms"),
         ("partition.groups=4 clients=3", "more than the 3 clients"),
         ("model.mean=[0,0]", "model.mean has 2 values for 1 channels"),
         ("engine=flower engine.workers=0", "engine.workers=0 is refused"),
