@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedweave.conf.compose import unused_run_folder
-from fedweave.conf.grid import GridOptions
 from fedweave.conf.overrides import key_of, separate_text
 from fedweave.errors import UsageError
+from fedweave.experiments.options import GridOptions
 from fedweave.reports.entries import MANIFEST
 from fedweave.reports.gathering import gather
 from fedweave.reports.report import PAGE, write_report

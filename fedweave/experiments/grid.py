@@ -8,9 +8,9 @@ from pathlib import Path
 import yaml
 
 from fedweave.conf.compose import CONFIG_DIR, compose_settings, unused_run_folder
-from fedweave.conf.grid import GridOptions
 from fedweave.conf.overrides import expand_sweeps, key_of, separate_text, value_of
 from fedweave.errors import UsageError
+from fedweave.experiments.options import GridOptions
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings
 from fedweave.settings.values import suggest
