@@ -1,23 +1,31 @@
 """Decoded data sets on disk: written once under a lock, then mapped by every process."""
 
 import hashlib
+import io
 import json
+import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from numpy.typing import NDArray
 
+from fedweave.datasets.checksum import has_checksum, matches_checksum, write_checksum
 from fedweave.datasets.decoding import Pixels
 from fedweave.datasets.images import ImageSet, Split
 from fedweave.errors import UsageError
-from fedweave.files import cache_root
+from fedweave.files import cache_root, make_durable
 
 # Part of every entry's name. Raise it when a source's output or the layout below changes.
 CACHE_VERSION = 2
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class CachedSet(ImageSet):
 def cached(
     name: str, files: Iterable[str | Path], decode: Callable[[], ImageSet], variant: str = ""
 ) -> CachedSet:
-    """The result of `decode`, which runs again only when one of the files changes.
+    """The result of `decode`, which runs again only if a file changes or the entry is damaged.
 
     `variant` says which data of that name is meant, and how it is decoded.
     """
@@ -39,21 +47,33 @@ def cached(
     with writing_lock(family):
         if found := _open(entry):  # another process was first
             return found
+        if entry.exists():
+            log.warning("The cached images in %s are damaged, and are decoded anew.", entry)
         # What is there is out of date. A process that has mapped it can go on reading.
         shutil.rmtree(family, ignore_errors=True)
         _write(entry, decode())
         return _read(entry)
 
 
-def writing_lock(entry: Path) -> FileLock:
-    try:
+@contextmanager
+def writing_lock(entry: Path) -> Iterator[None]:
+    with writing_to_cache():
         entry.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(entry.with_name(f"{entry.name}.lock")).acquire()
+    with held:
+        yield
+
+
+@contextmanager
+def writing_to_cache() -> Iterator[None]:
+    """So that a full disk is not blamed on the data set."""
+    try:
+        yield
     except OSError as error:
         raise UsageError(
-            f"The cache at {cache_root()} cannot be written: {error.strerror}. "
-            "Set FEDWEAVE_CACHE to another folder."
+            f"The cache at {cache_root()} cannot be written: {error.strerror or error}. "
+            "Make room there, or set FEDWEAVE_CACHE to another folder."
         ) from error
-    return FileLock(entry.with_name(f"{entry.name}.lock"))
 
 
 def _stamp(file: str | Path) -> str:
@@ -73,10 +93,32 @@ def _digest(texts: Iterable[str]) -> str:
 
 
 def _open(entry: Path) -> CachedSet | None:
+    """None if the entry is absent or damaged."""
     try:
-        return _read(entry)
-    except (OSError, ValueError, EOFError):  # absent or damaged: either way it is decoded anew
+        if has_checksum(entry):
+            return _read(entry) if matches_checksum(entry) else None
+        # fedweave 0.1 wrote no checksum, but its slower digest covers the pixels and the labels.
+        found = _read(entry)
+        if _digest_of(found) != found.digest:
+            return None
+    except Exception:  # a damaged header can make numpy raise nearly anything
         return None
+    with suppress(OSError):
+        write_checksum(entry)
+    return found
+
+
+def _digest_of(data: ImageSet) -> str:
+    digest = hashlib.sha256()
+    for split in (data.train, data.test):
+        for values in (split.images, *_columns(split).values()):
+            digest.update(values.data)
+    return digest.hexdigest()
+
+
+def _columns(split: Split) -> dict[str, NDArray[Any]]:
+    columns = {"labels": split.labels, "sites": split.sites, "held_out": split.held_out}
+    return {column: values for column, values in columns.items() if values is not None}
 
 
 def _read(entry: Path) -> CachedSet:
@@ -102,8 +144,21 @@ def _map(path: Path) -> Pixels:
 
 
 def _write(entry: Path, data: ImageSet) -> None:
+    """The entry appears whole or not at all. The next writer removes what a killed one leaves."""
     scratch = entry.with_name("partial")
-    scratch.mkdir(parents=True)
+    try:
+        with writing_to_cache():
+            scratch.mkdir(parents=True)
+            _write_files(scratch, data)
+            for file in scratch.iterdir():
+                make_durable(file)
+            write_checksum(scratch)
+            scratch.rename(entry)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_files(scratch: Path, data: ImageSet) -> None:
     digest = hashlib.sha256()
     facts = {"classes": data.classes, "sites": data.sites, "skipped": data.skipped}
     for name, split in (("train", data.train), ("test", data.test)):
@@ -113,11 +168,9 @@ def _write(entry: Path, data: ImageSet) -> None:
             for block in split.blocks():
                 digest.update(block)
                 file.write(block)
-        columns = {"labels": split.labels, "sites": split.sites, "held_out": split.held_out}
-        present = {column: values for column, values in columns.items() if values is not None}
-        for column, values in present.items():
+        for column, values in _columns(split).items():
             digest.update(values.tobytes())
-            np.save(scratch / f"{name}-{column}.npy", values)
-        facts[name] = tuple(present)
+            np.save(content := io.BytesIO(), values)  # its own writing hides why a disk refuses
+            (scratch / f"{name}-{column}.npy").write_bytes(content.getvalue())
+        facts[name] = tuple(_columns(split))
     (scratch / "facts.json").write_text(json.dumps(facts | {"digest": digest.hexdigest()}))
-    scratch.rename(entry)

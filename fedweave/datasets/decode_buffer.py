@@ -5,10 +5,13 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import IO
 
 import numpy as np
 
+from fedweave.datasets.cache import writing_to_cache
 from fedweave.datasets.decoding import ImageLike, Pixels, UnreadableError, decode_image
 from fedweave.datasets.images import ImageShape, Split
 from fedweave.datasets.listing import Listing, NamedImages
@@ -41,8 +44,9 @@ class DecodeBuffer:
         self._channels = expected[2] if expected else settings.channels
         self._count = len(listing.entries)
         self._first, self._edges = "", [0]
-        self._file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        with writing_to_cache():
+            self._file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
+        weakref.finalize(self, _discard, self._file)
         for number, (origin, image) in enumerate(_with_progress(listing)):
             try:
                 self._add(image, origin)
@@ -82,7 +86,8 @@ class DecodeBuffer:
         if (channels := self._channels or own_channels) > self.shape[2]:
             self.shape = (height, width, channels)
             self._check_limits(origin)
-        self._edges.append(self._edges[-1] + self._file.write(pixels.tobytes()))
+        with writing_to_cache():
+            self._edges.append(self._edges[-1] + self._file.write(pixels.tobytes()))
 
     def _check_limits(self, origin: str) -> None:
         height, width, channels = self.shape
@@ -98,6 +103,11 @@ class DecodeBuffer:
                 f"{cache_root()}, which has {free / 1e9:.1f} GB free. "
                 "Lower dataset.size, or set FEDWEAVE_CACHE to another disk."
             )
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing tries again to write what a full disk has refused
+        file.close()
 
 
 def _is_grey(pixels: Pixels) -> bool:

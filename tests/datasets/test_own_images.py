@@ -257,6 +257,7 @@ def test_a_cache_entry_larger_than_memory_gives_batches(monkeypatch):
     side = math.isqrt(psutil.virtual_memory().total + psutil.swap_memory().total) // 100
     file = next(Path("cache").rglob("train-images.npy"))
     np.lib.format.open_memmap(file, "w+", np.uint8, (20_000, side, side, 1))[0] = 255  # sparse
+    monkeypatch.setattr("fedweave.datasets.cache.matches_checksum", lambda _: True)
     ((images, _),) = examples_on(torch.device("cpu"), load().train, [0.0], [1.0]).batches(1)
     file.unlink()
     torch.testing.assert_close(images, torch.ones(1, 1, side, side))
