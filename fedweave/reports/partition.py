@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -11,9 +12,10 @@ from fedweave.datasets.class_counts import count_classes
 from fedweave.datasets.groups import group_of
 from fedweave.datasets.images import ImageSet
 from fedweave.datasets.partition import Partition
+from fedweave.datasets.partition_file import read_client_names
 from fedweave.reports.findings import Table
 from fedweave.reports.formats import render
-from fedweave.settings.inputs import Natural, Scheme
+from fedweave.settings.inputs import FromFile, Natural, Scheme
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,6 +39,8 @@ class Holdings:
         notes: dict[str, Sequence[object]] = {}
         if isinstance(scheme, Natural):
             notes["site"] = data.sites
+        if isinstance(scheme, FromFile) and (names := read_client_names(Path(scheme.path))):
+            notes["name"] = names
         if len(scheme.group_sizes) > 1:
             notes["group"] = [group_of(client, clients, scheme) for client in range(clients)]
         return cls(data.classes, partition, counts, notes)

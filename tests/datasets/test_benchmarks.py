@@ -83,6 +83,22 @@ def write_cifar10(folder, data):
     write_pickles(folder / "cifar-10-batches-py", batches | others)
 
 
+def write_records(path, images, *labels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    records = zip(images, *labels, strict=True)
+    planes = ([*own, *(image[..., c].tobytes() for c in range(3))] for image, *own in records)
+    path.write_bytes(b"".join(bytes(parts[:-3]) + b"".join(parts[-3:]) for parts in planes))
+
+
+def write_binary(folder, data):
+    folder /= "cifar-10-batches-bin"
+    fifths = zip(*(np.split(array, 5) for array in data["train"]), strict=True)
+    for number, fifth in enumerate(fifths, start=1):
+        write_records(folder / f"data_batch_{number}.bin", *fifth)
+    write_records(folder / "test_batch.bin", *data["test"])
+    (folder / "batches.meta.txt").write_text("\n".join(NAMES) + "\n\n")
+
+
 def write_idx(folder, data, zipped=True):
     folder.mkdir(parents=True)
     for prefix, (images, labels) in zip(("train", "t10k"), data.values(), strict=True):
@@ -104,7 +120,7 @@ def assert_holds(loaded, data):
         np.testing.assert_array_equal(split.labels, labels)
 
 
-@pytest.mark.parametrize("write", [write_parquet, write_folders, write_cifar10])
+@pytest.mark.parametrize("write", [write_parquet, write_folders, write_cifar10, write_binary])
 def test_every_layout_of_cifar10_gives_the_same_rows(write):
     write(Path("data"), made_up())
     assert_holds(load(), made_up())
@@ -165,6 +181,16 @@ def test_cifar100_takes_the_fine_labels():
     assert_holds(load("cifar100"), data)
 
 
+def test_binary_cifar100_takes_the_fine_labels_with_or_without_their_names():
+    data = made_up(classes=100)
+    for split, (images, labels) in data.items():
+        write_records(Path(f"data/{split}.bin"), images, labels // 5, labels)
+    assert_holds(load("cifar100"), data)
+    names = [f"c{n}" for n in range(100)]
+    Path("data/fine_label_names.txt").write_text("\n".join(names), "utf-16", newline="\r\n")
+    assert list(load("cifar100").classes) == names
+
+
 @pytest.mark.parametrize(("below", "zipped"), [("", True), ("FashionMNIST/raw", False)])
 def test_idx_files(below, zipped):
     write_idx(Path("data", below), made_up((28, 28, 1)), zipped)
@@ -192,6 +218,8 @@ def test_untidy_folders_give_the_clean_result():
         (write_parquet, "train-00001-of-00002.parquet", None, "1 train shards.*speak of 2"),
         (write_cifar10, "cifar-10-batches-py/data_batch_3", None, "lacks data_batch_3"),
         (write_cifar10, "cifar-10-batches-py/test_batch", b"junk", "test_batch is not a CIFAR"),
+        (write_binary, "cifar-10-batches-bin/data_batch_3.bin", None, "lacks data_batch_3.bin"),
+        (write_binary, "cifar-10-batches-bin/test_batch.bin", b"cut", "bin is not a whole CIFAR"),
     ],
 )
 def test_damage_is_named(write, victim, content, message):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fedweave.conf.compose import compose_settings
 from fedweave.datasets.images import ImageSet, Split
-from fedweave.datasets.partition_file import read_partition_file
+from fedweave.datasets.partition_file import read_client_names, read_partition_file
 from fedweave.datasets.partitioners import make_partition
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings, Dirichlet, FromFile, Iid, Pathological
@@ -132,6 +132,26 @@ def test_a_file_is_taken_as_it_stands_and_its_validation_wins(encoding):
     assert from_file(content | {"alpha": 0.1}, encoding, validation=0.5) == content
 
 
+@pytest.mark.parametrize("prefix", ["", "client_"])
+def test_numbered_clients_are_in_the_order_of_their_numbers(prefix):
+    content = {f"{prefix}10": [3], f"{prefix}2": [5, 0], f"{prefix}9": [], "alpha": 0.5}
+    found = from_file(content, "utf-16")
+    assert found["train"] == [[5, 0], [], [3]]
+    assert all_rows(found["test"]) == list(range(10))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"train": {"south": [4, 1], "north": [2]}, "test": {"north": [7]}},
+        {"south": {"train": [4, 1]}, "north": {"test": [7], "train": [2]}},
+    ],
+)
+def test_named_clients_keep_their_order_and_their_own_test_rows(content):
+    assert from_file(content) == {"train": [[4, 1], [2]], "validation": [[], []], "test": [[], [7]]}
+    assert read_client_names(Path("split.json")) == ["south", "north"]
+
+
 def test_a_file_without_validation_gets_it_from_the_key():
     found = from_file({"train": [[0, 1, 2, 3]], "test": [[0]]}, validation=0.25)
     assert len(found["validation"][0]) == 1
@@ -161,6 +181,16 @@ def test_limits_cap_the_rows_of_a_file():
         ({"train": [[True]]}, "holds true"),
         ({"train": [[0]], "Test": [[0]]}, "Did you mean test"),
         ({"train": [[]]}, "no client any training row"),
+        ({"Train": [[0]]}, 'has "Train", but no "train"'),
+        ('{"a": [0], "a": [1]}', '"a" stands twice'),
+        ({"a": [0], "b": [0]}, "training row 0 more than once"),
+        ({"a": [0], "b": ["1.jpg"]}, 'client b holds "1.jpg"'),
+        ({"a": [0], "b": "1,2"}, 'client "b" should have a list'),
+        ({"0": 1, "1": 0}, 'client "0" should have a list'),
+        ({"a": {"train": [0], "tset": [1]}}, "Did you mean test"),
+        ({"train": {"a": [0]}, "val": {"a": [1]}}, '"val" is not a split'),
+        ({"train": {"a": [0]}, "test": {"A": [1]}}, 'the client "A", and "train" has not'),
+        ({"train": {"a": [0]}, "test": [[1]]}, "should name its clients"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(content, message):
@@ -195,7 +225,8 @@ def test_any_json_gives_rows_or_a_message(content):
     except UsageError as error:
         assert "split.json" in str(error)  # noqa: PT017
     else:
-        assert [rows.tolist() for rows in splits["train"]] == content["train"]
+        stated = content.get("train", [content.get("x")])  # or x is a client
+        assert [rows.tolist() for rows in splits["train"]] == stated
 
 
 def test_a_runs_partition_file_reproduces_it():

@@ -8,7 +8,7 @@ from fedweave.datasets.assembly import assemble
 from fedweave.datasets.cache import CachedSet, cached, writing_lock
 from fedweave.datasets.images import ImageSet, ImageShape
 from fedweave.datasets.listing import Entry, Listing, Source
-from fedweave.datasets.sources import cifar, folders, idx, parquet
+from fedweave.datasets.sources import cifar, cifar_binary, folders, idx, parquet
 from fedweave.datasets.walking import visible
 from fedweave.errors import UsageError
 from fedweave.files import cache_root
@@ -50,6 +50,10 @@ BENCHMARKS = {
 DIGITS = DatasetSettings(name="digits", size=24, test_share=0.2)
 # Where the repositories on Hugging Face keep their shards.
 SHARD_FOLDERS = ("data", "plain_text")
+BINARY_FOLDERS = {
+    "cifar10": ("cifar-10-batches-bin", "cifar-10-binary/cifar-10-batches-bin"),
+    "cifar100": ("cifar-100-binary", "cifar-100-binary/cifar-100-binary"),
+}
 
 
 def load_benchmark(settings: DatasetSettings) -> CachedSet:
@@ -92,15 +96,17 @@ def _locate(name: str, folder: Path) -> Source:
             "Unpack it, or name the folder that holds it" if folder.exists() else "Check the path"
         )
         raise UsageError(f"dataset.path={folder} is not a folder. {hint}.")
-    for below in ("", BENCHMARKS[name].unpacked_in, "raw", name, *SHARD_FOLDERS):
+    usual = ("", BENCHMARKS[name].unpacked_in, "raw", name, *SHARD_FOLDERS)
+    for below in (*usual, *BINARY_FOLDERS.get(name, ())):
         contents = visible(folder / below)
-        for module in (parquet, cifar, idx, folders):
+        for module in (parquet, cifar, idx, folders, cifar_binary):
             source: Source | None = module.find_benchmark(folder / below, contents)
             if source:
                 return source
     raise UsageError(
         f"dataset.path={folder} holds no {name} in a known layout: Parquet shards, "
-        "torchvision's folders, IDX files, or train/<class>/ and test/<class>/ folders."
+        "torchvision's folders, CIFAR's binary version, IDX files, or train/<class>/ and "
+        "test/<class>/ folders."
     )
 
 
