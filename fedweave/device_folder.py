@@ -13,7 +13,7 @@ from annotated_types import Ge
 from pydantic import Field, StringConstraints, ValidationError
 
 from fedweave.errors import UsageError
-from fedweave.settings.inputs import OWN_SOURCES, DatasetSettings, ModelSettings
+from fedweave.settings.inputs import LATEST_READING, OWN_SOURCES, DatasetSettings, ModelSettings
 from fedweave.settings.run import Recipe, StrategySettings
 from fedweave.settings.values import BelowOne, Count, Section, explain
 from fedweave.storage import FORMAT, check_format
@@ -93,10 +93,15 @@ class DeviceConfig(Section):
             raise UsageError(f"dataset.name on a device is one of {', '.join(OWN_SOURCES)}.")
         return config
 
-    def data(self, folder: DeviceFolder, size: Any, channels: int | None) -> DatasetSettings:
-        """Its own images, in the shape that a run asks for."""
+    def data(
+        self, folder: DeviceFolder, size: Any, channels: int | None, reading: int = LATEST_READING
+    ) -> DatasetSettings:
+        """Its own images, in the shape that a run asks for, and read as the run began to."""
         path = self.dataset.path and str(folder.path / os.path.expanduser(self.dataset.path))  # noqa: PTH111
-        return self.dataset.model_copy(update={"path": path, "size": size, "channels": channels})
+        if "reading" in self.dataset.model_fields_set:
+            reading = self.dataset.reading
+        wanted = {"path": path, "size": size, "channels": channels, "reading": reading}
+        return self.dataset.model_copy(update=wanted)
 
     def check_allowed(self, assignment: "Assignment") -> None:
         half, model = assignment.strategy.client, assignment.model

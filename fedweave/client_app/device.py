@@ -62,7 +62,7 @@ class Device:
         return Message(batches.pack(replies, label), reply_to=batch)
 
     def _load(self, wanted: DatasetSettings) -> ImageSet:
-        own = self._config.data(self._folder, wanted.size, wanted.channels)
+        own = self._config.data(self._folder, wanted.size, wanted.channels, wanted.reading)
         data = load_dataset(own)
         return ImageSet(
             data.train.first(own.train_limit), data.test.first(own.test_limit), data.classes
@@ -83,8 +83,11 @@ class Device:
 
 def _read_assignment(message: Message) -> Assignment:
     try:
-        values = dict(json.loads(str(batches.read_label(message).get("assignment"))))
+        label = batches.read_label(message)
+        values = dict(json.loads(str(label.get("assignment"))))
         check_format(values.get("format"), Path("The server's message"))
+        reading = {"reading": int(str(label.get("reading", 1)))}
+        values["dataset"] = values.get("dataset", {}) | reading
         return Assignment.model_validate(values)
     except ValidationError as error:
         raise UsageError(

@@ -15,6 +15,7 @@ TEXT_KEYS = (
     *PATH_KEYS,
     *(f"dataset.{key}" for key in ("layout", "root", "repo", "revision", "subset", *COLUMN_KEYS)),
     *(f"wandb.{key}" for key in ("project", "entity", "group", "name")),
+    "dataset.encoding",
     "model.head",
     "engine.connection",
 )

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from fedweave.datasets.checksum import has_checksum, matches_checksum, write_checksum
 from fedweave.datasets.decoding import Pixels
 from fedweave.datasets.images import ImageSet, Split
+from fedweave.datasets.notes import Note, collecting_notes
 from fedweave.errors import UsageError
 from fedweave.files import cache_root, make_durable
 
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class CachedSet(ImageSet):
     digest: str  # of the pixels and labels, wherever they came from
+    notes: tuple[Note, ...] = ()
 
 
 def cached(
@@ -51,7 +53,9 @@ def cached(
             log.warning("The cached images in %s are damaged, and are decoded anew.", entry)
         # What is there is out of date. A process that has mapped it can go on reading.
         shutil.rmtree(family, ignore_errors=True)
-        _write(entry, decode())
+        with collecting_notes() as notes:
+            data = decode()
+        _write(entry, data, notes)
         return _read(entry)
 
 
@@ -131,7 +135,8 @@ def _read(entry: Path) -> CachedSet:
         for split in ("train", "test")
     )
     classes, sites, skipped = (tuple(facts[key]) for key in ("classes", "sites", "skipped"))
-    return CachedSet(train, test, classes, facts["digest"], sites=sites, skipped=skipped)
+    notes = tuple(Note(*each) for each in facts.get("notes", ()))
+    return CachedSet(train, test, classes, facts["digest"], notes, sites=sites, skipped=skipped)
 
 
 def _map(path: Path) -> Pixels:
@@ -143,13 +148,13 @@ def _map(path: Path) -> Pixels:
     return images
 
 
-def _write(entry: Path, data: ImageSet) -> None:
+def _write(entry: Path, data: ImageSet, notes: list[Note]) -> None:
     """The entry appears whole or not at all. The next writer removes what a killed one leaves."""
     scratch = entry.with_name("partial")
     try:
         with writing_to_cache():
             scratch.mkdir(parents=True)
-            _write_files(scratch, data)
+            _write_files(scratch, data, notes)
             for file in scratch.iterdir():
                 make_durable(file)
             write_checksum(scratch)
@@ -158,7 +163,7 @@ def _write(entry: Path, data: ImageSet) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write_files(scratch: Path, data: ImageSet) -> None:
+def _write_files(scratch: Path, data: ImageSet, notes: list[Note]) -> None:
     digest = hashlib.sha256()
     facts = {"classes": data.classes, "sites": data.sites, "skipped": data.skipped}
     for name, split in (("train", data.train), ("test", data.test)):
@@ -173,4 +178,5 @@ def _write_files(scratch: Path, data: ImageSet) -> None:
             np.save(content := io.BytesIO(), values)  # its own writing hides why a disk refuses
             (scratch / f"{name}-{column}.npy").write_bytes(content.getvalue())
         facts[name] = tuple(_columns(split))
-    (scratch / "facts.json").write_text(json.dumps(facts | {"digest": digest.hexdigest()}))
+    written = facts | {"digest": digest.hexdigest(), "notes": notes}
+    (scratch / "facts.json").write_text(json.dumps(written))

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedweave.conf.compose import compose_settings
+from fedweave.conf.overrides import separate_text
 from fedweave.datasets.sources import listing_once
 from fedweave.errors import RunError, UsageError
 from fedweave.experiments.grid import Cell, expand_grid, parse_grid
-from fedweave.experiments.placement import place_run
+from fedweave.experiments.placement import place_run, with_stored_reading
 from fedweave.experiments.sweep import Job, run_side_by_side
 from fedweave.files import locked
 from fedweave.reports.entries import MANIFEST, Entry, Manifest
@@ -25,7 +26,10 @@ def compare(overrides: Sequence[str]) -> None:
     options, for_runs = parse_grid(overrides)
     # Named by the command, so that the same command finds its runs again.
     digest = hashlib.sha256(repr(sorted(for_runs)).encode()).hexdigest()[:8]
-    cells = list(expand_grid(options, [f"out=runs/compare-{digest}", *for_runs]))
+    for_runs = [f"out=runs/compare-{digest}", *for_runs]
+    if given := separate_text(for_runs)[1]["out"]:
+        for_runs = with_stored_reading(for_runs, given)
+    cells = list(expand_grid(options, for_runs))
     composed = [compose_settings(cell.overrides) for cell in cells]
     out = Path(composed[0].out)
     if not (out / MANIFEST).exists():

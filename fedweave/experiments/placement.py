@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from fedweave import __version__
@@ -14,6 +15,7 @@ from fedweave.conf.overrides import key_of
 from fedweave.datasets.partitioners import make_partition
 from fedweave.engines.launch import check_engine
 from fedweave.errors import UsageError
+from fedweave.run_folder import RunFolder
 from fedweave.server_app.plan import make_plan, validate
 from fedweave.settings.run import Settings
 
@@ -50,6 +52,16 @@ def place_run(
     except UsageError as refusal:
         return placed, str(refusal)
     return placed, ""
+
+
+def with_stored_reading(overrides: Sequence[str], out: str | Path) -> list[str]:
+    """A comparison or a study goes on reading its data as its latest run did."""
+    configs = list(RunFolder(out).path.glob("*/*/config.yaml"))
+    if configs and "dataset.reading" not in map(key_of, overrides):
+        latest = RunFolder(max(configs, key=lambda config: config.stat().st_mtime_ns).parent)
+        with suppress(UsageError):  # a damaged run is named when its turn comes
+            return [*overrides, f"dataset.reading={latest.read_settings().dataset.reading}"]
+    return list(overrides)
 
 
 def _in_own_folder(settings: Settings, parent: Path, inputs: list[object]) -> Settings:

@@ -173,9 +173,11 @@ class DeviceTransport:
             strategy=settings.strategy,
             model=settings.model.model_copy(update=start),
             is_pretrained=bool(settings.model.pretrained),
-            dataset=settings.dataset,
+            dataset=settings.dataset.model_copy(update={"reading": 1}),
             train=settings.train,
             validation=settings.validation,
             seed=settings.seed,
         )
-        return {"assignment": assignment.model_dump_json()}
+        # Beside the assignment, in which the devices of fedweave 0.1 refuse a key that is new.
+        reading = str(settings.dataset.reading)
+        return {"assignment": assignment.model_dump_json(), "reading": reading}

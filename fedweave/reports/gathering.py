@@ -10,9 +10,10 @@ from fedweave.errors import UsageError
 from fedweave.reports.entries import MANIFEST, Entry, Manifest
 from fedweave.reports.tuning import chosen_entries
 from fedweave.run_folder import RunFolder
+from fedweave.settings.inputs import OWN_SOURCES
 from fedweave.settings.run import LATER_DEFAULTS
 
-KERNELS = "train.native"
+KERNELS, READING = "train.native", "dataset.reading"
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,10 @@ def _arrange(folders: list[RunFolder]) -> list[Entry]:
     # The kernels change only the last bits, so they set runs apart only where nothing else does.
     if KERNELS in axes and _count_distinct(settings, but=KERNELS) == _count_distinct(settings):
         axes.remove(KERNELS)
+    if READING in axes and _count_distinct(settings, but=READING) == _count_distinct(settings):
+        axes.remove(READING)  # most data is the same by either
+        if any(map(_reading_matters, settings)):
+            log.warning("These runs differ in %s, so their data may differ too.", READING)
     entries: dict[str, Entry] = {}
     for folder, values in zip(folders, settings, strict=True):
         name = values["strategy.name"]
@@ -67,6 +72,10 @@ def _arrange(folders: list[RunFolder]) -> list[Entry]:
                 entries[json.dumps(values, sort_keys=True)] = entry
             log.warning("%s and %s have the same settings and count once.", twin.path, entry.path)
     return list(entries.values())
+
+
+def _reading_matters(values: dict[str, Any]) -> bool:
+    return values["dataset.name"] in OWN_SOURCES or values["partition.name"] == "flwr_datasets"
 
 
 def _count_distinct(settings: list[dict[str, Any]], but: str = "") -> int:

@@ -1,9 +1,9 @@
 """What a run trains on: the `dataset.*`, `partition.*` and `model.*` keys."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from annotated_types import MinLen
-from pydantic import JsonValue, SerializerFunctionWrapHandler, field_validator, model_serializer
+from pydantic import JsonValue, field_validator
 
 from fedweave.settings.values import BelowOne, Count, ExtendedSection, Positive, Section
 
@@ -12,21 +12,26 @@ MOST_CLIENTS = 20_000
 
 Shift = Literal["turn_invert", "turn", "colour"]
 
-KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels")
+KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels", "reading")
 KEYS_OF_OWN = (*KEYS_OF_ALL, "test_share", "skip_corrupt", "exact_names")
 COLUMN_KEYS = ("image_column", "label_column", "client_column")
 OWN_SOURCES = {
-    "folder": (*KEYS_OF_OWN, "layout", "root", *COLUMN_KEYS),
+    "folder": (*KEYS_OF_OWN, "layout", "root", "encoding", *COLUMN_KEYS),
     "npz": (*KEYS_OF_OWN, "pixel_range"),
     "hub": (*KEYS_OF_OWN, "repo", "revision", "subset", *COLUMN_KEYS),
 }
 """The sources of a user's own images, each with the keys that it reads."""
 
-KEYS_OF_DEVICES = ("name", "size", "channels", "classes", "devices")
+KEYS_OF_DEVICES = ("name", "size", "channels", "classes", "devices", "reading")
 DEVICE_SIDE, DEVICE_CHANNELS = 32, 3
 
+LATEST_READING: Final = 2
+"""The version of the rules by which files become a data set. A run keeps the one it began with."""
 
-class DatasetSettings(Section):
+
+class DatasetSettings(ExtendedSection):
+    later_keys = ("reading", "encoding")
+
     name: Literal[
         "digits", "cifar10", "cifar100", "fashion_mnist", "folder", "npz", "hub", "devices"
     ]
@@ -49,6 +54,13 @@ class DatasetSettings(Section):
     client_column: str | None = None
     classes: list[str] | None = None
     devices: Count | None = None
+    reading: Literal[1, 2] = 1  # what a config.yaml of fedweave 0.1 means by lacking the key
+    encoding: str | None = None
+
+    @property
+    def reads_as_released(self) -> bool:
+        """Whether the data is read as fedweave 0.1 read it, mistakes included."""
+        return self.reading == 1
 
     @property
     def is_on_devices(self) -> bool:
@@ -88,10 +100,18 @@ class DatasetSettings(Section):
             raise ValueError("should list two or more different names, as in [cat,dog,'true']")
         return names
 
-    @model_serializer(mode="wrap")
-    def _without_foreign_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except (LookupError, ValueError) as error:
+            raise ValueError("should name a text encoding, such as utf-8 or cp1252") from error
+        return value
+
+    def _is_written(self, key: str) -> bool:
         keys = KEYS_OF_DEVICES if self.is_on_devices else OWN_SOURCES.get(self.name, KEYS_OF_ALL)
-        return {key: value for key, value in dump(self).items() if key in keys}
+        return key in keys and super()._is_written(key)
 
 
 class Scheme(Section):

@@ -61,7 +61,7 @@ class Recipe(ExtendedSection):
 
 LATER_DEFAULTS = {
     f"{name}.{key}": section.model_fields[key].default
-    for name, section in (("model", ModelSettings), ("train", Recipe))
+    for name, section in (("dataset", DatasetSettings), ("model", ModelSettings), ("train", Recipe))
     for key in section.later_keys
 }
 """What `Settings.deciding` leaves out."""

@@ -29,9 +29,11 @@ class ExtendedSection(Section):
 
     @model_serializer(mode="wrap")
     def _without_later_defaults(self, dump: Any) -> dict[str, Any]:
-        fields = type(self).model_fields
-        unchanged = [key for key in self.later_keys if getattr(self, key) == fields[key].default]
-        return {key: value for key, value in dump(self).items() if key not in unchanged}
+        return {key: value for key, value in dump(self).items() if self._is_written(key)}
+
+    def _is_written(self, key: str) -> bool:
+        is_later = key in self.later_keys
+        return not is_later or getattr(self, key) != type(self).model_fields[key].default
 
 
 def explain(error: ValidationError, section: str = "") -> str:

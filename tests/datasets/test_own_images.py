@@ -243,7 +243,8 @@ def test_a_cache_hit_decodes_nothing_and_imports_nothing_heavy():
     script = """
 import sys
 from fedweave.datasets.sources import DatasetSettings, load_dataset
-print(len(load_dataset(DatasetSettings(name="folder", path="data")).train), *sys.modules)
+settings = DatasetSettings(name="folder", path="data", reading=2)
+print(len(load_dataset(settings).train), *sys.modules)
 """
     count, *modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert count == "4"

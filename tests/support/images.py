@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from fedweave.datasets.sources import load_dataset
-from fedweave.settings.inputs import DatasetSettings
+from fedweave.settings.inputs import LATEST_READING, DatasetSettings
 
 
 def plain(shade, size=(4, 4)):
@@ -32,7 +32,7 @@ def write(files, root="data"):
 
 
 def load(path="data", name="folder", **keys):
-    return load_dataset(DatasetSettings(name=name, path=path, **keys))
+    return load_dataset(DatasetSettings(name=name, path=path, **{"reading": LATEST_READING} | keys))
 
 
 def rows(data, split):

@@ -8,3 +8,4 @@ test_share: 0.2      # set aside if the source has no test images
 skip_corrupt: false
 exact_names: null    # whether Cat and cat are two classes
 pixel_range: null    # [black,white]
+reading: 2           # 1 reads the data as fedweave 0.1 did

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from fedweave.datasets.assembly import assemble
 from fedweave.datasets.cache import CachedSet, cached
 from fedweave.datasets.images import Split
 from fedweave.datasets.listing import Source
+from fedweave.datasets.notes import collecting_notes
 from fedweave.datasets.sources import folders, npz, parquet, table
 from fedweave.datasets.sources.benchmarks import load_benchmark
 from fedweave.datasets.sources.hub import download_repository
@@ -42,7 +44,9 @@ def load_dataset(settings: DatasetSettings) -> CachedSet:
     """Every row of the data set. The limits are applied when it is partitioned."""
     loaded, key = _loaded.get({}), repr(settings)
     if key not in loaded:
-        loaded[key] = _load(settings)
+        with collecting_notes() as of_the_search:  # those of the decoding come from the cache
+            data = _load(settings)
+        loaded[key] = replace(data, notes=(*of_the_search, *data.notes))
     return loaded[key]
 
 

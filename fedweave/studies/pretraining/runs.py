@@ -9,7 +9,7 @@ from fedweave.conf.compose import compose_settings
 from fedweave.conf.overrides import key_of
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
-from fedweave.experiments.placement import place_run
+from fedweave.experiments.placement import place_run, with_stored_reading
 from fedweave.experiments.sweep import Job, is_finished, run_side_by_side
 from fedweave.models.architectures import ARCHITECTURES
 from fedweave.run_folder import RunFolder
@@ -112,6 +112,7 @@ def carry_out(
 
 
 def _place(overrides: list[str], parent: Path) -> Settings:
+    overrides = with_stored_reading(overrides, parent.parent)
     last_for_each_key = list({key_of(each): each for each in overrides}.values())
     placed, refusal = place_run(compose_settings(last_for_each_key), parent, overrides)
     if refusal:
