@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from annotated_types import Ge
+from annotated_types import Ge, Lt
 from pydantic import Field, StringConstraints, ValidationError
 
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import LATEST_READING, OWN_SOURCES, DatasetSettings, ModelSettings
 from fedweave.settings.run import Recipe, StrategySettings
-from fedweave.settings.values import BelowOne, Count, Section, explain
+from fedweave.settings.values import MOST_CLIENTS, BelowOne, Section, Workers, explain
 from fedweave.storage import FORMAT, check_format
 
 OUR_HALVES = re.compile(r"fedweave\.strategies\.[a-z][a-z_]*\.[A-Z]\w*")
@@ -66,10 +66,10 @@ class DeviceFolder:
 class DeviceConfig(Section):
     """A SuperNode's node config."""
 
-    client: Annotated[int, Ge(0)] = Field(alias="partition-id")
+    client: Annotated[int, Ge(0), Lt(MOST_CLIENTS)] = Field(alias="partition-id")
     superlink: str = ""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    threads: Count = 1
+    threads: Workers = 1
     allow: str = ""
     dataset: DatasetSettings
 

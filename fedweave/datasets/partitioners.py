@@ -24,8 +24,9 @@ from fedweave.datasets.partition_file import read_partition_file, read_within
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
 from fedweave.seeding import random_stream
-from fedweave.settings.inputs import MOST_CLIENTS, OWN_SOURCES, FromFile, FromFlower, Natural
+from fedweave.settings.inputs import OWN_SOURCES, FromFile, FromFlower, Natural
 from fedweave.settings.run import Settings
+from fedweave.settings.values import MOST_CLIENTS
 
 MOST_NAMED_SKIPS = 20
 

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import yaml
-from annotated_types import Gt, Le, MinLen
+from annotated_types import MinLen
 from pydantic import ValidationError
 
 from fedweave.conf.overrides import key_of, value_of
 from fedweave.errors import UsageError
-from fedweave.settings.values import Count, Section, explain
+from fedweave.settings.values import PositiveShare, Section, Seed, Workers, explain, shorten
 
 
 class GridOptions(Section):
     strategies: Annotated[list[str], MinLen(1)] = ["fedavg", "local", "fedapa"]  # noqa: RUF012
-    seeds: Annotated[list[int], MinLen(1)] = [0, 1, 2]  # noqa: RUF012
+    seeds: Annotated[list[Seed], MinLen(1)] = [0, 1, 2]  # noqa: RUF012
     baseline: str | None = None
-    target: Annotated[float, Gt(0), Le(1)] | None = None
-    jobs: Count | None = None
+    target: PositiveShare | None = None
+    jobs: Workers | None = None
 
     @classmethod
     def take_from(cls, overrides: Sequence[str]) -> tuple[Self, list[str]]:
@@ -39,5 +39,7 @@ def _parse(key: str, text: str) -> Any:
     try:
         is_list = key in ("strategies", "seeds")
         return yaml.safe_load(f"[{text}]" if is_list and not text.startswith("[") else text)
-    except yaml.YAMLError as error:
-        raise UsageError(f"{key}={text} cannot be parsed. Write a list as [a,b].") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{key}={shorten(text)} cannot be parsed. Write a list as [a,b]."
+        ) from error

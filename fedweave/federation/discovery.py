@@ -11,8 +11,8 @@ from fedweave.datasets.names import name_key, number_names
 from fedweave.errors import RunError, UsageError
 from fedweave.federation import protocol
 from fedweave.federation.registry import NODE_PATIENCE_SECONDS, DuplicateClientError, wait_for_nodes
-from fedweave.settings.inputs import MOST_CLIENTS
 from fedweave.settings.run import Settings
+from fedweave.settings.values import MOST_CLIENTS
 
 log = logging.getLogger(__name__)
 

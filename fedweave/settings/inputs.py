@@ -5,10 +5,18 @@ from typing import Annotated, Any, Final, Literal
 from annotated_types import MinLen
 from pydantic import JsonValue, field_validator
 
-from fedweave.settings.values import BelowOne, Count, ExtendedSection, Positive, Section
+from fedweave.settings.values import (
+    MOST_CLIENTS,
+    BelowOne,
+    Clients,
+    Count,
+    ExtendedSection,
+    Positive,
+    Real,
+    Section,
+)
 
 LONGEST_SIDE = 2048
-MOST_CLIENTS = 20_000
 
 Shift = Literal["turn_invert", "turn", "colour"]
 
@@ -116,7 +124,7 @@ class DatasetSettings(ExtendedSection):
 
 class Scheme(Section):
     name: str
-    groups: int | list[int] = 1  # how many, or their relative sizes
+    groups: Clients | list[Clients] = 1  # how many, or their relative sizes
     shift: Shift = "turn_invert"
 
     @property
@@ -128,7 +136,10 @@ class Scheme(Section):
     def _check_groups(cls, value: Any) -> Any:
         numbers = value if isinstance(value, list) else [value]
         if not numbers or not all(type(n) is int and 0 < n <= MOST_CLIENTS for n in numbers):
-            raise ValueError("should be a number of groups, or their sizes, as in [8,6,4,2]")
+            raise ValueError(
+                "should be a number of groups, or their sizes, as in [8,6,4,2], "
+                f"from 1 to {MOST_CLIENTS}"
+            )
         return value
 
 
@@ -170,7 +181,7 @@ class ModelSettings(ExtendedSection):
     name: str  # one of ours, one of torchvision's, or the import path of the user's own
     pretrained: str | None = None
     norm: Literal["batch", "group"] | None = None
-    mean: Annotated[list[float], MinLen(1)] | None = None
+    mean: Annotated[list[Real], MinLen(1)] | None = None
     std: Annotated[list[Positive], MinLen(1)] | None = None
     head: str | None = None
     args: dict[str, JsonValue] | None = None

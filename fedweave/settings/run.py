@@ -7,21 +7,28 @@ and a place in its section's `later_keys`, so that the run can still be resumed.
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from annotated_types import Ge, Gt, Le, Lt
+from annotated_types import Ge, Le
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings, ModelSettings, PartitionSettings
 from fedweave.settings.protection import FaultSettings, PrivacySettings
 from fedweave.settings.values import (
+    MOST_WORKERS,
+    SMALLEST,
     BelowOne,
+    Clients,
     Count,
+    Epochs,
     ExtendedSection,
     NonNegative,
     Participation,
     Positive,
+    Rounds,
     Section,
+    Seed,
     Share,
+    Workers,
     explain,
 )
 
@@ -45,7 +52,7 @@ class Recipe(ExtendedSection):
 
     later_keys = ("winograd",)
 
-    epochs: Count = 2
+    epochs: Epochs = 2
     batch_size: Count = 32
     lr: Positive = 0.02
     momentum: BelowOne = 0.9
@@ -75,19 +82,20 @@ class EvalSettings(Section):
 
 class LocalEngine(Section):
     name: Literal["local"]
-    workers: Annotated[int, Ge(0)] | None
+    workers: Annotated[int, Ge(0), Le(MOST_WORKERS)] | None
 
 
 class FlowerEngine(Section):
     name: Literal["flower"]
-    workers: Count | None
-    gpu_share: Annotated[float, Gt(0), Le(1)] | None
+    workers: Clients | None  # a cluster may have one for each
+    gpu_share: Annotated[float, Ge(1e-4), Le(1)] | None  # Ray counts in ten-thousandths
     connection: str | None = None
 
 
 class CudaSettings(Section):
     graphs: bool | None = None
-    streams: Annotated[Count, Le(32)] | None = None  # torch hands out 32, and then the same again
+    # torch hands out 32, and then the same again.
+    streams: Annotated[int, Ge(1), Le(32)] | None = None
 
 
 class WandbSettings(Section):
@@ -104,16 +112,16 @@ class Settings(Section):
     partition: PartitionSettings = Field(discriminator="name")
     model: ModelSettings
     engine: LocalEngine | FlowerEngine = Field(discriminator="name")
-    clients: Count
-    rounds: Count
-    seed: Annotated[int, Ge(0), Lt(2**63)]
+    clients: Clients
+    rounds: Rounds
+    seed: Seed
     participation: Participation
     validation: BelowOne
-    deadline: Positive | None
+    deadline: Annotated[float, Ge(SMALLEST), Le(1e9)] | None  # Python's timers end at 9e9
     train: Recipe
     eval: EvalSettings
     device: Literal["auto", "cpu", "cuda", "mps"]
-    threads: Count
+    threads: Workers
     cuda: CudaSettings = CudaSettings()
     quorum: Share = 0.0
     transfer: Transfer = "float32"

@@ -12,7 +12,7 @@ import torch
 from annotated_types import Gt, Le
 from torch import Tensor
 
-from fedweave.settings.values import Count, NonNegative
+from fedweave.settings.values import Count, Epochs, NonNegative
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.tensors import Bundle, Tensors
 from fedweave.training.learner import Learner
@@ -23,7 +23,7 @@ class FedALAClient(ClientHalf):
     layers: Count = 1
     blend_lr: NonNegative = 1.0
     data_share: Annotated[float, Gt(0), Le(1)] = 0.8
-    first_epochs: Count = 6  # for a new W; one epoch keeps it up afterwards
+    first_epochs: Epochs = 6  # for a new W; one epoch keeps it up afterwards
 
     private = ("blend",)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedweave.settings.values import Count
+from fedweave.settings.values import Epochs
 from fedweave.strategies.fedavg import FedAvgClient
 from fedweave.tensors import Bundle, Tensors
 from fedweave.training.learner import Learner
@@ -10,7 +10,7 @@ from fedweave.training.learner import Learner
 
 @dataclass(frozen=True, kw_only=True)
 class FineTuningClient(FedAvgClient):
-    finetune_epochs: Count = 1
+    finetune_epochs: Epochs = 1
 
     def model(self, learner: Learner, received: Bundle, state: Bundle) -> Tensors:
         learner.load(received["model"])

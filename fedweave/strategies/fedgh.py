@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import cross_entropy, linear
 
-from fedweave.settings.values import Count, NonNegative
+from fedweave.settings.values import Epochs, NonNegative
 from fedweave.strategies.base import perceptron, prototypes
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.base.server import ServerHalf, Upload
@@ -17,7 +17,7 @@ from fedweave.training.learner import Learner
 @dataclass(kw_only=True, eq=False)
 class FedGH(ServerHalf):
     lr: NonNegative = 0.01
-    server_epochs: Count = 1
+    server_epochs: Epochs = 1
 
     def shared(self) -> tuple[str, ...]:
         return self.layout.head

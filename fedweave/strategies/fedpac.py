@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedweave.settings.values import Count, NonNegative
+from fedweave.settings.values import Epochs, NonNegative
 from fedweave.strategies.base import prototypes
 from fedweave.strategies.base.server import ServerHalf, Upload
 from fedweave.strategies.fedavg import FedAvgClient, average_part
@@ -98,7 +98,7 @@ def least_on_simplex(quadratic: Tensor) -> Tensor:
 @dataclass(frozen=True, kw_only=True)
 class FedPACClient(FedAvgClient):
     lam: NonNegative = 1.0
-    head_epochs: Count = 1
+    head_epochs: Epochs = 1
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         learner.load(received["model"])

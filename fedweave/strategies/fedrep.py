@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from fedweave.settings.values import Count
+from fedweave.settings.values import Epochs
 from fedweave.strategies.fedper import FedPerClient
 from fedweave.training.learner import Learner
 
 
 @dataclass(frozen=True, kw_only=True)
 class FedRepClient(FedPerClient):
-    head_epochs: Count = 3
+    head_epochs: Epochs = 3
 
     def fit(self, learner: Learner) -> None:
         learner.fit(parameters=learner.parameters(learner.layout.head), epochs=self.head_epochs)

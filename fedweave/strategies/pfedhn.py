@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedweave.errors import UsageError
 from fedweave.seeding import random_stream
-from fedweave.settings.values import Count, NonNegative, Positive
+from fedweave.settings.values import NonNegative, Positive
 from fedweave.strategies.base import perceptron
 from fedweave.strategies.base.memory import BYTES_PER_NUMBER, check_memory, most_in_a_round
 from fedweave.strategies.base.server import ServerHalf, Upload
@@ -22,7 +22,7 @@ from fedweave.tensors import Bundle, Packing, Tensors, average, omit, pick
 @dataclass(kw_only=True, eq=False)
 class PFedHN(ServerHalf):
     lr: NonNegative = 0.5
-    width: Count = 100
+    width: perceptron.Width = 100
     max_gigabytes: Positive = 1.0
 
     def check(self, initial: Tensors) -> None:
@@ -34,6 +34,10 @@ class PFedHN(ServerHalf):
                 f"{gigabytes:.1f} GB, and strategy.max_gigabytes is {self.max_gigabytes}. "
                 "Use a smaller model or strategy.width, or raise the limit."
             )
+        check_memory(
+            self.width * (outputs + self.clients + 2 * self.width),
+            f"pFedHN keeps a hypernetwork of strategy.width={self.width}",
+        )
         most = most_in_a_round(self.clients, self.participation)
         check_memory(3 * most * outputs, f"pFedHN holds three copies of a round's {most} models")
 

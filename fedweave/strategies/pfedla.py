@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from fedweave.seeding import random_stream
-from fedweave.settings.values import Count, NonNegative
+from fedweave.settings.values import NonNegative
 from fedweave.strategies.base import perceptron
 from fedweave.strategies.base.bank import ModelBank
+from fedweave.strategies.base.memory import check_memory
 from fedweave.strategies.base.server import Upload
 from fedweave.tensors import Bundle, Tensors
 
@@ -22,13 +23,21 @@ from fedweave.tensors import Bundle, Tensors
 @dataclass(kw_only=True, eq=False)
 class PFedLA(ModelBank):
     lr: NonNegative = 1.0
-    width: Count = 32
+    width: perceptron.Width = 32
 
     @cached_property
     def layer_of(self) -> dict[str, int]:
         modules = {name: name.rpartition(".")[0] for name in self.layout.names}
         order = list(dict.fromkeys(modules.values()))
         return {name: order.index(module) for name, module in modules.items()}
+
+    def check(self, initial: Tensors) -> None:
+        super().check(initial)
+        layers = len(set(self.layer_of.values()))
+        check_memory(
+            self.clients * self.width * (2 * self.width + layers * self.clients),
+            f"pFedLA keeps {self.clients} hypernetworks of strategy.width={self.width}",
+        )
 
     def initial_state(self) -> Bundle:
         state, layers = super().initial_state(), len(set(self.layer_of.values()))

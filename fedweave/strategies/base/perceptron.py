@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Annotated
 
 import numpy as np
 import torch
+from annotated_types import Ge, Le
 from torch import Tensor
 
 from fedweave.tensors import Tensors
+
+Width = Annotated[int, Ge(1), Le(100_000)]
 
 
 def normal(stream: np.random.Generator, *shape: int) -> Tensor:
