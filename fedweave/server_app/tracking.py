@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from fedweave.errors import UsageError
 from fedweave.files import write_text
 from fedweave.run_folder import RoundRecord, RunFolder
 from fedweave.settings.run import Settings, WandbSettings
@@ -81,10 +82,26 @@ def _start(names: WandbSettings, folder: Path, run_id: str | None, **details: An
 
     if names.mode == "online":
         with _tolerating("wandb cannot be used online, so it logs offline for `wandb sync`"):
+            _check_key()
             return start("online")
     with _tolerating("wandb could not start, so only the run folder has the metrics"):
         return start("offline")
     return None
+
+
+def _check_key() -> None:
+    """Without a key, `wandb.init` would ask for one on a terminal or in a notebook.
+
+    `wandb.login(prompt=False)` will not do: it says no whenever the caller has a run of its own.
+    """
+    import wandb
+    from wandb.sdk.lib.wbauth import authenticate_session
+
+    found = wandb.setup().settings
+    if not authenticate_session(
+        host=found.base_url, source="fedweave", relogin=found.relogin, prompt=False
+    ):
+        raise UsageError("there is no API key. Run `wandb login`, or set WANDB_API_KEY.")
 
 
 def _run_id(folder: RunFolder) -> str:
