@@ -45,12 +45,12 @@ class Run:
 
 def run(*overrides: str) -> Run:
     """Train as `fedweave run` does, from the same KEY=VALUE overrides, and wait for the end."""
-    from fedweave.conf.compose import compose_settings
+    from fedweave.conf.compose import composing_new
     from fedweave.datasets.sources import listing_once
     from fedweave.engines.launch import execute, prepare_new
 
-    with listing_once():
-        execute(plan := prepare_new(compose_settings(overrides)))
+    with listing_once(), composing_new(overrides) as settings:
+        execute(plan := prepare_new(settings))
     return Run(plan.folder.path)
 
 

@@ -1,5 +1,3 @@
-import copy
-import functools
 import gc
 import os
 
@@ -7,7 +5,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fedweave.conf import compose
 from fedweave.engines.identity import assume_identity
 from tests.support.processes import flower_environment
 
@@ -34,18 +31,6 @@ def pytest_runtest_setup(item):
         pytest.skip("set FEDWEAVE_TEST_CIFAR10 to a copy of CIFAR-10")
 
 
-def _remembering(with_hydra):
-    """Hydra takes longer than a small run, and the tests ask it the same many times."""
-    remembered = functools.cache(lambda overrides: with_hydra(list(overrides)))
-
-    def compose_once(overrides):
-        if any("searchpath" in word or "$" in word for word in overrides):
-            return with_hydra(overrides)
-        return copy.deepcopy(remembered(tuple(overrides)))
-
-    return compose_once
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _isolated_session(tmp_path_factory):
     gc.freeze()  # the collector need not walk the libraries again and again
@@ -54,7 +39,6 @@ def _isolated_session(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDWEAVE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
-        patch.setattr(compose, "_compose", _remembering(compose._compose))
         yield
 
 

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from fedweave.conf.compose import compose_settings, unused_run_folder
+from fedweave.conf.compose import composing_new
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import listing_once, load_dataset
 from fedweave.errors import UsageError
@@ -10,11 +10,16 @@ from fedweave.files import write_text
 from fedweave.reports.partition import Holdings, holdings_plot
 from fedweave.reports.report import can_plot
 from fedweave.run_folder import RunFolder
+from fedweave.settings.run import Settings
 
 
 @listing_once()
 def main(options: Namespace) -> None:
-    settings = compose_settings([f"out={unused_run_folder('partition')}", *options.overrides])
+    with composing_new(options.overrides, label="partition") as settings:
+        _show(settings)
+
+
+def _show(settings: Settings) -> None:
     if settings.dataset.is_on_devices:
         raise UsageError("Devices keep their data to themselves, so there is no partition to show.")
     folder = RunFolder(settings.out)

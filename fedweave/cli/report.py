@@ -1,10 +1,11 @@
 """`fedweave report`."""
 
+import os
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from fedweave.conf.compose import unused_run_folder
+from fedweave.conf.default_out import claiming_out
 from fedweave.conf.overrides import key_of, separate_text
 from fedweave.errors import UsageError
 from fedweave.experiments.options import GridOptions
@@ -28,17 +29,18 @@ def main(arguments: Namespace) -> None:
         found, baseline=options.baseline or found.baseline, target=options.target or found.target
     )
     sections = make_sections(manifest)
-    out = RunFolder(separate_text(rest)[1].get("out") or _default_out(folders))
-    if not any((out.path / name).exists() for name in (PAGE, MANIFEST, "summary.json")):
-        out.check_unused()
-    out.make()
-    write_report(sections, out.path)
+    given = separate_text(rest)[1].get("out") or _own_folder(folders)
+    with claiming_out(given, "report") as out:
+        if not any(os.path.exists(out / name) for name in (PAGE, MANIFEST, "summary.json")):  # noqa: PTH110 (Path raises on a long name)
+            RunFolder(out).check_unused()
+        RunFolder(out).make()
+        write_report(sections, out)
 
 
-def _default_out(folders: list[Path]) -> str:
+def _own_folder(folders: list[Path]) -> str | None:
     """A run or a comparison keeps its own report."""
     if len(folders) == 1 and any(
         (folders[0] / name).exists() for name in (MANIFEST, "summary.json")
     ):
         return str(folders[0])
-    return unused_run_folder("report")
+    return None

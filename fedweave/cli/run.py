@@ -2,9 +2,12 @@
 
 import shlex
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedweave.conf.compose import compose_settings
+from fedweave.conf.compose import compose_settings, composing_new
+from fedweave.conf.default_out import claiming_out, default_out
+from fedweave.conf.overrides import separate_text
 from fedweave.datasets.sources import listing_once
 from fedweave.engines.fork_server import fork_server
 from fedweave.errors import RunError
@@ -19,18 +22,25 @@ if TYPE_CHECKING:
 
 def main(options: Namespace) -> None:
     if options.multirun:
-        _sweep(expand_multirun(options.overrides), show_only=options.cfg)
+        _sweep(options.overrides, show_only=options.cfg)
     elif options.cfg:
         print(to_yaml(compose_settings(options.overrides)), end="")
     else:
-        with listing_once():
-            _train(compose_settings(options.overrides))
+        with listing_once(), composing_new(options.overrides) as settings:
+            _train(settings)
 
 
-def _sweep(runs: list[tuple[str, Settings]], show_only: bool) -> None:
+def _sweep(overrides: list[str], show_only: bool) -> None:
+    given = separate_text(overrides)[1].get("out")
     if show_only:
+        runs = expand_multirun(overrides, Path(given or default_out("multirun")))
         print("---\n".join(to_yaml(settings) for _, settings in runs), end="")
         return
+    with claiming_out(given, "multirun") as parent:
+        _train_each(expand_multirun(overrides, parent))
+
+
+def _train_each(runs: list[tuple[str, Settings]]) -> None:
     with importing_torch():
         from fedweave.experiments.sweep import Job, run_in_turn
 

@@ -1,22 +1,17 @@
 """Turns overrides into validated settings."""
 
-import itertools
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize_config_dir
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
-
-from fedweave.conf.overrides import PATH_KEYS, choices_of, key_of, separate_text
-from fedweave.datasets.partitioners import check_clients, fixed_clients
+from fedweave.conf.composer import compose_config
+from fedweave.conf.default_out import claiming_out, default_out
+from fedweave.conf.overrides import PATH_KEYS, count_choices, key_of, separate_text
+from fedweave.datasets.partitioners import fixed_clients
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
 from fedweave.kernels.compiler import NATIVE_BY_MODEL, compiler_obstacle
@@ -32,11 +27,30 @@ log = logging.getLogger(__name__)
 
 def compose_settings(overrides: Sequence[str], nodes: int | None = None) -> Settings:
     """Unless `clients` is among the overrides, it follows the partition, or else `nodes`."""
+    settings = _settle(overrides, nodes)
+    return with_out(settings, settings.out or default_out(settings.strategy.name))
+
+
+@contextmanager
+def composing_new(
+    overrides: Sequence[str], nodes: int | None = None, label: str = ""
+) -> Iterator[Settings]:
+    """The settings of a run that is to start. Without `out`, it gets a folder of its own."""
+    settings = _settle(overrides, nodes)
+    with claiming_out(settings.out, label or settings.strategy.name) as out:
+        yield with_out(settings, out)
+
+
+def with_out(settings: Settings, out: str | Path) -> Settings:
+    return settings.model_copy(update={"out": str(out)})
+
+
+def _settle(overrides: Sequence[str], nodes: int | None) -> Settings:
+    """The settings, with an empty `out` if none is given."""
     keys = set(map(key_of, overrides))
     if any(key_of(each) == "engine.connection" and each[-5:] != "=null" for each in overrides):
         overrides = ["engine=flower", "dataset=devices", *overrides]
     settings = _parse(overrides)
-    check_clients(settings.clients)
     if settings.model.name.startswith("__main__.") and settings.engine.workers != 0:
         raise UsageError(
             f"Workers cannot import model={settings.model.name} from a script or a notebook. "
@@ -68,7 +82,7 @@ def _parse(overrides: Sequence[str]) -> Settings:
     for_hydra, texts = separate_text(overrides)
     values = _compose(list(map(_for_one_run, for_hydra)))
     set_texts(values, texts)
-    values["out"] = values.get("out") or unused_run_folder(values.get("strategy", {}).get("name"))
+    values["out"] = values.get("out") or ""
     _make_paths_absolute(values)
     if values["train"].get("native") is None:
         # Settled here, so that the run records it, and keeps it wherever it is resumed.
@@ -80,7 +94,7 @@ def _for_one_run(override: str) -> str:
     """The override as Hydra takes it."""
     if (key := key_of(override)).startswith("hydra.") and key != "hydra.searchpath":
         raise UsageError(f"{key} has no effect here. Choose the folder with out=...")
-    if len(choices_of(override)) > 1:
+    if count_choices(override) > 1:
         raise UsageError(f"{override} gives several values. Add --multirun to run each.")
     # Arguments for others' code cannot be declared, so Hydra would want a + before each.
     return f"++{override}" if re.match(r"(model|partition)\.args[.=]", override) else override
@@ -126,32 +140,6 @@ def _has_sites(dataset: DatasetSettings) -> bool:
     return bool(is_given and load_dataset(dataset).sites)
 
 
-def unused_run_folder(label: object) -> str:
-    stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{label}"
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if not Path(name).exists())
-
-
-def compose_config(config: Path, overrides: list[str]) -> dict[str, Any]:
-    """The values that Hydra makes of a run's or a study's primary config and the overrides."""
-    try:
-        with initialize_config_dir(str(config.parent), version_base="1.3"):
-            values: Any = OmegaConf.to_container(compose(config.stem, overrides), resolve=True)
-    except MissingConfigException as error:
-        group, _, choice = str(error.missing_cfg_file).partition("/")
-        options = error.options or []
-        raise UsageError(
-            f"{group}={choice} is not known.{suggest(choice, options)} "
-            f"Choose from: {', '.join(options)}."
-        ) from error
-    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
-        cause = str(error.__cause__ or error).strip().splitlines()
-        if len(overrides) == 1 and not isinstance(error, YAMLError):
-            raise UsageError(f"{overrides[0]} is refused: {cause[0]}") from error
-        raise UsageError(f"The settings cannot be composed: {' '.join(cause[:2])}") from error
-    return dict(values)
-
-
 def set_texts(values: dict[str, Any], texts: Mapping[str, str | None]) -> None:
     """Put in the values that `separate_text` kept from Hydra."""
     for key, text in texts.items():
@@ -193,7 +181,7 @@ def _make_paths_absolute(values: dict[str, Any]) -> None:
     for key in PATH_KEYS:
         section, name = _locate(values, key)
         value = section.get(name)
-        if not isinstance(value, str):
+        if not value or not isinstance(value, str):
             continue
         if key == "model.pretrained" and (value == "imagenet" or value.startswith("hf:")):
             continue

@@ -1,14 +1,23 @@
 """The user's KEY=VALUE overrides, before Hydra sees them."""
 
 import itertools
-from collections.abc import Sequence
-from pathlib import Path
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import lru_cache
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.errors import HydraException
 
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import COLUMN_KEYS
+from fedweave.settings.values import shorten
+
+MOST_RUNS = 10_000
 
 PATH_KEYS = ("out", "dataset.path", "partition.path", "model.pretrained")
 TEXT_KEYS = (
@@ -37,30 +46,78 @@ def separate_text(
     for override in overrides:
         if "=" not in override and not override.startswith("~"):
             raise UsageError(f"{override!r} is not of the form KEY=VALUE.")
+        # No file name can hold these.
+        if re.search(r"[\0\ud800-\udc7f\udd00-\udfff]", override):
+            raise UsageError(f"{shorten(override)!a} holds a character that is not text.")
     texts = {key_of(each): _unquote(each) for each in overrides if key_of(each) in text_keys}
     return [override for override in overrides if key_of(override) not in texts], texts
 
 
+def check_sweep(size: int, kind: str = "runs", most: int = MOST_RUNS) -> None:
+    if size > most:
+        number = f"{size:,}" if size < 10**30 else "over 1e30"
+        raise UsageError(
+            f"That makes {number} {kind}, and the limit is {most:,}. Give fewer values."
+        )
+
+
+def count_sweeps(overrides: Sequence[str]) -> int:
+    """The length of `expand_sweeps`, without expanding anything."""
+    return math.prod(map(count_choices, overrides))
+
+
 def expand_sweeps(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each run of a --multirun."""
-    return [list(run) for run in itertools.product(*map(choices_of, overrides))]
+    check_sweep(count_sweeps(overrides))
+    return [list(run) for run in itertools.product(*map(_choices_of, overrides))]
 
 
-def choices_of(override: str) -> list[str]:
+def count_choices(override: str) -> int:
+    """How many values the override gives, which is at least one."""
+    sweep = None if key_of(override) in TEXT_KEYS else _parse(override).value()
+    if not isinstance(sweep, RangeSweep):
+        return len(_choices_of(override))
+    try:
+        # As decimals, so that range(0.1,0.4,0.1) counts as it reads.
+        start, stop, step = (Fraction(str(n)) for n in (sweep.start, sweep.stop, sweep.step))
+        count = math.ceil((stop - start) / step)
+    except (ValueError, ZeroDivisionError) as error:
+        raise UsageError(f"{override} needs finite numbers and a step other than 0.") from error
+    if 0 < count <= MOST_RUNS:
+        count = len(_choices_of(override))  # Hydra's rounding may add one
+    if count < 1:
+        raise UsageError(f"{override} gives no value, so there is nothing to run.")
+    return count
+
+
+def _choices_of(override: str) -> list[str]:
     """An override for each value, where it gives several."""
     key, _, value = override.partition("=")
     if key_of(override) in TEXT_KEYS:
         is_input = key_of(override) in PATH_KEYS and key_of(override) != "out"
-        if is_input and not Path(_unquote(override) or "").expanduser().exists():
+        # Path raises on a name that is too long, and on ~nobody.
+        if is_input and not os.path.exists(os.path.expanduser(_unquote(override) or ".")):  # noqa: PTH110, PTH111
             return [f"{key}={choice}" for choice in value.split(",")]
         return [override]
+    if not (parsed := _parse(override)).is_sweep_override():
+        return [override]
+    with _parsing(override):
+        return [f"{key}={choice}" for choice in parsed.sweep_string_iterator()]
+
+
+@lru_cache(maxsize=1024)
+def _parse(override: str) -> Override:
+    with _parsing(override):
+        return OverridesParser.create().parse_overrides([override])[0]
+
+
+@contextmanager
+def _parsing(override: str) -> Iterator[None]:
     try:
-        parsed = OverridesParser.create().parse_overrides([override])[0]
-        if parsed.is_sweep_override():
-            return [f"{key}={choice}" for choice in parsed.sweep_string_iterator()]
-    except HydraException as error:
-        raise UsageError(f"{override} cannot be parsed: {str(error).splitlines()[0]}") from error
-    return [override]
+        yield
+    except (HydraException, ValueError, RecursionError) as error:
+        reason = shorten(str(error).partition("\n")[0])
+        raise UsageError(f"{shorten(override)} cannot be parsed: {reason}") from error
 
 
 def _unquote(override: str) -> str | None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from fedweave.conf.compose import CONFIG_DIR, compose_settings, unused_run_folder
-from fedweave.conf.overrides import expand_sweeps, key_of, separate_text, value_of
+from fedweave.conf.compose import CONFIG_DIR, compose_settings
+from fedweave.conf.overrides import check_sweep, count_sweeps, expand_sweeps, key_of, value_of
 from fedweave.errors import UsageError
 from fedweave.experiments.options import GridOptions
 from fedweave.run_folder import RunFolder
@@ -32,10 +32,9 @@ class Cell:
         return " ".join(filter(None, [self.strategy, self.candidate, *axes, f"seed={self.seed}"]))
 
 
-def expand_multirun(overrides: Sequence[str]) -> list[tuple[str, Settings]]:
-    """Each run's label and settings. The runs go into numbered folders under `out`."""
+def expand_multirun(overrides: Sequence[str], parent: Path) -> list[tuple[str, Settings]]:
+    """Each run's label and settings. The runs go into numbered folders under `parent`."""
     combinations = expand_sweeps(overrides)
-    parent = Path(separate_text(combinations[0])[1].get("out") or unused_run_folder("multirun"))
     RunFolder(parent).check_unused()
     runs = []
     for number, combination in enumerate(combinations):
@@ -57,6 +56,7 @@ def expand_grid(options: GridOptions, overrides: Sequence[str]) -> Iterator[Cell
     if options.baseline not in (None, *options.strategies):
         raise UsageError(f"baseline={options.baseline} is not among the strategies.")
     common, own = _by_strategy(overrides, options.strategies)
+    check_sweep(len(options.seeds) * count_sweeps(common) * sum(map(count_sweeps, own.values())))
     for seed, setting, strategy in itertools.product(
         options.seeds, expand_sweeps(common), options.strategies
     ):

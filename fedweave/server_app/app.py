@@ -6,7 +6,7 @@ import shlex
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedweave.conf.compose import compose_settings
+from fedweave.conf.compose import composing_new
 from fedweave.datasets.sources import listing_once
 from fedweave.errors import FedweaveError, RunError, UsageError
 from fedweave.federation.discovery import check_nodes, count_nodes
@@ -72,9 +72,9 @@ def _run_to_serve(grid: Grid, context: Context) -> tuple[RunFolder, Plan | None]
     except ValueError as error:
         raise UsageError(f"overrides={overrides!r} cannot be split into words: {error}.") from error
     nodes = 0 if "dataset=devices" in given else count_nodes(grid)
-    settings = compose_settings(given if nodes else ["dataset=devices", *given], nodes)
-    check_nodes(grid, settings)
-    plan = create_run(settings)
+    with composing_new(given if nodes else ["dataset=devices", *given], nodes) as settings:
+        check_nodes(grid, settings)
+        plan = create_run(settings)
     print(f"Writing to {plan.folder.path}", flush=True)
     return plan.folder, plan
 

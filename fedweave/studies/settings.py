@@ -5,19 +5,21 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from annotated_types import Ge, Le, Lt, MinLen
+from annotated_types import Ge, Le, MinLen
 from pydantic import AfterValidator, ValidationError
 
-from fedweave.conf.compose import compose_config, flatten, set_texts
+from fedweave.conf.compose import flatten, set_texts
+from fedweave.conf.composer import compose_config
 from fedweave.conf.overrides import key_of, separate_text, value_of
 from fedweave.errors import UsageError
-from fedweave.settings.values import Section, explain, suggest
+from fedweave.settings.values import Section, Seed, explain, suggest
 
 CONFIG_DIR = Path(__file__).with_name("conf")
 PATH_KEYS = ("out", "source.path", "images.path")
 """Their values are taken as typed."""
 
 MOST_NUMBERS = 100_000_000
+MOST_NETWORKS = 1_000_000  # of a study that trains its own small ones
 
 Value = TypeVar("Value")
 
@@ -29,7 +31,7 @@ def _each_once(values: list[Value]) -> list[Value]:
 
 
 Axis = Annotated[list[Value], MinLen(1), AfterValidator(_each_once)]
-Seed = Annotated[int, Ge(0), Lt(2**63)]
+Several = Annotated[int, Ge(2), Le(10**12)]
 Magnitude = Annotated[float, Ge(1e-9), Le(1e9)]  # positive, and clear of overflow
 
 

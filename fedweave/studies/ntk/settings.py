@@ -4,31 +4,39 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, Len, Lt, MultipleOf
 
+from fedweave.conf.overrides import check_sweep
 from fedweave.errors import UsageError
-from fedweave.settings.values import Count, Section
-from fedweave.studies.settings import Axis, Magnitude, StudySettings, check_size
+from fedweave.settings.values import Count, Epochs, Rounds, Section
+from fedweave.studies.settings import (
+    MOST_NETWORKS,
+    Axis,
+    Magnitude,
+    Several,
+    StudySettings,
+    check_size,
+)
 
 Samples = Annotated[int, Ge(2), Le(5000)]
-Width = Annotated[int, Ge(2), MultipleOf(2)]  # neurons come in pairs
+Width = Annotated[Several, MultipleOf(2)]  # neurons come in pairs
 
 
 class Images(Section):
     name: Literal["digits", "cifar10", "cifar100", "fashion_mnist"]
     path: str | None
-    classes: Annotated[Axis[Annotated[int, Ge(0)]], Len(2, 2)]
+    classes: Annotated[Axis[Annotated[int, Ge(0), Le(99)]], Len(2, 2)]
 
 
 class Drift(Section):
     widths: Axis[Width]
     clients: Count
-    local_steps: Count
-    rounds: Count
+    local_steps: Epochs
+    rounds: Rounds
 
 
 class Generalization(Section):
     samples: Axis[Samples]
     clients: Count
-    local_steps: Count
+    local_steps: Epochs
     test_samples: Count
 
 
@@ -36,16 +44,16 @@ class NtkSettings(StudySettings):
     name = "ntk"
 
     data: Axis[Literal["synthetic", "images"]]
-    dimension: Annotated[int, Ge(2)]
+    dimension: Several
     images: Images
     clients: Axis[Count]
-    local_steps: Axis[Count]
+    local_steps: Axis[Epochs]
     samples: Samples
     width: Width
     lr: Magnitude
     server_lr: Magnitude
     target: Annotated[float, Gt(1e-9), Lt(1)]
-    max_rounds: Count
+    max_rounds: Rounds
     drift: Drift
     generalization: Generalization
 
@@ -55,6 +63,9 @@ class NtkSettings(StudySettings):
 
     def check(self) -> None:
         part = self.generalization
+        others = len(self.drift.widths) + len(part.samples)
+        for_a_seed = len(self.data) * (len(self.clients) * len(self.local_steps) + others)
+        check_sweep(len(self.seeds) * for_a_seed, "networks", MOST_NETWORKS)
         for prefix, sizes, key, counts in (
             ("", [self.samples], "clients", self.clients),
             ("", [self.samples], "drift.clients", [self.drift.clients]),

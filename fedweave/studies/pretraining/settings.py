@@ -2,20 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
-from annotated_types import Ge
-
-from fedweave.conf.overrides import choices_of, key_of
+from fedweave.conf.overrides import check_sweep, count_choices, key_of
 from fedweave.errors import UsageError
-from fedweave.settings.values import Count, Positive, Section
-from fedweave.studies.settings import Axis, StudySettings
+from fedweave.settings.values import Positive, Section, Workers
+from fedweave.studies.settings import Axis, Several, StudySettings
 
 ModelName = Literal["lenet5", "cnn4", "squeezenet", "resnet18"]
 MODELS = get_args(ModelName)
 
 RANDOM = "random"
-PRETRAIN_HERE = re.compile(r"(?P<dataset>digits|cifar10|cifar100|fashion_mnist):(?P<epochs>\d+)")
+PRETRAIN_HERE = re.compile(
+    r"(?P<dataset>digits|cifar10|cifar100|fashion_mnist):(?P<epochs>\d{1,100})"
+)
 FOR_SOURCE = re.compile(r"source\.(seed=|train\.(?!epochs)|dataset\.\w+_limit=)")
 
 HARDWARE_GROUPS = ("device", "engine", "threads")  # these also hold for pre-training
@@ -47,9 +47,9 @@ class PretrainingSettings(StudySettings):
     starts: dict[str, Axis[str]]
     recipes: dict[str, list[str]]
     source: Source
-    probe_images: Annotated[int, Ge(2)]
+    probe_images: Several
     rank_only: bool
-    jobs: Count | None
+    jobs: Workers | None
     run: list[str]  # the overrides of the command line that are for `fedweave run`
 
     @classmethod
@@ -62,8 +62,10 @@ class PretrainingSettings(StudySettings):
 
     def check(self) -> None:
         for override in self.run:
-            if "=" in override and len(choices_of(override)) > 1:
+            if "=" in override and count_choices(override) > 1:
                 raise UsageError(f"{override} gives several values. Run a study for each.")
+        starts = sum(len(self.starts[model]) for model in self.models)
+        check_sweep(len(self.seeds) * starts * (len(self.alphas) + 2))  # with centralized and IID
         for model in self.models:
             for override in self.overrides_for(model):
                 if instead := TAKEN.get(key_of(override)):

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 
+from fedweave.conf.default_out import RUNS, numbered
 from fedweave.errors import RunError
+from fedweave.experiments.folder import in_first_free
 from fedweave.reports.formats import as_text
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings
@@ -26,9 +29,15 @@ from fedweave.training.threads import using_threads
 
 
 def run(study: PretrainingSettings) -> None:
+    if study.out:
+        _run_in(study, RunFolder(study.out).path)
+        return
+    digest = hashlib.sha256(json.dumps(study.deciding(), sort_keys=True).encode()).hexdigest()[:8]
+    in_first_free(numbered(Path(RUNS, f"pretraining-{digest}").absolute()), partial(_run_in, study))
+
+
+def _run_in(study: PretrainingSettings, out: Path) -> None:
     deciding = study.deciding()
-    digest = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:8]
-    out = RunFolder(study.out or f"runs/pretraining-{digest}").path
     check_free(out, deciding)
     pretraining = place_pretraining(study, out)
     for cell in cells_of(study, study.seeds[:1]):  # any mistake is refused before any training

@@ -5,9 +5,17 @@ from typing import Annotated
 
 from annotated_types import Ge, Gt, Le, Lt
 
+from fedweave.conf.overrides import check_sweep
 from fedweave.errors import UsageError
-from fedweave.settings.values import Count, Share
-from fedweave.studies.settings import Axis, Magnitude, StudySettings, check_size
+from fedweave.settings.values import Count, Rounds, Share
+from fedweave.studies.settings import (
+    MOST_NETWORKS,
+    Axis,
+    Magnitude,
+    Several,
+    StudySettings,
+    check_size,
+)
 
 
 class SignalNoiseSettings(StudySettings):
@@ -15,9 +23,9 @@ class SignalNoiseSettings(StudySettings):
 
     misaligned: Axis[Share]
     h: Axis[Annotated[float, Ge(0), Le(0.5)]]
-    tau: Axis[Count]
-    dimension: Annotated[int, Ge(2)]
-    samples: Annotated[int, Ge(2)]
+    tau: Axis[Rounds]
+    dimension: Several
+    samples: Several
     clients: Count
     filters: Count
     signal_power: Magnitude
@@ -25,7 +33,7 @@ class SignalNoiseSettings(StudySettings):
     initial_scale: Magnitude
     lr: Magnitude
     loss: Annotated[float, Gt(0), Lt(0.69)]  # an untrained network is at log 2
-    max_steps: Count
+    max_steps: Rounds
     test_samples: Count
     angles: Axis[Annotated[float, Ge(0), Le(180)]]
 
@@ -43,6 +51,8 @@ class SignalNoiseSettings(StudySettings):
         return (n + d) * (n + 2 * m) + 2 * m * n * self.clients
 
     def check(self) -> None:
+        for_a_seed = len(self.misaligned) * len(self.h) * len(self.tau) + 2 * len(self.angles)
+        check_sweep(len(self.seeds) * for_a_seed, "networks", MOST_NETWORKS)
         if self.samples % self.clients:
             raise UsageError(f"samples={self.samples} is not a multiple of clients={self.clients}.")
         if self.clients % 2 and self.h != [0.5]:
