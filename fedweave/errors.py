@@ -1,6 +1,10 @@
 """Errors whose message is all that the user needs to see."""
 
+import errno
 import importlib.util
+
+STORAGE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.ESTALE)
+RESOURCE_ERRNOS = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class FedweaveError(Exception):
@@ -11,8 +15,27 @@ class UsageError(FedweaveError):
     """A mistake in the settings or the files. The message names the cause and the remedy."""
 
 
+class DamagedFileError(UsageError):
+    """A file that fedweave stored cannot be read back as it was written."""
+
+
 class RunError(FedweaveError):
     """A run that had started cannot go on."""
+
+
+def system_fault(error: BaseException) -> str | None:
+    """The cause, if it lies with the machine's disk or memory and not with the code that met it."""
+    if isinstance(error, OSError) and error.errno in STORAGE_ERRNOS + RESOURCE_ERRNOS:
+        return describe_os_error(error)
+    # torch has no class for this error on a CPU.
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return "out of memory"
+    return None
+
+
+def describe_os_error(error: OSError) -> str:
+    reason = error.strerror or str(error)
+    return f"{reason} ({error.filename})" if error.filename else reason
 
 
 def require_extra(module: str, extra: str, needed_by: str) -> None:

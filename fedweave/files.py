@@ -1,11 +1,16 @@
 """The cache's place, locks, and files that are whole or absent whenever the process is killed."""
 
+import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+PARTIAL_FILES = ".*.partial"
+BLOCK_BYTES = 2**18  # stays in the CPU's cache between reading and summing
 
 
 def cache_root() -> Path:
@@ -34,12 +39,39 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield scratch
-        if durable:
-            make_durable(scratch)
-        scratch.replace(path)
+        with naming_in_errors(path):
+            yield scratch
+            if durable:
+                make_durable(scratch)
+            scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def naming_in_errors(path: Path) -> Iterator[None]:
+    """An error in writing to an open file does not say which file it is."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno:
+            error.filename = error.filename or str(path)
+        raise
+
+
+def checksum_of(path: Path, start: int = 0) -> int:
+    """The CRC-32 of a file's bytes from `start` on."""
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while block := file.read(BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def checksum_of_json(content: object, before: int = 0) -> int:
+    """Of the values and not of a file, so that other line ends or indents are no damage."""
+    return zlib.crc32(json.dumps(content).encode(), before)
 
 
 def make_durable(path: Path) -> None:

@@ -1,13 +1,14 @@
 """Tensors on disk, and the version of all that is stored."""
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedweave.errors import UsageError
-from fedweave.files import replacing
+from fedweave.errors import DamagedFileError, UsageError
+from fedweave.files import checksum_of, replacing
 
 if TYPE_CHECKING:
     from fedweave.tensors import Bundle, Tensors
@@ -23,6 +24,12 @@ SAFETENSORS_TYPES = {
     "bfloat16": "BF16",
     "complex64": "C64",
 }
+
+# A header opens with this and the checksum of all that follows. The safetensors library writes no
+# spaces, so a file that another program changed and saved with our metadata is not held to it.
+CHECKSUM_OPENING = b'{"__metadata__": {"crc32": "'
+LENGTH_BYTES, CHECKSUM_DIGITS = 8, 8
+SUMMED_FROM = LENGTH_BYTES + len(CHECKSUM_OPENING) + CHECKSUM_DIGITS
 
 
 def check_format(found: object, path: Path) -> None:
@@ -48,36 +55,47 @@ def save_tensors(
         return tensors[name].nbytes % ALIGNMENT > 0, -tensors[name].element_size(), name
 
     order = sorted(tensors, key=rank)
-    metadata = {"fedweave": json.dumps({"format": FORMAT, **facts}, sort_keys=True)}
-    header: dict[str, Any] = {"__metadata__": metadata}
+    header: dict[str, Any] = {}
     end = 0
     for name in order:
         tensor = tensors[name]
         start, end = end, end + tensor.nbytes
         dtype = SAFETENSORS_TYPES[str(tensor.dtype).removeprefix("torch.")]
         header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    noted = json.dumps({"format": FORMAT, **facts}, sort_keys=True)
+    metadata = {"crc32": "0" * CHECKSUM_DIGITS, "fedweave": noted}
+    text = json.dumps({"__metadata__": metadata, **header}).encode()
+    text += b" " * (-(LENGTH_BYTES + len(text)) % ALIGNMENT)
+    head = len(text).to_bytes(LENGTH_BYTES, "little") + text
+    checksum = zlib.crc32(head[SUMMED_FROM:])
     with replacing(path, durable) as scratch, scratch.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.writelines(as_bytes(tensors[name]) for name in order)
+        file.write(head)
+        for name in order:
+            file.write(values := as_bytes(tensors[name]))
+            checksum = zlib.crc32(values, checksum)
+        file.seek(SUMMED_FROM - CHECKSUM_DIGITS)
+        file.write(b"%08x" % checksum)
 
 
 def load_facts(path: Path) -> dict[str, Any]:
     """What fedweave noted in a safetensors file; nothing if another program wrote it."""
     with _opened(path) as file:
-        facts = dict(json.loads((file.metadata() or {}).get("fedweave", "{}")))
-    if facts:
-        check_format(facts.get("format"), path)
-    return facts
+        return _read_facts(file, path)
+
+
+def is_intact(path: Path) -> bool:
+    try:
+        return bool(load_facts(path))
+    except DamagedFileError:
+        return False
 
 
 def load_tensors(path: Path, lazily: bool = False) -> tuple["Tensors", dict[str, Any]]:
     """`lazily` maps the file, and so is for files that are only ever replaced, not rewritten."""
     from fedweave.tensors import ALIGNMENT
 
-    facts = load_facts(path)
     with _opened(path) as file:
+        facts = _read_facts(file, path)
         mapped = {name: file.get_tensor(name) for name in sorted(file.keys())}
     return {
         name: tensor if lazily and tensor.data_ptr() % ALIGNMENT == 0 else tensor.clone()
@@ -90,10 +108,28 @@ def _opened(path: Path) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
     try:
+        _verify_checksum(path)
         with safe_open(path, framework="pt") as file:
             yield file
     except (OSError, SafetensorError, ValueError) as error:
-        raise UsageError(f"{path} is missing or damaged: {error}") from error
+        reason = getattr(error, "strerror", None) or error
+        raise DamagedFileError(f"{path} is missing or damaged: {reason}.") from error
+
+
+def _verify_checksum(path: Path) -> None:
+    """Files of other programs, and of older releases, have none."""
+    with path.open("rb") as file:
+        opening = file.read(SUMMED_FROM)[LENGTH_BYTES:]
+    stored = opening.removeprefix(CHECKSUM_OPENING)
+    if stored != opening and stored != b"%08x" % checksum_of(path, SUMMED_FROM):
+        raise ValueError("its content does not match its checksum")
+
+
+def _read_facts(file: Any, path: Path) -> dict[str, Any]:
+    facts = dict(json.loads((file.metadata() or {}).get("fedweave", "{}")))
+    if facts:
+        check_format(facts.get("format"), path)
+    return facts
 
 
 def save_bundle(
@@ -106,7 +142,7 @@ def save_bundle(
 def load_bundle(path: Path, lazily: bool = False) -> tuple["Bundle", dict[str, Any]]:
     tensors, facts = load_tensors(path, lazily)
     if "parts" not in facts:
-        raise UsageError(f"{path} is not a state file that fedweave wrote.")
+        raise DamagedFileError(f"{path} is not a state file that fedweave wrote.")
     bundle: Bundle = {part: {} for part in facts["parts"]}
     for key, tensor in tensors.items():
         part, name = key.split("/", 1)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedweave import __version__
-from fedweave.errors import RunError, UsageError
+from fedweave.errors import RunError, UsageError, system_fault
 from fedweave.startup import importing_torch
 
 CONFIG_DIR = Path(__file__).parents[1] / "conf"
@@ -50,6 +50,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except BrokenPipeError:  # as in `fedweave partition | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if not (fault := system_fault(error)):
+            raise
+        print(f"Error: {fault}", file=sys.stderr)
         return 1
     return 0
 

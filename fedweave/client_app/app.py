@@ -6,7 +6,8 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from fedweave.client_app.device import Device
 from fedweave.client_app.simulation import open_simulation
-from fedweave.errors import FedweaveError, UsageError
+from fedweave.client_app.state import StateError
+from fedweave.errors import FedweaveError, UsageError, system_fault
 from fedweave.federation import protocol
 from fedweave.training.accelerators import is_accelerator_fault
 
@@ -16,13 +17,22 @@ NO_DATA = "its node config has no dataset.name and dataset.path"
 def refusing_on_error(request: Message, context: Context, handle: ClientAppCallable) -> Message:
     try:
         return handle(request, context)
-    except FedweaveError as error:
-        return protocol.refusal(request, str(error))
-    except RuntimeError as error:
-        if not is_accelerator_fault(error):
+    except Exception as error:
+        if (reason := _reason_for(error)) is None:
             raise
+        return protocol.refusal(request, reason)
+
+
+def _reason_for(error: Exception) -> str | None:
+    """None for a fault in the code, whose traceback is worth showing."""
+    if isinstance(error, StateError):
+        return f"{protocol.STORAGE_FAILED}{error}"
+    if isinstance(error, FedweaveError):
+        return str(error)
+    if is_accelerator_fault(error):
         cause = str(error).partition("\n")[0]  # the rest is advice on debugging CUDA
-        return protocol.refusal(request, f"{protocol.WORKER_FAILED}{cause}")
+        return f"{protocol.WORKER_FAILED}{cause}"
+    return (fault := system_fault(error)) and f"{protocol.WORKER_FAILED}{fault}"
 
 
 app = ClientApp(mods=[refusing_on_error])
@@ -54,7 +64,11 @@ def batch(request: Message, context: Context) -> Message:
 def simulate(request: Message, context: Context) -> Message:
     if _has_own_data(context):  # it never acts on the paths in a simulation's settings
         raise UsageError("it is a device with its own data, so the run needs dataset=devices")
-    simulation = open_simulation(str(request.content["config"][protocol.SETTINGS]), context.run_id)
+    settings = str(request.content["config"][protocol.SETTINGS])
+    try:
+        simulation = open_simulation(settings, context.run_id)
+    except (FedweaveError, OSError) as error:  # the server has checked all that this reads
+        return protocol.refusal(request, f"{protocol.WORKER_FAILED}{error}")
     return simulation.answer(request, int(context.node_config["partition-id"]))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from flwr.app import Message
 
-from fedweave.client_app.state import StateStore
+from fedweave.client_app.state import StateStore, storing
 from fedweave.datasets.examples import ClientData
 from fedweave.federation import protocol
 from fedweave.federation.protocol import read_setting
@@ -75,7 +75,9 @@ class ClientRuntime:
 
     def _save(self, predictor: Predictor, client: int, server_round: int) -> None:
         weights = to_host({"model": predictor.weights})["model"]
-        self._model.save(weights, self._folder.client_model(client), server_round, predictor.rule)
+        file = self._folder.client_model(client)
+        with storing():
+            self._model.save(weights, file, server_round, predictor.rule)
 
 
 def make_learner(

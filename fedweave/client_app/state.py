@@ -4,11 +4,27 @@ A version is the round that produced it. Each request names the version to start
 the client may have finished a round that the server never accepted.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from fedweave.storage import load_bundle, save_bundle
+from fedweave.errors import DamagedFileError, RunError, describe_os_error
+from fedweave.storage import is_intact, load_bundle, save_bundle
 from fedweave.tensors import Bundle
+
+
+class StateError(RunError):
+    """A client's state or model could not be written or read back."""
+
+
+@contextmanager
+def storing() -> Iterator[None]:
+    try:
+        yield
+    except DamagedFileError as error:
+        raise StateError(str(error)) from error
+    except OSError as error:
+        raise StateError(describe_os_error(error)) from error
 
 
 class StateStore:
@@ -16,14 +32,17 @@ class StateStore:
         self._folder, self._durable = folder, durable
 
     def has(self, version: int) -> bool:
-        return not version or self._path(version).exists()
+        return not version or is_intact(self._path(version))
 
+    @storing()
     def load(self, version: int) -> Bundle:
         return load_bundle(self._path(version), lazily=True)[0] if version else {}
 
+    @storing()
     def save(self, state: Bundle, version: int) -> None:
         save_bundle(self._path(version), state, {"version": version}, self._durable)
 
+    @storing()
     def prune(self, server_round: int, still_needed: Collection[int]) -> None:
         """Later versions stay: this may be a late answer to a round that is long over."""
         for file in self._folder.glob("[0-9]*.safetensors"):

@@ -29,7 +29,8 @@ def warn(text: str) -> None:
 
 @contextmanager
 def collecting_notes() -> Iterator[list[Note]]:
-    token = _notes.set(notes := [])
+    notes: list[Note] = []
+    token = _notes.set(notes)
     try:
         yield notes
     finally:

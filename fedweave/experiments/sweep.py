@@ -5,14 +5,14 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
-from contextlib import closing, redirect_stdout
+from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from fedweave.engines.launch import check_new, execute
 from fedweave.engines.process_pool import ProcessPool, Worker
 from fedweave.engines.resources import check_sharing, room_for_workers, visible_gpus
-from fedweave.errors import FedweaveError, UsageError
+from fedweave.errors import FedweaveError, UsageError, system_fault
 from fedweave.federation.simulated import ray_cluster
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.plan import create_run, reopen_run
@@ -125,13 +125,13 @@ def _start_or_resume(settings: Settings) -> str:
         with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
             execute(plan)
     except Exception as error:
-        reason = str(error) if isinstance(error, FedweaveError) else repr(error)
-        return _record_failure(settings, reason)
+        reason = str(error) if isinstance(error, FedweaveError) else system_fault(error)
+        return _record_failure(settings, reason or repr(error))
     return ""
 
 
 def _record_failure(settings: Settings, error: str) -> str:
     folder = RunFolder(settings.out)
-    if folder.summary.exists():
+    with suppress(OSError, UsageError):  # it may have no summary, or that may be what failed
         folder.write_summary(folder.read_summary() | {"status": "failed", "error": error})
     return error

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from fedweave.errors import UsageError
-from fedweave.files import write_text
+from fedweave.files import checksum_of_json, write_text
 from fedweave.run_folder import RunFolder
 from fedweave.settings.protection import PrivacySettings
 from fedweave.settings.run import Settings
@@ -43,7 +43,8 @@ class PrivacyAccountant:
     def spend(self, rate: float) -> None:
         """To be called before the noisy average exists, so that no kill can hide one."""
         self._releases[rate] += 1
-        content = {"format": FORMAT, "releases": list(self._releases.items())}
+        releases = list(self._releases.items())
+        content = {"format": FORMAT, "releases": releases, "crc32": checksum_of_json(releases)}
         write_text(self._path, json.dumps(content) + "\n")
         self._rdp += _rdp_of_release(rate, self._privacy.noise_multiplier)
 
@@ -56,6 +57,8 @@ class PrivacyAccountant:
         try:
             content = json.loads(self._path.read_bytes())
             check_format(content["format"], self._path)
+            if content.get("crc32") not in (None, checksum_of_json(content["releases"])):
+                raise ValueError("its content does not match its checksum")
             return Counter({float(rate): int(count) for rate, count in content["releases"]})
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self._path} is damaged, so the privacy spent is lost.") from error

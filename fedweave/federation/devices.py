@@ -169,7 +169,7 @@ class DeviceTransport:
             write_text(name, f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(4)}")
         start = {"pretrained": None, "mean": list(mean) or None, "std": list(std) or None}
         assignment = Assignment(
-            run=name.read_text(),
+            run=name.read_text().strip(),
             strategy=settings.strategy,
             model=settings.model.model_copy(update=start),
             is_pretrained=bool(settings.model.pretrained),

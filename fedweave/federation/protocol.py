@@ -41,7 +41,9 @@ TOO_LATE = "no reply by the deadline"
 OFFLINE = "it is offline"
 DROPPED_OUT = "it dropped out"
 ABSENCES = (TOO_LATE, OFFLINE, DROPPED_OUT)
-WORKER_FAILED = "a worker failed: "  # begins a reason that is not the client's doing
+# These begin a reason that is not the client's doing. A new worker may cure the first.
+WORKER_FAILED = "a worker failed: "
+STORAGE_FAILED = "its storage failed: "
 
 LONGEST_REASON = 2000
 LARGEST_FLOAT16 = torch.finfo(torch.float16).max
@@ -154,8 +156,14 @@ def worker_failure(reply: Message) -> str | None:
     reason = printable((reply.error.reason or "")[:LONGEST_REASON])
     if reason.startswith(WORKER_FAILED):
         return reason.removeprefix(WORKER_FAILED)
-    # Flower's Ray runtime says no more than this of an actor that has died.
-    return reason if reply.error.code == ErrorCode.UNKNOWN else None
+    # Any other code is Flower's own, as for a Ray actor that has died or a message that expired.
+    return None if reply.error.code == ErrorCode.CLIENT_APP_RAISED_EXCEPTION else reason
+
+
+def storage_failure(reply: Message) -> str | None:
+    reason = (reply.error.reason or "") if reply.has_error() else ""
+    is_storage = reason.startswith(STORAGE_FAILED)
+    return printable(reason.removeprefix(STORAGE_FAILED)) if is_storage else None
 
 
 def read_setting(request: Message, key: str) -> int:

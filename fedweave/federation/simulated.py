@@ -71,11 +71,10 @@ class SimulatedTransport:
             replies = poll(grid, requests, deadline, room, POLL_SECONDS)
         for reply in replies:
             # To go on without its client would be another experiment.
-            if failure := protocol.worker_failure(reply):
-                raise RunError(
-                    f"Round {exchange.server_round} stopped, and `fedweave resume` plays it again. "
-                    f"A worker failed: {failure}"
-                )
+            if (failure := protocol.worker_failure(reply)) is not None:
+                raise _stopped(exchange, f"A worker failed: {failure}")
+            if failure := protocol.storage_failure(reply):
+                raise _stopped(exchange, f"A client's storage failed: {failure}")
             yield reply
 
     def state_files(self, versions: Sequence[int], after: int = 0) -> list[Path]:
@@ -84,6 +83,12 @@ class SimulatedTransport:
             for client, version in enumerate(versions)
             if version > after
         ]
+
+
+def _stopped(exchange: Exchange[Any], cause: str) -> RunError:
+    return RunError(
+        f"Round {exchange.server_round} stopped, and `fedweave resume` plays it again. {cause}"
+    )
 
 
 def ray_cluster(settings: Settings) -> str | None:

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedweave.files import cache_root, replacing
+from fedweave.files import cache_root, checksum_of, replacing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,12 +98,8 @@ def _load(name: str, command: tuple[str, ...], macros: tuple[str, ...]) -> ctype
         return "a Flower bundle cannot hold the kernels' C files; install the same fedweave here"
     source = sources[name]
     try:
-        file = f"{digest((source, command, macros, _target(command)))}.so"
-        with suppress(OSError):
-            return _build(cache_root() / "kernels" / file, source, [*command, *macros])
-        # A cache that is damaged, read-only or mounted noexec must not change a run's bits.
-        with tempfile.TemporaryDirectory() as folder:
-            return _build(Path(folder, file), source, [*command, *macros])
+        key = digest((source, command, macros, _target(command)))
+        return _open_cached(key) or _build(key, source, [*command, *macros])
     except subprocess.CalledProcessError as error:
         cause = error.stderr.strip().partition("\n")[0]
     except OSError as error:
@@ -113,12 +110,27 @@ def _load(name: str, command: tuple[str, ...], macros: tuple[str, ...]) -> ctype
     )
 
 
-def _build(file: Path, source: str, command: list[str]) -> ctypes.CDLL:
-    if not file.exists():
-        with replacing(file) as scratch:
-            scratch.touch()  # fails here, and not in the compiler, if the folder is read-only
-            _run([*command, "-shared", "-fPIC", "-o", str(scratch), "-"], source)
-    return ctypes.CDLL(str(file))
+def _open_cached(key: str) -> ctypes.CDLL | None:
+    with suppress(OSError):
+        for file in (cache_root() / "kernels").glob(f"{key}-*.so"):
+            if file == _cached_as(key, file):
+                return ctypes.CDLL(str(file))
+    return None
+
+
+def _build(key: str, source: str, command: list[str]) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "kernel.so")
+        _run([*command, "-shared", "-fPIC", "-o", str(built), "-"], source)
+        # A cache that is full, read-only or mounted noexec must not change a run's bits.
+        with suppress(OSError), replacing(_cached_as(key, built)) as scratch:
+            shutil.copy(built, scratch)
+        return _open_cached(key) or ctypes.CDLL(str(built))
+
+
+def _cached_as(key: str, library: Path) -> Path:
+    """The name holds a checksum, since a damaged library may load and compute nonsense."""
+    return cache_root() / "kernels" / f"{key}-{checksum_of(library):08x}.so"
 
 
 @cache

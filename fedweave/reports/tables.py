@@ -180,8 +180,12 @@ def _troubles(entry: Entry) -> Iterator[str]:
         return
     if unscored := entry.summary.get("unscored_clients"):
         yield f"leaves out clients {unscored}, which failed to be scored."
+    if lost := entry.summary.get("lost_updates"):
+        yield f"lost {lost} of its {entry.summary['requested_updates']} updates."
+    for name in entry.folder.changed_results():
+        yield f"has a {name} that was changed or damaged after the run."
     if entry.folder.warnings.exists():
-        warnings = entry.folder.warnings.read_text(encoding="utf-8").splitlines()
+        warnings = entry.folder.warnings.read_text("utf-8", errors="replace").splitlines()
         yield from (f"warned: {warning}" for warning in warnings[:MOST_WARNINGS])
         if len(warnings) > MOST_WARNINGS:
             yield "has more in its warnings.log."

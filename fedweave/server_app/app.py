@@ -1,21 +1,22 @@
 """The ServerApp."""
 
-import logging
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedweave.conf.compose import composing_new
 from fedweave.datasets.sources import listing_once
-from fedweave.errors import FedweaveError, RunError, UsageError
+from fedweave.errors import DamagedFileError, FedweaveError, RunError, UsageError, system_fault
 from fedweave.federation.discovery import check_nodes, count_nodes
 from fedweave.federation.transport import transport_for
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.checkpoint import check_resumable
-from fedweave.server_app.console import also_warning, show_warnings
+from fedweave.server_app.console import LogFileHandler, also_warning, show_warnings
 from fedweave.server_app.loop import RoundLoop
-from fedweave.server_app.plan import Plan, create_run, reopen_run
+from fedweave.server_app.plan import Plan, create_run, record_holdings, reopen_run
 from fedweave.server_app.progress import show_result
 from fedweave.server_app.summary import write_summary
 from fedweave.settings.run import Settings
@@ -36,26 +37,37 @@ def main(grid: Grid, context: Context) -> None:
 
 def serve(grid: Grid, folder: RunFolder, plan: Plan | None = None) -> None:
     """Carry the run in `folder` on to its last round. A caller that has its plan passes it."""
-    into_log = logging.FileHandler(
-        folder.warnings, encoding="utf-8", delay=True, errors="backslashreplace"
-    )
-    with folder.locked(), also_warning(into_log), using_threads(1):
+    with folder.locked(), also_warning(LogFileHandler(folder.warnings)), using_threads(1):
         settings = _complete_settings(grid, folder)
         if plan is None or plan.settings != settings:
             plan = reopen_run(settings)
         else:
             plan.transport.check()  # again, so that its warnings reach the log
         check_resumable(plan)
-        try:
+        with _recording_the_end(plan):
+            record_holdings(plan)
             RoundLoop(plan).run(grid)
-        except KeyboardInterrupt:
-            write_summary(plan, "interrupted")
-            raise
-        except Exception as error:
-            write_summary(plan, "failed", error=str(error) or repr(error))
-            raise
-        write_summary(plan, "finished")
     show_result(folder)
+
+
+@contextmanager
+def _recording_the_end(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+        write_summary(plan, "finished")
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            write_summary(plan, "interrupted")
+        raise
+    except Exception as error:
+        reason = str(error) or repr(error)
+        if fault := system_fault(error):
+            reason = f"The run stopped, and `fedweave resume` carries it on. Cause: {fault}"
+        with suppress(OSError, DamagedFileError):  # the first error is the one to show
+            write_summary(plan, "failed", error=reason)
+        if fault:
+            raise RunError(reason) from error
+        raise
 
 
 @listing_once()

@@ -4,7 +4,8 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 
 class ScreenHandler(logging.Handler):
@@ -19,6 +20,20 @@ class ScreenHandler(logging.Handler):
         self._recent.append(record.getMessage())
         # Looked up each time, because the progress bar and Flower both redirect it.
         print(f"Warning: {record.getMessage()}", file=sys.stderr, flush=True)
+
+
+class LogFileHandler(logging.Handler):
+    def __init__(self, path: Path) -> None:
+        super().__init__(logging.WARNING)
+        self._path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A full disk stops the run at its next write, with one message.
+        with (
+            suppress(OSError),
+            self._path.open("a", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            print(record.getMessage(), file=file)
 
 
 def show_warnings() -> None:

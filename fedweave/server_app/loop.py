@@ -114,7 +114,7 @@ class RoundLoop:
         started, self._clock = self._clock, time.perf_counter()
         record = {"round": server_round, "seconds": self._clock - started, **metrics}
         self._folder.append_metrics(record)
-        self._checkpoints.commit_if_due(server_round)
+        self._checkpoints.commit_if_due(record)
         return record
 
     def _save_models(self, saving: Saving) -> None:

@@ -9,6 +9,7 @@ from functools import cached_property
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.class_counts import count_classes
 from fedweave.datasets.partition import Partition
+from fedweave.datasets.partition_file import read_partition_file
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import require_extra
@@ -119,7 +120,11 @@ def reopen_run(settings: Settings) -> Plan:
 
 
 def _record_partition(plan: Plan, partition: Partition) -> None:
-    """With the class counts, so that a report needs no data set."""
-    counts = count_classes(plan.data.train.labels, partition.train, len(plan.data.classes))
-    plan.folder.write_holdings(plan.data.classes, counts.T.tolist())
     write_text(plan.folder.partition, partition.to_json())
+
+
+def record_holdings(plan: Plan) -> None:
+    """The class counts, so that a report needs no data set."""
+    rows = Partition(**read_partition_file(plan.folder.partition)).train
+    counts = count_classes(plan.data.train.labels, rows, len(plan.data.classes))
+    plan.folder.write_holdings(plan.data.classes, counts.T.tolist())

@@ -65,13 +65,14 @@ def showing_progress(folder: RunFolder, done: int) -> Iterator[Callable[[RoundRe
 
 def describe_accuracy(folder: RunFolder) -> str:
     summary = folder.read_summary()
-    if summary["accuracy"] is None:
-        return f"no test data to score after {summary['rounds']} rounds"
-    result = (
-        f"{summary['scored']} accuracy {summary['accuracy']:.1%} after {summary['rounds']} rounds"
-    )
-    if spent := summary.get("privacy"):
-        result += f", at ε {spent['epsilon']:.3g} and δ {spent['delta']:g}"
+    result = f"no test data to score after {summary['rounds']} rounds"
+    if summary["accuracy"] is not None:
+        scored, accuracy, rounds = summary["scored"], summary["accuracy"], summary["rounds"]
+        result = f"{scored} accuracy {accuracy:.1%} after {rounds} rounds"
+        if spent := summary.get("privacy"):
+            result += f", at ε {spent['epsilon']:.3g} and δ {spent['delta']:g}"
+    if lost := summary.get("lost_updates"):
+        result += f", with {lost} of {summary['requested_updates']} updates lost"
     absent = summary["unscored_clients"]
     return f"{result}, without clients {absent}, which failed to be scored" if absent else result
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import platform
+from collections import Counter
 from importlib.metadata import version
 from typing import Any
 
@@ -17,11 +18,14 @@ log = logging.getLogger(__name__)
 
 
 def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
-    rounds, seconds = 0, 0.0
+    rounds, seconds, sampled = 0, 0.0, 0
+    lost: Counter[int] = Counter()
     last: dict[str, Any] = {}
     selected: dict[str, Any] = {}
     for record in plan.folder.read_metrics():
         rounds, seconds = record["round"], seconds + record["seconds"]
+        sampled += record["sampled"]
+        lost.update(map(int, record.get("failures", ())))
         if "accuracy" in record:
             last = record
             score = record["validation_accuracy"]
@@ -45,6 +49,9 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             "validation_accuracy": last.get("validation_accuracy"),
             **{key: value for key, value in last.items() if key.startswith("trained_")},
             "unscored_clients": sorted(map(int, last.get("unscored", ()))),
+            "requested_updates": sampled,
+            "lost_updates": lost.total(),
+            "clients_with_lost_updates": sorted(lost),
             "selected_round": selected.get("round"),
             "selected_accuracy": selected.get("accuracy"),
             **({"privacy": accountant.summary()} if accountant else {}),
@@ -54,6 +61,7 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
                 **{name: version(name) for name in ("flwr", "torch", "torchvision", "numpy")},
             },
             "hardware": _hardware(plan),
+            **({"checksums": plan.folder.checksums()} if status == "finished" else {}),
         }
     )
 

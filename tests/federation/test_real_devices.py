@@ -231,6 +231,16 @@ def test_a_device_that_lost_its_disk_or_gained_data_takes_part_again(sites, capl
     assert (records[-1]["failed"], "unscored" in records[-1]) == (0, False)
 
 
+def test_a_device_does_not_train_on_from_a_damaged_state(sites, caplog):
+    def damage(fleet, client, message):
+        if trains(message, 2) and client == 0:
+            for file in Path("device0/runs").glob("*/checkpoint/clients/0/*.safetensors"):
+                file.write_bytes(file.read_bytes()[:-4] + b"junk")
+
+    assert summary(deploy(Fleet(sites, damage)))["lost_updates"] == 0
+    assert "it has lost its state, and starts afresh" in caplog.text
+
+
 def test_a_resume_after_the_server_died_gives_the_same_bits(sites):
     def die(fleet, client, message):
         if trains(message, 3) and client == 0:  # the last to be asked: the others are ahead

@@ -67,9 +67,12 @@ def test_a_cache_that_cannot_be_used_does_not_cost_the_kernels(fault, monkeypatc
         Path("cache").rename("moved")  # the library at the first path is loaded already
         monkeypatch.setenv("FEDWEAVE_CACHE", "moved")
         (library,) = Path("moved/kernels").iterdir()
+        whole = library.read_bytes()
         library.unlink()
-        library.write_text("not a library")
+        library.write_bytes(whole[:-1] + b"?")  # and would still load
     else:
         Path("cache").write_text("not a folder")
     compiler._load.cache_clear()
     assert compiler.compiler_obstacle() is None
+    if fault == "damaged":
+        assert library.read_bytes() == whole

@@ -72,13 +72,17 @@ def test_a_kill_during_any_write_loses_nothing(monkeypatch, patience, rounds):
         real_replace(*paths)
 
     load_dataset(DatasetSettings(name="digits"))
+    overrides = "clients=2", "dataset.train_limit=60", f"rounds={rounds}"
     with monkeypatch.context() as patch:
         set_clock(patch, patience)
         patch.setattr(Path, "replace", snapshot)
-        expected = outcome(run("run", "clients=2", "dataset.train_limit=60", f"rounds={rounds}"))
+        expected = outcome(run("run", *overrides))
     assert len(snapshots) > 15
     for folder in snapshots:
-        assert main(["resume", folder]) == 0
+        if Path(folder, "config.yaml").exists():
+            assert main(["resume", folder]) == 0
+        else:
+            run(folder, *overrides)
         assert outcome(folder) == expected
         assert not list(Path(folder).rglob("*.partial"))
 

@@ -44,6 +44,14 @@ class BreaksItsProcess(FedAPAClient):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RunsOutOfMemory(FedAPAClient):
+    def train(self, learner, received, state):
+        if (learner.client, learner.server_round) == (1, 2) and Path("short").exists():
+            torch.empty(2**60, dtype=torch.uint8)
+        return super().train(learner, received, state)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TellsItsRayNode(FedAPAClient):
     def train(self, learner, received, state):
         import ray
