@@ -5,9 +5,11 @@ BIN := .venv/bin
 
 install: .venv/installed
 
+# The pip that comes with Python 3.11 can search for many minutes when two packages disagree.
 # The .pth line stops `flwr run` from downloading every dependency again for each run.
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --upgrade pip
 	$(BIN)/python -m pip install --editable ".[dev]"
 	echo 'import os; os.environ.setdefault("FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", "1")' \
 		> "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/fedweave_flower.pth"
