@@ -1,6 +1,5 @@
 """Answers a run's requests, for simulated clients and for a device alike."""
 
-import copy
 from collections.abc import Callable
 
 import torch
@@ -12,6 +11,7 @@ from fedweave.federation import protocol
 from fedweave.federation.protocol import read_setting
 from fedweave.kernels.swap import speed_up
 from fedweave.models.architectures import ARCHITECTURES
+from fedweave.models.copying import copy_of
 from fedweave.models.model import Model
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import OWN_HALVES, Recipe
@@ -69,7 +69,7 @@ class ClientRuntime:
         if (number := stream_number()) not in self._learners:
             first = self._first
             self._learners[number] = Learner(
-                copy.deepcopy(first.network), first.recipe, first.initial, graphs=self._graphs()
+                copy_of(first.network), first.recipe, first.initial, graphs=self._graphs()
             )
         return self._learners[number]
 

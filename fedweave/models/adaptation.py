@@ -1,71 +1,99 @@
 """Fits a network that others wrote to what the strategies expect, or says why it does not fit."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fedweave.errors import UsageError
 from fedweave.models.architectures import Task
+from fedweave.models.copying import copy_of
+from fedweave.models.heads import Heads, find_head, heads_in_training
 from fedweave.models.named import described
+from fedweave.models.tracing import keeping_random_streams
 from fedweave.settings.inputs import ModelSettings
 
 
 @torch.no_grad()
-def adapt(module: nn.Module, task: Task, settings: ModelSettings) -> str:
-    """Try `module` on two images, give its head the task's classes, and return the head's name."""
+def adapt(module: nn.Module, task: Task, settings: ModelSettings) -> tuple[Heads, list[str]]:
+    """Give the heads of `module` the task's classes. Returns them, and what to tell the user."""
     shape = (2, task.channels, task.height, task.width)
     sample = torch.linspace(-1, 1, torch.Size(shape).numel()).view(shape)
-    head = _find_head(module.eval(), sample, settings)
-    classes, features = module.get_parameter(f"{head}.weight").shape
-    if classes != task.classes:
-        module.set_submodule(head, nn.Linear(features, task.classes))
-    elif (layer := module.get_submodule(head)).bias is None:  # some strategies work through it
-        layer.bias = nn.Parameter(torch.zeros(classes))
+    _check_modes(module, settings)
+    heads = find_head(module, sample, task.classes, settings)
+    if not settings.is_stock:
+        _check_state(module, settings)
+        heads = heads_in_training(_copy(module, settings), sample, heads, settings.name)
+    notes = [note for head in heads.names if (note := _fit_head(module, head, task.classes))]
+    if heads.sides:
+        notes.append(
+            f"model={settings.name} predicts with {heads.main}. In training, the cross-entropy of "
+            f"{' and '.join(heads.sides)} is added, times model.side_weight={settings.side_weight}."
+        )
     if settings.is_imported:
         _check_unshared(module, settings)
-        _keep_frozen(module, head)
-        if not _takes_channels_last(module, sample):
+        _keep_frozen(module, heads.main)
+        if not _takes_channels_last(_copy(module, settings), sample):
             _keep_contiguous(module)
-    return head
+    return heads, notes
 
 
-def _find_head(module: nn.Module, sample: Tensor, settings: ModelSettings) -> str:
-    name = settings.name
-    layers: dict[nn.Module, str] = {
-        layer: key for key, layer in module.named_modules() if isinstance(layer, nn.Linear)
-    }
-    calls: list[tuple[nn.Module, Tensor]] = []
-    hooks = [
-        layer.register_forward_hook(lambda layer, _, output: calls.append((layer, output)))
-        for layer in layers
-    ]
+def _check_modes(module: nn.Module, settings: ModelSettings) -> None:
+    """Leaves it in evaluation mode."""
     try:
-        scores = module(sample)
+        module.train(True)
+        module.eval()
     except Exception as error:  # it is not our code
-        _, channels, height, width = sample.shape
         raise UsageError(
-            f"model={name} cannot take {width}×{height} images with {channels} channel(s): "
-            f"{described(error)}. Set dataset.size and dataset.channels to what it expects."
+            f"model={settings.name} cannot switch between training and evaluation: "
+            f"{described(error)}. Its train() should take a mode, as nn.Module's does."
         ) from error
-    for hook in hooks:
-        hook.remove()
-    if not calls or not (head := layers[calls[-1][0]]):
-        raise UsageError(f"model={name} needs a body, and then an nn.Linear as its head.")
-    layer, output = calls[-1]
-    if settings.head not in (None, head):
+
+
+def _check_state(module: nn.Module, settings: ModelSettings) -> None:
+    for name, value in module.state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor):
+            raise UsageError(
+                f"model={settings.name} has {name} in its state dict, which is not a tensor. "
+                "Strategies exchange only tensors, so keep it in a buffer."
+            )
+        if is_lazy(value):
+            raise UsageError(
+                f"model={settings.name} has the lazy {name}, which does not run in evaluation. "
+                "Give that layer its size."
+            )
+
+
+def _copy(module: nn.Module, settings: ModelSettings) -> nn.Module:
+    try:
+        return copy_of(module)
+    except Exception as error:  # it is not our code
         raise UsageError(
-            f"model.head={settings.head} is not the last nn.Linear of {name}. That is {head}."
-        )
-    if scores is not output or output._version or output.dim() != 2:
-        raise UsageError(
-            f"model={name} should return the output of its head {head} as it is, with a row for "
-            "each image. Remove what follows the head, such as a softmax."
-        )
-    if sum(called is layer for called, _ in calls) > 1:
-        raise UsageError(f"The head {head} of model={name} should run only once.")
-    return head
+            f"model={settings.name} cannot be copied: {described(error)}. "
+            "Keep such an object outside the network."
+        ) from error
+
+
+def _fit_head(module: nn.Module, head: str, classes: int) -> str | None:
+    """Tells if more than the head's weights was lost."""
+    layer: Any = module.get_submodule(head)
+    outputs, features = layer.weight.shape
+    if outputs == classes:
+        if layer.bias is None:  # some strategies work through it
+            layer.bias = nn.Parameter(torch.zeros(classes))
+        return None
+    module.set_submodule(head, nn.Linear(features, classes))
+    if type(layer).forward is nn.Linear.forward and not _is_reparametrized(layer):
+        return None
+    return (
+        f"The head {head} has {outputs} outputs for {classes} classes, so a plain nn.Linear takes "
+        "its place. To keep its own form, give the network a parameter called num_classes."
+    )
+
+
+def _is_reparametrized(layer: nn.Module) -> bool:
+    return "weight" not in layer.state_dict()
 
 
 def _check_unshared(module: nn.Module, settings: ModelSettings) -> None:
@@ -78,22 +106,33 @@ def _check_unshared(module: nn.Module, settings: ModelSettings) -> None:
 
 
 def _keep_frozen(module: nn.Module, head: str) -> None:
-    """Every parameter is trained, so the body's frozen ones become buffers."""
-    module.get_submodule(head).requires_grad_()
+    """Every parameter is trained, so the frozen ones become buffers."""
+    module.train()  # which may freeze some
+    last = module.get_submodule(head)
+    # Weight norm is often used with its lengths frozen. Any other head is trained in full.
+    trained = [name for name, each in last.named_parameters() if each.requires_grad]
+    if not _is_reparametrized(last) or trained in ([], ["bias"]):
+        last.requires_grad_()
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False)):
             if not parameter.requires_grad:
                 delattr(layer, name)
                 layer.register_buffer(name, parameter.data)
+    module.eval()
 
 
-def _takes_channels_last(module: nn.Module, sample: Tensor) -> bool:
+def _takes_channels_last(twin: nn.Module, sample: Tensor) -> bool:
     """Training lays maps out channels-last, on which the common `x.view(-1, 400)` fails."""
-    twin = copy.deepcopy(module).to(memory_format=torch.channels_last)
-    try:
-        twin(sample.to(memory_format=torch.channels_last))
-    except RuntimeError:
-        return False
+    twin.to(memory_format=torch.channels_last)
+    for is_training in (False, True):  # a side head may run only in training
+        twin.train(is_training)
+        try:
+            with keeping_random_streams():
+                twin(sample.to(memory_format=torch.channels_last))
+        except RuntimeError:
+            return False
+        except Exception:  # not for the layout, so the trial before a run says what is wrong
+            break
     return True
 
 

@@ -7,15 +7,18 @@ from typing import Annotated, Literal
 import torch
 from annotated_types import Le
 from pydantic import BaseModel, JsonValue
+from torch import nn
 
 from fedweave.errors import UsageError
 from fedweave.kernels.folding import fold, unfold
 from fedweave.models.adaptation import adapt
 from fedweave.models.architectures import Architecture, Task
 from fedweave.models.decision_rule import DecisionRule, split_file_tensors
+from fedweave.models.heads import Heads
 from fedweave.models.named import described, find_architecture, import_callable
 from fedweave.models.network import Network
 from fedweave.models.pretrained import fetch_pretrained, load_pretrained, normalization
+from fedweave.models.taps import Taps
 from fedweave.seeding import derive_seed
 from fedweave.settings.inputs import LONGEST_SIDE, ModelSettings
 from fedweave.settings.values import Count
@@ -36,11 +39,14 @@ class ModelFacts(BaseModel):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     fold: bool = True  # the file holds whole kernels either way
+    head: str | None = None  # if the user had to choose
     rule: str | None = None  # the import path of a decision rule
 
     @property
     def settings(self) -> ModelSettings:
-        return ModelSettings(name=self.model, norm=self.norm, args=self.args, fold=self.fold)
+        return ModelSettings(
+            name=self.model, norm=self.norm, head=self.head, args=self.args, fold=self.fold
+        )
 
     @property
     def imports(self) -> list[str]:
@@ -60,6 +66,8 @@ class Model:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     lost_statistics: bool  # pretrained with BatchNorm, now run with GroupNorm
+    notes: tuple[str, ...]  # what was chosen or left out, for a new run to say
+    obstacle_to_training: str | None
 
     def stock_weights(self, weights: Tensors, exact_scores: bool = False) -> Tensors:
         """`weights` under the names and in the shapes of the plain network, as in torchvision.
@@ -90,6 +98,7 @@ class Model:
             mean=self.mean,
             std=self.std,
             fold=self.settings.fold,
+            head=self.settings.head if self.network.taps else None,
             rule=rule.import_path if rule else None,
         ).model_dump(exclude_defaults=True)
         tensors = self.stock_weights(weights, exact_scores=rule is not None)
@@ -112,15 +121,17 @@ def build_model(
         torch.default_generator.manual_seed(derive_seed(seed, "initial weights"))
         task = Task(height, width, channels, len(classes))
         module = architecture.build(task, settings)
-        head = architecture.head or adapt(module, task, settings)
-    architecture = replace(architecture, head=head)
+        known = architecture.head
+        heads, notes = (Heads(known), []) if known else adapt(module, task, settings)
+    architecture = replace(architecture, head=heads.main)
     pretrained, lost_statistics = None, False
     if settings.pretrained:
         pretrained = fetch_pretrained(
             settings.pretrained, settings.name, architecture.imagenet_weights
         )
-        lost_statistics = load_pretrained(module, head, pretrained, settings, classes)
-    network = Network(module, head)
+        lost_statistics, said = load_pretrained(module, heads.names, pretrained, settings, classes)
+        notes += said
+    network = _split(module, heads, settings)
     unfolded = dict(network.state_dict())
     if not settings.is_imported:  # the user's code may reach into its convolutions
         _try_and_fold(network, task, settings)
@@ -137,6 +148,8 @@ def build_model(
         mean,
         std,
         lost_statistics,
+        tuple(notes),
+        heads.obstacle_to_training,
     )
 
 
@@ -153,6 +166,15 @@ def restore_model(facts: ModelFacts, file: Path) -> tuple[Model, DecisionRule | 
         return model, None
     function = import_callable(facts.rule, f"The decision rule {facts.rule}")
     return model, DecisionRule(function, state)
+
+
+def _split(module: nn.Module, heads: Heads, settings: ModelSettings) -> Network:
+    network = Network(module, heads.main)
+    network.head.requires_grad_()  # the `train()` of `module` no longer reaches it
+    if heads.is_wrapped or heads.needs_two_images:
+        slot, *sides = map(module.get_submodule, heads.names)
+        network.taps = Taps(module, slot, sides, settings.side_weight, heads.needs_two_images)
+    return network
 
 
 @torch.no_grad()

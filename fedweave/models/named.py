@@ -14,7 +14,7 @@ from fedweave.models.architectures import squeezenet as build_squeezenet
 from fedweave.settings.inputs import ModelSettings
 from fedweave.settings.values import suggest
 
-# In training these return the scores of side heads too, for a loss that no strategy has.
+# These run without their side heads, unless `model.args.aux_logits` asks for them.
 WITH_SIDE_HEADS = ("googlenet", "inception_v3")
 
 

@@ -5,7 +5,17 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from fedweave.models.taps import Taps
+
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+class HeadSlot(nn.Identity):
+    """Where the head was, with the sizes that a `forward` may ask of it."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self.in_features, self.out_features = head.in_features, head.out_features
 
 
 class Network(nn.Module):
@@ -16,9 +26,10 @@ class Network(nn.Module):
         last_layer = module.get_submodule(head)
         if not isinstance(last_layer, nn.Linear):
             raise TypeError(f"The head {head!r} should be an nn.Linear, not {last_layer}.")
-        module.set_submodule(head, nn.Identity())
+        module.set_submodule(head, HeadSlot(last_layer))
         self.body = module
         self.head = last_layer
+        self.taps: Taps | None = None  # if `module` alone would not return just the features
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.body(images))

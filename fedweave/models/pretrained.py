@@ -2,17 +2,20 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedweave.errors import UsageError
 from fedweave.models.architectures import Architecture
+from fedweave.models.checkpoints import read_checkpoint
 from fedweave.models.decision_rule import split_file_tensors
+from fedweave.models.matching import RUNNING_STATISTICS, choose_weights
 from fedweave.models.named import WITH_SIDE_HEADS
 from fedweave.settings.inputs import ModelSettings
 from fedweave.storage import load_tensors
@@ -20,15 +23,15 @@ from fedweave.tensors import Tensors
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    weights: Tensors
+    state_dicts: dict[str, Tensors]  # by the keys that lead to them in the file
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     classes: tuple[str, ...] | None = None
+    key: str | None = None  # the user's choice among them
 
 
 def fetch_pretrained(source: str, model: str, imagenet_weights: str | None) -> Pretrained:
@@ -36,58 +39,66 @@ def fetch_pretrained(source: str, model: str, imagenet_weights: str | None) -> P
         return _from_torchvision(model, imagenet_weights)
     if source.startswith("hf:"):
         return _from_hub(source.removeprefix("hf:"))
-    if not Path(source).is_file():
-        raise UsageError(f"model.pretrained={source} is not a file, nor imagenet, nor hf:REPO.")
-    return _from_file(Path(source))
+    file, _, key = source.rpartition(":")
+    try:
+        if Path(source).is_file():
+            return _from_file(Path(source))
+        if Path(file).is_file():
+            return replace(_from_file(Path(file)), key=key)
+    except OSError as error:
+        raise UsageError(f"model.pretrained={source} cannot be read: {error.strerror}.") from error
+    raise UsageError(f"model.pretrained={source} is not a file, nor imagenet, nor hf:REPO.")
 
 
 def load_pretrained(
     module: nn.Module,
-    head: str,
+    heads: Sequence[str],
     pretrained: Pretrained,
     settings: ModelSettings,
     classes: tuple[str, ...],
-) -> bool:
-    """Load the whole body or refuse, and the head if it is for the same classes.
+) -> tuple[bool, list[str]]:
+    """Load the whole body or refuse, and each of the `heads` if it is for the same classes.
 
-    Tells whether running statistics were left over, as when BatchNorm weights meet GroupNorm.
+    Tells whether running statistics were left over, as when BatchNorm weights meet GroupNorm, and
+    what was chosen or left out.
     """
-    own, given = module.state_dict(), dict(pretrained.weights)
-    head_names = [name for name in own if name.startswith(f"{head}.")]
-    if settings.name in WITH_SIDE_HEADS:
-        given = {name: t for name, t in given.items() if not name.lower().startswith("aux")}
-    if settings.name.startswith("densenet"):  # its release has `norm.1` for today's `norm1`
-        given = {re.sub(r"(norm|conv)\.([12])\.", r"\1\2.", name): t for name, t in given.items()}
-    head_fits = pretrained.classes in (None, classes) and all(
-        name in given and given[name].squeeze().shape == own[name].squeeze().shape
-        for name in head_names
-    )
-    for name in head_names:
-        given[name] = given[name].reshape(own[name].shape) if head_fits else own[name]
-    # Files from before torch 0.4.1, torchvision's among them, lack this counter.
-    given = {name: own[name] for name in own if name.endswith("num_batches_tracked")} | given
-    unused = [name for name in given if name not in own]
-    misfits = [
-        *(f"it has no {name}" for name in own if name not in given),
-        *(
-            f"{name} is not in the model"
-            for name in unused
-            if not name.endswith(RUNNING_STATISTICS)
-        ),
-        *(
-            f"{name} has shape {tuple(given[name].shape)} for {tuple(own[name].shape)}"
-            for name in own
-            if name in given and given[name].shape != own[name].shape
-        ),
-    ]
-    if misfits:
-        raise UsageError(
-            f"model.pretrained={settings.pretrained} does not fit model={settings.name}: "
-            f"{misfits[0]} ({len(misfits)} such misfits)."
+    own = module.state_dict()
+    state_dicts = {key: _as_today(t, settings) for key, t in pretrained.state_dicts.items()}
+    given, notes = choose_weights(state_dicts, own, heads, settings, pretrained.key)
+    lost_statistics = any(name.endswith(RUNNING_STATISTICS) for name in given.keys() - own)
+    for head in heads:
+        names = [name for name in own if name.startswith(f"{head}.")]
+        if f"{head}.bias" not in given and not own[f"{head}.bias"].any():  # we gave it that bias
+            names.remove(f"{head}.bias")
+        fits = pretrained.classes in (None, classes) and all(
+            name in given and given[name].squeeze().shape == own[name].squeeze().shape
+            for name in names
         )
-    own.update({name: given[name] for name in own})  # in place, to keep the layers' versions
-    module.load_state_dict(own)
-    return bool(unused)
+        given |= {
+            name: given[name].reshape(own[name].shape) if fits else own[name] for name in names
+        }
+    for name in own:
+        if name in given and given[name].isnan().any():
+            raise UsageError(
+                f"model.pretrained={settings.pretrained} has NaN in {name}, as when the training "
+                "that saved it had diverged."
+            )
+    own.update({name: given[name] for name in own if name in given})  # keeps the layers' versions
+    try:
+        module.load_state_dict(own)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(f"model.pretrained={settings.pretrained}: {reason}") from error
+    return lost_statistics, notes
+
+
+def _as_today(given: Tensors, settings: ModelSettings) -> Tensors:
+    model = settings.name
+    if model in WITH_SIDE_HEADS and not (settings.args or {}).get("aux_logits"):
+        return {name: t for name, t in given.items() if not re.search(r"(^|\.)[aA]ux", name)}
+    if model.startswith("densenet"):  # its release has `norm.1` for today's `norm1`
+        return {re.sub(r"(norm|conv)\.([12])\.", r"\1\2.", name): t for name, t in given.items()}
+    return given
 
 
 def normalization(
@@ -132,9 +143,9 @@ def _from_torchvision(model: str, name: str | None) -> Pretrained:
             f"Put {release.url} in {Path(torch.hub.get_dir(), 'checkpoints')}."
         ) from error
     if model in WITH_SIDE_HEADS:  # ported from TensorFlow, where they were trained on [−1, 1]
-        return Pretrained(dict(weights), (0.5,), (0.5,))
+        return Pretrained({"": dict(weights)}, (0.5,), (0.5,))
     preset = release.transforms()
-    return Pretrained(dict(weights), tuple(preset.mean), tuple(preset.std))
+    return Pretrained({"": dict(weights)}, tuple(preset.mean), tuple(preset.std))
 
 
 def _from_hub(repository: str) -> Pretrained:
@@ -154,7 +165,7 @@ def _from_hub(repository: str) -> Pretrained:
     except EntryNotFoundError:
         return found
     stated = config.get("pretrained_cfg", config)  # timm's place for it
-    return _with_facts(found.weights, stated) if "mean" in stated else found
+    return _with_facts(found.state_dicts, stated) if "mean" in stated else found
 
 
 def _hub_file(repository: str, *names: str) -> Path:
@@ -176,27 +187,10 @@ def _from_file(path: Path) -> Pretrained:
         is_safetensors = file.read(9)[8:] == b"{"
     if is_safetensors:
         tensors, facts = load_tensors(path)
-        return _with_facts(split_file_tensors(tensors)[0], facts)
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise UsageError(
-            f"model.pretrained={path} is neither a safetensors file nor a state dict of plain "
-            "tensors. Save it with torch.save(model.state_dict(), ...)."
-        ) from error
-    for wrapper in ("state_dict", "model_state_dict", "model"):
-        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
-            content = content[wrapper]
-    if not isinstance(content, dict) or not all(isinstance(t, Tensor) for t in content.values()):
-        raise UsageError(f"model.pretrained={path} does not hold a state dict.")
-    return _with_facts(content, {})
+        return _with_facts({"": split_file_tensors(tensors)[0]}, facts)
+    return Pretrained(read_checkpoint(path))
 
 
-def _with_facts(weights: Tensors, facts: dict[str, Any]) -> Pretrained:
-    # DataParallel and torch.compile each add a prefix to the names.
-    plain = {
-        str(name).removeprefix("module.").removeprefix("_orig_mod."): tensor
-        for name, tensor in weights.items()
-    }
-    stated = {key: tuple(facts[key]) for key in ("mean", "std", "classes") if key in facts}
-    return Pretrained(plain, **stated)
+def _with_facts(state_dicts: dict[str, Tensors], facts: dict[str, Any]) -> Pretrained:
+    stated: dict[str, Any] = {k: tuple(facts[k]) for k in ("mean", "std", "classes") if k in facts}
+    return Pretrained(state_dicts, **stated)

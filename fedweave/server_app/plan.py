@@ -19,6 +19,7 @@ from fedweave.models.model import Model, build_model
 from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.console import also_warning
+from fedweave.server_app.trial import try_network
 from fedweave.settings.run import Settings
 from fedweave.strategies.base.server import ServerHalf, validate_strategy
 from fedweave.strategies.loading import (
@@ -26,7 +27,6 @@ from fedweave.strategies.loading import (
     build_server_half,
     check_halves_match,
 )
-from fedweave.training.step import SMALLEST_BATCH_FOR_STATISTICS
 from fedweave.training.threads import using_threads
 
 log = logging.getLogger(__name__)
@@ -89,16 +89,13 @@ def validate(plan: Plan) -> None:
     """Refuse if the strategy does not suit the rest, and warn of what is unwise."""
     settings = plan.settings
     validate_strategy(plan.strategy, plan.model.initial)
+    for note in plan.model.notes:
+        log.warning("%s", note)
+    try_network(plan.model, settings, build_client_half(settings.strategy))
     if plan.model.lost_statistics:
         log.warning(
             "model.pretrained was trained with BatchNorm. GroupNorm takes over its scales and "
             "shifts but not its statistics, so the features start worse than they could."
-        )
-    if settings.model.norm == "batch" and settings.train.batch_size < SMALLEST_BATCH_FOR_STATISTICS:
-        log.warning(
-            "train.batch_size=%d is too small for BatchNorm, whose statistics will never move. "
-            "Consider model.norm=group.",
-            settings.train.batch_size,
         )
 
 

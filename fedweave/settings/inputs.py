@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Final, Literal
 
-from annotated_types import MinLen
+from annotated_types import Ge, Le, MinLen
 from pydantic import JsonValue, field_validator
 
 from fedweave.settings.values import (
@@ -176,7 +176,7 @@ PartitionSettings = Dirichlet | Iid | Pathological | FromFile | Natural | FromFl
 
 
 class ModelSettings(ExtendedSection):
-    later_keys = ("fold",)
+    later_keys = ("fold", "side_weight")
 
     name: str  # one of ours, one of torchvision's, or the import path of the user's own
     pretrained: str | None = None
@@ -186,7 +186,13 @@ class ModelSettings(ExtendedSection):
     head: str | None = None
     args: dict[str, JsonValue] | None = None
     fold: bool = True
+    side_weight: Annotated[float, Ge(0), Le(1000)] = 0.3  # as GoogLeNet has it
 
     @property
     def is_imported(self) -> bool:
         return "." in self.name
+
+    @property
+    def is_stock(self) -> bool:
+        """One of ours or torchvision's as it comes, which is known to train."""
+        return not (self.is_imported or self.args)

@@ -38,6 +38,7 @@ class DBEClient(ClientHalf):
     batch_weight: Annotated[float, Gt(0), Le(1)] = 0.1  # of each batch in the running mean
 
     private = ("features",)
+    needs_plain_head = True
 
     def describe(self, learner: Learner) -> Bundle:
         learner.fit(epochs=1)

@@ -68,6 +68,9 @@ class FedALAClient(ClientHalf):
             return shared | blended(), {name: weights.detach() for name, weights in blend.items()}
 
     def _top_parameters(self, learner: Learner) -> list[str]:
-        layer_of = {name: name.rpartition(".")[0] for name in learner.layout.parameters}
+        layer_of = {  # weight norm keeps a layer's tensors two levels below it
+            name: name.rpartition(".")[0].partition(".parametrizations.")[0]
+            for name in learner.layout.parameters
+        }
         top = list(dict.fromkeys(layer_of.values()))[-self.layers :]
         return [name for name, layer in layer_of.items() if layer in top]

@@ -44,6 +44,7 @@ class FedGH(ServerHalf):
 @dataclass(frozen=True, kw_only=True)
 class FedGHClient(ClientHalf):
     private = ("body",)
+    needs_plain_head = True
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         learner.load(self.model(learner, received, state))

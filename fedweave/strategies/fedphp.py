@@ -23,6 +23,8 @@ class FedPHPClient(ClientHalf):
     momentum: BelowOne = 0.9
     ramp_turns: Count = 50  # the momentum rises from 0 over this many of the client's turns
 
+    copies_network = True
+
     # The average is not declared private: after the first local update it equals that upload.
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

@@ -37,6 +37,7 @@ class FedProtoClient(ClientHalf):
     lam: NonNegative = 1.0
 
     private = ("model",)
+    needs_plain_head = True
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         learner.load(state.get("model", {}))

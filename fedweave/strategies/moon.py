@@ -17,6 +17,8 @@ class MoonClient(FedAvgClient):
     mu: NonNegative = 1.0
     temperature: Positive = 0.5
 
+    copies_network = True
+
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         learner.load(received["model"])
         learner.fit(self._loss(learner, received, state) if state else None)

@@ -1,6 +1,5 @@
 """One client's network and data, for the length of one message."""
 
-import copy
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -13,6 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from fedweave.datasets.examples import ClientData, Examples
 from fedweave.kernels.swap import runs_natively
+from fedweave.models.copying import copy_of
 from fedweave.models.decision_rule import DecisionRule, WithRule
 from fedweave.models.network import Layout, Network
 from fedweave.seeding import derive_seed, random_stream
@@ -43,19 +43,26 @@ class Learner:
         graphs: Graphs | None = None,
         small_cnn: SmallCnn | None = None,
     ) -> None:
-        self.device = network.head.weight.device
+        self.device = next(network.head.parameters()).device
         self.network = network.to(memory_format=memory_format(self.device))
         if recipe.compile:
             network.body.compile()
         self.layout = Layout.of(network)
         self.recipe = recipe
         self._graphs, self._small_cnn = graphs, small_cnn
-        self._live: Tensors = dict(network.state_dict())
+        self._live: Tensors = dict(network.state_dict(keep_vars=True))  # a layer may set `.data`
+        self._buffers = [
+            (name, layer, key)
+            for path, layer in network.named_modules()
+            for key in layer._buffers
+            if (name := f"{path}.{key}") in self._live
+        ]
         self._parameters: Tensors = dict(network.named_parameters())
         self._layers = list(network.modules())
         self._batch_norms = [
             layer for layer in self._layers if isinstance(layer, nn.modules.batchnorm._BatchNorm)
         ]
+        self._has_trained = False
         self.initial = self.weights() if initial is None else self.to_device(initial)
 
     def begin(self, data: ClientData, client: int, seed: int, server_round: int, task: str) -> None:
@@ -72,13 +79,16 @@ class Learner:
     @torch.no_grad()
     def load(self, weights: Tensors) -> None:
         """Overwrite the tensors that `weights` names, and keep the others."""
+        self._follow_buffers()
         for name, tensor in weights.items():
             if tensor.shape != self._live[name].shape:
                 raise ValueError(f"{name} has shape {tensor.shape}, not {self._live[name].shape}")
         copy_all([self._live[name] for name in weights], list(weights.values()))
 
+    @torch.no_grad()
     def weights(self, names: Iterable[str] | None = None) -> Tensors:
         """A copy of the named tensors, or of all."""
+        self._follow_buffers()
         chosen = self._live if names is None else pick(self._live, names)
         copies = {name: tensor.new_empty(tensor.shape) for name, tensor in chosen.items()}
         copy_all(list(copies.values()), list(chosen.values()))
@@ -104,9 +114,10 @@ class Learner:
         """
         recipe = self.recipe.model_copy(update=recipe_changes)
         examples = self.data.train if examples is None else examples
+        if parameters is not None and not parameters:  # the phase of a body that is all frozen
+            return 0
+        self._set_training_mode()
         step = self._step(loss, parameters, correction, recipe, examples)
-        if not all(layer.training for layer in self._layers):  # setting it costs a tenth of a step
-            self.network.train()
         steps, seen = 0, 0
         whole_batches = len(examples) // recipe.batch_size
         per_epoch = whole_batches if recipe.drop_last and whole_batches else None
@@ -130,9 +141,9 @@ class Learner:
 
     def frozen_body(self, weights: Tensors) -> nn.Module:
         """A copy of the body with these weights, in evaluation mode and without gradients."""
-        twin = copy.deepcopy(self.network)
+        twin = copy_of(self.network)
         twin.load_state_dict(weights, strict=False)
-        return twin.body.eval().requires_grad_(False)
+        return twin.eval().requires_grad_(False).body
 
     @torch.no_grad()
     def features(self) -> tuple[Tensor, Tensor]:
@@ -169,6 +180,17 @@ class Learner:
         """For the part of a loss that bf16 must not round."""
         return autocast(self.recipe, self.device, enabled=False)
 
+    def _follow_buffers(self) -> None:
+        """A `forward` may assign a new tensor to a buffer, in place of changing it."""
+        for name, layer, key in self._buffers:
+            self._live[name] = getattr(layer, key)
+
+    def _set_training_mode(self) -> None:
+        """Through the network's own `train()`, which may keep some layers in evaluation mode."""
+        if not (self._has_trained and all(layer.training for layer in self._layers)):
+            self.network.train()  # which costs a tenth of a step
+        self._has_trained = True
+
     def _step(
         self,
         loss: Loss | None,
@@ -181,7 +203,8 @@ class Learner:
         optimizer = Sgd(parameters or self._parameters, recipe, correction)
         if self._small_cnn and not (loss or parameters or recipe.max_grad_norm):
             return DirectStep(self._small_cnn, optimizer)
-        step = Step(loss or self.cross_entropy, optimizer, self._batch_norms, self.device)
+        unfrozen = [layer for layer in self._batch_norms if layer.training]
+        step = Step(loss or self.cross_entropy, optimizer, unfrozen, self.device, self.network.taps)
         # A method's own loss or correction holds this client's tensors, and serves it alone.
         reused_for = None if loss or correction else (self, examples.images.shape[1:])
         return self._graphs.graphed(step, reused_for) if self._graphs else step

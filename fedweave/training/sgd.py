@@ -35,7 +35,7 @@ class Sgd:
         with torch.no_grad():
             if self.recipe.max_grad_norm:
                 torch.nn.utils.clip_grad_norm_(self.parameters, self.recipe.max_grad_norm)
-            self.apply([_take_gradient(parameter) for parameter in self.parameters])
+            self.apply([self._take_gradient(parameter) for parameter in self.parameters])
 
     def apply(self, gradients: list[Tensor]) -> None:
         """Correct them, and step along them."""
@@ -59,7 +59,7 @@ class Sgd:
         if velocities := [velocity for velocity in self._velocities if velocity is not None]:
             torch._foreach_zero_(velocities)
 
-
-def _take_gradient(parameter: Tensor) -> Tensor:
-    gradient, parameter.grad = parameter.grad, None
-    return torch.zeros_like(parameter) if gradient is None else gradient
+    def _take_gradient(self, parameter: Tensor) -> Tensor:
+        gradient, parameter.grad = parameter.grad, None
+        # As in torch, what the loss does not reach is not decayed: this cancels the decay.
+        return parameter * -self.recipe.weight_decay if gradient is None else gradient

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedweave.models.taps import Taps
 from fedweave.settings.run import Recipe
 from fedweave.training.sgd import Sgd
 
@@ -21,18 +22,24 @@ class Step:
     """It keeps all that changes in tensors, so that a CUDA graph can repeat it."""
 
     def __init__(
-        self, loss: Loss, optimizer: Sgd, batch_norms: Sequence[nn.Module], device: torch.device
+        self,
+        loss: Loss,
+        optimizer: Sgd,
+        batch_norms: Sequence[nn.Module],
+        device: torch.device,
+        taps: Taps | None = None,
     ) -> None:
         self.optimizer, self.recipe = optimizer, optimizer.recipe
         self.total_loss = torch.zeros((), device=device)  # over the examples
-        self._loss, self._batch_norms = loss, batch_norms
+        self._loss, self._batch_norms, self._taps = loss, batch_norms, taps
 
     def __call__(self, images: Tensor, labels: Tensor) -> None:
         too_few = self._set_norm_mode(len(labels))
         with autocast(self.recipe, labels.device):
             value = self._loss(images, labels)
+            whole = self._taps.add_side_losses(value, labels) if self._taps else value
         # Running statistics lag, so a step on them counts only as much as its batch.
-        self.optimizer.step(value * (len(labels) / self.recipe.batch_size) if too_few else value)
+        self.optimizer.step(whole * (len(labels) / self.recipe.batch_size) if too_few else whole)
         self.total_loss.add_(value.detach(), alpha=len(labels))
 
     def restart(self) -> None:

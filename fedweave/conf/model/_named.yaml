@@ -5,4 +5,5 @@ mean: null
 std: null
 fold: true
 head: null
+side_weight: 0.3  # of the loss of side heads, if it has any
 args: {}

@@ -17,6 +17,12 @@ class ClientHalf(ABC):
     private: ClassVar[tuple[str, ...]] = ()
     """The parts of the state that never enter a message."""
 
+    copies_network: ClassVar[bool] = False
+    """Whether it calls `frozen_body`. A network whose copy is not independent is then refused."""
+
+    needs_plain_head: ClassVar[bool] = False
+    """Whether the method takes the scores to be `head.weight` · features + `head.bias`."""
+
     @abstractmethod
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         """The upload and the new state."""

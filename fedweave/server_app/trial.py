@@ -1,0 +1,204 @@
+"""Tries a user's network before a run, in each way that the strategy's clients will use it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from fedweave.datasets.examples import ClientData, Examples
+from fedweave.errors import UsageError
+from fedweave.models.copying import copy_of
+from fedweave.models.model import Model, build_model
+from fedweave.models.named import described
+from fedweave.models.tracing import keeping_random_streams
+from fedweave.settings.run import Recipe, Settings
+from fedweave.strategies.base.client import ClientHalf
+from fedweave.training.learner import Learner
+from fedweave.training.step import SMALLEST_BATCH_FOR_STATISTICS
+from fedweave.training.threads import using_threads
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 1e-3  # of the largest value; kernels round differently for each size of batch
+
+
+@using_threads(1)
+def try_network(model: Model, settings: Settings, half: ClientHalf) -> None:
+    """Refuse what cannot work, and warn of what may not be meant. `model` stays untouched."""
+    if settings.train.batch_size < SMALLEST_BATCH_FOR_STATISTICS and _learns_statistics(model):
+        log.warning(
+            "train.batch_size=%d is too small for BatchNorm, whose statistics will never move. "
+            "Consider %s.",
+            settings.train.batch_size,
+            "model.norm=group" if model.settings.norm else "GroupNorm",
+        )
+    if model.settings.is_stock:
+        return
+    if model.obstacle_to_training:
+        raise UsageError(model.obstacle_to_training)
+    strategy = f"strategy={settings.strategy.name}"
+    streams = settings.cuda.streams or (2 if settings.cuda.graphs else 1)
+    with keeping_random_streams():
+        trial = _Trial(model, settings.train.batch_size)
+        trial.check_finite()
+        trial.score()
+        trial.train()
+        if half.needs_plain_head:
+            trial.check_plain_head(strategy)
+        if half.copies_network or streams > 1:
+            trial.check_copy(strategy if half.copies_network else "cuda.streams above 1")
+
+
+def _learns_statistics(model: Model) -> bool:
+    layers = copy_of(model.network).train().modules()
+    return any(
+        isinstance(each, nn.modules.batchnorm._BatchNorm) and each.training for each in layers
+    )
+
+
+class _Trial:
+    """A learner on noise, with a network of its own."""
+
+    def __init__(self, model: Model, batch_size: int) -> None:
+        self._model, self._subject = model, f"model={model.settings.name}"
+        self._several = min(batch_size, SMALLEST_BATCH_FOR_STATISTICS)
+        unloaded = model.settings.model_copy(update={"pretrained": None})
+        network = build_model(unloaded, model.image_shape, model.classes, seed=0).network
+        recipe = Recipe(epochs=1, batch_size=self._several, lr=1e-3)
+        self._learner = Learner(network, recipe, model.initial)
+        count = max(3, self._several)
+        pixels = np.random.default_rng(0).integers(256, size=(count, *model.image_shape))
+        labels = torch.arange(count) % len(model.classes)
+        self._noise = Examples.of(torch.from_numpy(pixels).byte(), labels, model.mean, model.std)
+        self._images, _ = next(self._noise.select(np.arange(3)).batches(3))
+        self._restart()
+        with self._refusing("scoring 3 images"):
+            self._features = self._features_of(network.body, self._images)
+
+    def check_finite(self) -> None:
+        for name, tensor in self._model.initial.items():
+            if not tensor.isfinite().all():
+                raise UsageError(
+                    f"{self._subject} has values in {self._own_name(name)} that are not finite, so "
+                    "no upload would be accepted. Register a constant with persistent=False."
+                )
+
+    def score(self) -> None:
+        with self._refusing("scoring one image"):
+            alone = self._features_of(self._learner.network.body, self._images[:1])
+        if not _are_close(alone, self._features[:1]):
+            log.warning(
+                "%s scores an image differently alone and in a batch, so its accuracy depends on "
+                "the batches. Look for dropout or batch statistics that stay on in evaluation.",
+                self._subject,
+            )
+
+    def train(self) -> None:
+        learner = self._learner
+        unreached = learner.parameters(learner.layout.parameters)
+        for name, parameter in unreached.items():
+            parameter.requires_grad_().register_hook(partial(_strike, unreached, name))
+        for count in (self._several, 1):
+            with self._refusing(
+                f"training on {count} images" if count > 1 else "training on one image"
+            ):
+                learner.fit(examples=self._noise.select(np.arange(count)))
+        if unreached:
+            log.warning(
+                "%s: no gradient reached %s in a trial (%d such tensors), so they may never learn.",
+                self._subject,
+                self._own_name(next(iter(unreached))),
+                len(unreached),
+            )
+        self._check_mode_keeps_weights()
+        self._restart()
+        with self._refusing("scoring after training"):
+            again = self._features_of(learner.network.body, self._images)
+        if not _are_close(again, self._features):
+            log.warning(
+                "%s gives other scores for the same weights and seed, so the run will not repeat. "
+                "Keep what it remembers in its state dict, and draw only from torch's generator.",
+                self._subject,
+            )
+
+    @torch.no_grad()
+    def check_plain_head(self, needed_by: str) -> None:
+        weights, features = self._learner.weights(self._learner.layout.head), self._features
+        if weights.keys() != {"head.weight", "head.bias"} or not _are_close(
+            self._learner.network.head(features),
+            linear(features, weights["head.weight"], weights["head.bias"]),
+        ):
+            raise UsageError(
+                f"{needed_by} computes with the head's weight and bias, and the head "
+                f"{self._model.architecture.head} of {self._subject} is not a plain nn.Linear. "
+                "Make it one, without weight norm or the like, or use another strategy."
+            )
+
+    @torch.no_grad()
+    def check_copy(self, needed_by: str) -> None:
+        """It spoils the original, which the copy must not notice."""
+        advice = (
+            f"{needed_by} needs copies of the network. A lambda or a nested function that uses "
+            "`self` stays tied to the original: make it a method."
+        )
+        with self._refusing("running a copy", advice):
+            twin = self._learner.frozen_body(self._learner.initial)
+            for parameter in self._learner.network.parameters():
+                parameter.fill_(torch.nan)
+            features = self._features_of(twin, self._images)
+        if not _are_close(features, self._features):
+            raise UsageError(f"A copy of {self._subject} still uses the original. {advice}")
+
+    def _check_mode_keeps_weights(self) -> None:
+        trained = self._learner.weights()
+        self._learner.network.eval()
+        for name, tensor in self._learner.weights().items():
+            if not torch.allclose(tensor, trained[name], rtol=0, atol=0, equal_nan=True):
+                raise UsageError(
+                    f"{self._subject} changes {self._own_name(name)} when it switches to "
+                    "evaluation, which would spoil the weights that a client loads. "
+                    "If it merges LoRA weights there, turn that off."
+                )
+
+    def _restart(self) -> None:
+        self._learner.begin(ClientData(*[self._noise] * 3), 0, 0, 0, "trial")
+
+    @torch.no_grad()
+    def _features_of(self, body: nn.Module, images: Tensor) -> Tensor:
+        body.eval()
+        torch.default_generator.manual_seed(0)
+        features: Tensor = body(images)
+        if features.shape != (wanted := (len(images), self._learner.layout.features)):
+            raise ValueError(f"its head is given shape {tuple(features.shape)}, not {wanted}")
+        return features
+
+    def _own_name(self, name: str) -> str:
+        part, _, rest = name.partition(".")
+        return rest if part == "body" else f"{self._model.architecture.head}.{rest}"
+
+    @contextmanager
+    def _refusing(self, action: str, advice: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # it is not our code
+            advice = advice or (
+                "Its forward should take any number of images and nothing else, call its head "
+                f"{self._model.architecture.head} once, and return that layer's output."
+            )
+            raise UsageError(
+                f"{self._subject} fails in {action}: {described(error)}. {advice}"
+            ) from error
+
+
+def _strike(unreached: dict[str, Tensor], name: str, _gradient: Tensor) -> None:
+    unreached.pop(name, None)
+
+
+def _are_close(ours: Tensor, theirs: Tensor) -> bool:
+    slack = TOLERANCE * float(theirs.nan_to_num().abs().max())
+    return torch.allclose(ours, theirs, rtol=0, atol=slack, equal_nan=True)
