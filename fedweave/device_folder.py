@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -48,12 +49,17 @@ class DeviceFolder:
         return cls(path)
 
     def read_tables(self) -> dict[str, Any]:
+        """In the form that Flower takes as a node config, which may hold no list."""
         try:
             content = self.config.read_bytes()
             # TOML itself takes neither a byte-order mark nor UTF-16, which Windows editors write.
-            return tomllib.loads(content.decode(json.detect_encoding(content)))
+            tables = tomllib.loads(content.decode(json.detect_encoding(content)))
         except (OSError, ValueError) as error:
             raise UsageError(f"{self.config} cannot be read as TOML in UTF-8: {error}.") from error
+        match tables:
+            case {"dataset": {"pixel_range": list() as given} as dataset}:
+                tables["dataset"] = {**dataset, "pixel_range": json.dumps(given, default=str)}
+        return tables
 
     def read_config(self) -> "DeviceConfig":
         tables = self.read_tables()
@@ -82,6 +88,10 @@ class DeviceConfig(Section):
                 values["dataset"][key.removeprefix("dataset.")] = value
             elif key != "num-partitions":
                 values[key] = value
+        match values:
+            case {"dataset": {"pixel_range": str() as text} as dataset}:
+                with suppress(ValueError):  # the validation says what it should be
+                    values["dataset"] = {**dataset, "pixel_range": json.loads(text)}
         check_format(values.pop("format", FORMAT), Path("device.toml"))
         try:
             config = cls.model_validate(values)

@@ -1,5 +1,6 @@
 """Labels images with a saved model. The model's file is all that it needs."""
 
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,15 +14,19 @@ from pydantic import ValidationError
 from torch import nn
 
 from fedweave.datasets.decoding import ImageLike, Pixels, UnreadableError, decode_image
+from fedweave.datasets.depth import Scale
 from fedweave.datasets.examples import Examples
 from fedweave.datasets.images import ImageShape
 from fedweave.errors import UsageError
 from fedweave.models.decision_rule import WithRule
 from fedweave.models.model import ModelFacts, restore_model
 from fedweave.run_folder import RunFolder
+from fedweave.settings.inputs import PixelRange
 from fedweave.storage import load_facts
 
 BATCH = 32
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Classifier:
     image_shape: ImageShape
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    pixel_range: PixelRange | None = None  # black and white, in images of more than 8 bits
 
     def predict(self, images: Iterable[ImageLike]) -> list[str]:
         """The likeliest class of each image."""
@@ -44,21 +50,34 @@ class Classifier:
         is_one_array = isinstance(images, np.ndarray) and images.shape[2:] in ((), (1,), (3,), (4,))
         if is_one_array or isinstance(images, str | bytes | Path):
             raise UsageError("Give a list of images, even if there is only one.")
-        read = (self._read(image, number) for number, image in enumerate(images))
+        scale = Scale(self.pixel_range)
+        read = (self._read(image, number, scale) for number, image in enumerate(images))
         scores = [torch.empty(0, len(self.classes))]
         while pixels := list(islice(read, BATCH)):
             stacked, no_labels = torch.from_numpy(np.stack(pixels)), torch.zeros(len(pixels))
             ((batch, _),) = Examples.of(stacked, no_labels, self.mean, self.std).batches(BATCH)
             scores.append(self.network(batch))
+        _warn_of_other_range(scale)
         return torch.cat(scores).float().softmax(dim=1).numpy()
 
-    def _read(self, image: ImageLike, number: int) -> Pixels:
+    def _read(self, image: ImageLike, number: int, scale: Scale) -> Pixels:
         height, width, channels = self.image_shape
         try:
-            return decode_image(image, (height, width), channels)
+            return decode_image(image, (height, width), channels, scale)
         except UnreadableError as error:
             name = image if isinstance(image, str | Path) else f"Image {number}"
             raise UsageError(f"{name} {error}.") from error
+
+
+def _warn_of_other_range(scale: Scale) -> None:
+    given = scale.pixel_range
+    if odd := [each for each in scale.seen if each.is_dark(given) or each.is_glaring(given)]:
+        log.warning(
+            "%d images with more than 8 bits are nearly black or white in the model's range of "
+            "%g to %g. If theirs is another, give it with --pixel-range BLACK WHITE.",
+            len(odd),
+            *(given or odd[0].usual_range),
+        )
 
 
 def load_model(
@@ -79,7 +98,8 @@ def load_model(
         )
     model, rule = restore_model(facts, file)
     network = WithRule(model.network, rule) if rule else model.network
-    return Classifier(network.eval(), model.classes, model.image_shape, model.mean, model.std)
+    preprocessing = (model.image_shape, model.mean, model.std, facts.pixel_range)
+    return Classifier(network.eval(), model.classes, *preprocessing)
 
 
 def _model_file(folder: RunFolder, client: int | None) -> Path:

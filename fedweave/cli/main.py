@@ -110,6 +110,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     predict.add_argument("--client", type=int, metavar="ID", help="use this client's own model")
     predict.add_argument("--top", type=int, default=1, metavar="N", help="print the best N classes")
     predict.add_argument("--trust", metavar="MODULE.CLASS", help="let it import your own network")
+    predict.add_argument(
+        "--pixel-range",
+        type=float,
+        nargs=2,
+        metavar=("BLACK", "WHITE"),
+        help="of images with more than 8 bits, if not the model's",
+    )
     _add_deploy_actions(add_command("deploy", "Set up and run a server and real devices."))
     study = add_command(
         "study",

@@ -3,6 +3,7 @@
 import io
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,11 @@ from fedweave.prediction import load_model
 def main(options: Namespace) -> None:
     images = [image for word in options.overrides for image in _images_at(word)]
     model = load_model(options.folder, options.client, options.trust)
+    if options.pixel_range:
+        black, white = options.pixel_range
+        if not -np.inf < black < white < np.inf:
+            raise UsageError("--pixel-range takes two numbers, with the lower one first.")
+        model = replace(model, pixel_range=(black, white))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # a file name need not be valid UTF-8
     for image, shares in zip(images, model.probabilities(images), strict=True):

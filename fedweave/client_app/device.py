@@ -5,6 +5,7 @@ The SuperNode's working folder is the device's folder.
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -64,9 +65,8 @@ class Device:
     def _load(self, wanted: DatasetSettings) -> ImageSet:
         own = self._config.data(self._folder, wanted.size, wanted.channels, wanted.reading)
         data = load_dataset(own)
-        return ImageSet(
-            data.train.first(own.train_limit), data.test.first(own.test_limit), data.classes
-        )
+        train, test = data.train.first(own.train_limit), data.test.first(own.test_limit)
+        return replace(data, train=train, test=test)
 
     def _runtime(self, assignment: Assignment, batch: Message) -> ClientRuntime:
         self._config.check_allowed(assignment)
@@ -100,9 +100,9 @@ def _build_model(assignment: Assignment, data: ImageSet, file: Path, message: Me
         save_tensors(file, protocol.from_record(message.content.array_records["pretrained"]), {})
     start = {"pretrained": str(file) if assignment.is_pretrained else None}
     classes = tuple(assignment.dataset.classes or ())
-    return build_model(
-        assignment.model.model_copy(update=start), data.shape, classes, assignment.seed
-    )
+    settings = assignment.model.model_copy(update=start)
+    model = build_model(settings, data.shape, classes, assignment.seed)
+    return replace(model, pixel_range=data.pixel_range)
 
 
 def _client_data(

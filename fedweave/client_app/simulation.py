@@ -1,6 +1,7 @@
 """A simulation's clients. A process sets them up once, and then answers for any of them."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -29,6 +30,7 @@ class Simulation:
         folder, images = RunFolder(settings.out), load_dataset(settings.dataset)
         half = build_client_half(settings.strategy)
         model = build_model(settings.model, images.shape, images.classes, settings.seed)
+        model = replace(model, pixel_range=images.pixel_range)
         partition = Partition(**read_partition_file(folder.partition))
         data = ResidentData(images, partition, settings, (model.mean, model.std), device)
         # The server makes a state durable when a checkpoint comes to depend on it.

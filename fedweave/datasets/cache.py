@@ -136,7 +136,17 @@ def _read(entry: Path) -> CachedSet:
     )
     classes, sites, skipped = (tuple(facts[key]) for key in ("classes", "sites", "skipped"))
     notes = tuple(Note(*each) for each in facts.get("notes", ()))
-    return CachedSet(train, test, classes, facts["digest"], notes, sites=sites, skipped=skipped)
+    given = facts.get("pixel_range")
+    return CachedSet(
+        train,
+        test,
+        classes,
+        facts["digest"],
+        notes,
+        sites=sites,
+        skipped=skipped,
+        pixel_range=(given[0], given[1]) if given else None,
+    )
 
 
 def _map(path: Path) -> Pixels:
@@ -178,5 +188,9 @@ def _write_files(scratch: Path, data: ImageSet, notes: list[Note]) -> None:
             np.save(content := io.BytesIO(), values)  # its own writing hides why a disk refuses
             (scratch / f"{name}-{column}.npy").write_bytes(content.getvalue())
         facts[name] = tuple(_columns(split))
-    written = facts | {"digest": digest.hexdigest(), "notes": notes}
+    written = facts | {
+        "digest": digest.hexdigest(),
+        "notes": notes,
+        "pixel_range": data.pixel_range,
+    }
     (scratch / "facts.json").write_text(json.dumps(written))

@@ -4,15 +4,19 @@ import shutil
 import sys
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import IO
 
 import numpy as np
 
 from fedweave.datasets.cache import writing_to_cache
-from fedweave.datasets.decoding import ImageLike, Pixels, UnreadableError, decode_image
+from fedweave.datasets.choices import FEWEST_GREY_LEVELS, DecodeAgain, choose_size, review_range
+from fedweave.datasets.decoding import ImageLike, Pixels, UnreadableError, decode_image, image_size
+from fedweave.datasets.depth import RangeError, Scale
 from fedweave.datasets.images import ImageShape, Split
 from fedweave.datasets.listing import Listing, NamedImages
 from fedweave.errors import UsageError
@@ -30,6 +34,10 @@ class BufferedSplit(Split):
         return self.pixels
 
 
+class SizeError(UsageError):
+    """The images cannot be kept in the size that they have."""
+
+
 class DecodeBuffer:
     """The readable images in the source's order. Grey ones take a single channel."""
 
@@ -43,19 +51,27 @@ class DecodeBuffer:
         self._size, self._expected = settings.height_and_width, expected
         self._channels = expected[2] if expected else settings.channels
         self._count = len(listing.entries)
-        self._first, self._edges = "", [0]
+        self._scale, self._contrast, self._edges = Scale(settings.pixel_range), 0, [0]
         with writing_to_cache():
             self._file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
         weakref.finalize(self, _discard, self._file)
-        for number, (origin, image) in enumerate(_with_progress(listing)):
+        images = iter(_with_progress(listing))
+        for number, (origin, image) in enumerate(images):
             try:
                 self._add(image, origin)
                 self.kept.append(number)
+            except SizeError:
+                self._resize_if_mixed(chain([(origin, image)], images))
+                raise
             except UnreadableError as error:
-                if not settings.skip_corrupt:
+                # An unclear range is refused at the end, with advice that suits all the images.
+                is_put_off = isinstance(error.__cause__, RangeError) and not expected
+                if not (settings.skip_corrupt or is_put_off):
                     or_skip = "" if expected else ", or add dataset.skip_corrupt=true"
                     raise UsageError(f"{origin} {error}. Replace or remove it{or_skip}.") from error
                 self.skipped.append(f"{origin} {error}")
+        if not expected:
+            review_range(self._scale, self._contrast, settings)
 
     def read(self, rows: Iterable[int]) -> Iterator[bytes]:
         """The images with these positions in `kept`, all in `shape`."""
@@ -67,7 +83,7 @@ class DecodeBuffer:
             yield pixels if is_whole else np.frombuffer(pixels, np.uint8).repeat(3).tobytes()
 
     def _add(self, image: ImageLike, origin: str) -> None:
-        pixels = decode_image(image, self._size, self._channels)
+        pixels = decode_image(image, self._size, self._channels, self._scale)
         # By content, since a grey image is often saved as a colour one.
         if pixels.shape[2] == 3 and _is_grey(pixels):
             pixels = pixels[..., :1]
@@ -77,31 +93,40 @@ class DecodeBuffer:
                 f"{origin} is {width}×{height} pixels where {self._expected[1]}×"
                 f"{self._expected[0]} are expected. Do dataset and dataset.path name the same data?"
             )
-        self._first = self._first or origin
         if self.kept and (height, width) != self.shape[:2]:
-            raise UsageError(
-                f"{origin} is {width}×{height} pixels, but {self._first} is "
-                f"{self.shape[1]}×{self.shape[0]}. Set one size for all, as in dataset.size=64."
-            )
+            raise SizeError(f"{origin} differs in size. Set one for all, as in dataset.size=64.")
         if (channels := self._channels or own_channels) > self.shape[2]:
             self.shape = (height, width, channels)
             self._check_limits(origin)
+        if self._contrast < FEWEST_GREY_LEVELS:
+            self._contrast = max(self._contrast, int(np.ptp(pixels)))
         with writing_to_cache():
             self._edges.append(self._edges[-1] + self._file.write(pixels.tobytes()))
+
+    def _resize_if_mixed(self, remaining: NamedImages) -> None:
+        if self._size or self._expected:
+            return
+        sizes = Counter([self.shape[:2]] * len(self.kept))
+        for _, image in remaining:
+            with suppress(UnreadableError):  # the next decode names it
+                sizes[image_size(image)] += 1
+        if len(sizes) > 1:
+            raise DecodeAgain(size=choose_size(sizes))
 
     def _check_limits(self, origin: str) -> None:
         height, width, channels = self.shape
         if max(height, width) > LONGEST_SIDE:
-            raise UsageError(
+            raise SizeError(
                 f"{origin} is {width}×{height} pixels, and a side may have {LONGEST_SIDE} at most. "
                 "Have the images resized, as in dataset.size=224."
             )
         needed = 2 * self._count * height * width * channels  # this file, and then the cache's
         if needed > (free := shutil.disk_usage(cache_root()).free + self._edges[-1]):
-            raise UsageError(
+            remedy = "Make room there" if self._expected else "Lower dataset.size"
+            raise SizeError(
                 f"Decoding {self._count} images of {width}×{height} takes {needed / 1e9:.1f} GB in "
                 f"{cache_root()}, which has {free / 1e9:.1f} GB free. "
-                "Lower dataset.size, or set FEDWEAVE_CACHE to another disk."
+                f"{remedy}, or set FEDWEAVE_CACHE to another disk."
             )
 
 

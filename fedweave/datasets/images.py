@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedweave.datasets.decoding import Pixels
 from fedweave.errors import UsageError
+from fedweave.settings.inputs import PixelRange
 
 Labels = NDArray[np.int64]
 ImageShape = tuple[int, int, int]
@@ -42,6 +43,7 @@ class ImageSet:
     classes: tuple[str, ...]
     sites: tuple[str, ...] = field(default=(), kw_only=True)
     skipped: tuple[str, ...] = field(default=(), kw_only=True)  # each corrupt image, and why
+    pixel_range: PixelRange | None = field(default=None, kw_only=True)  # of its deep pixels
 
     @property
     def shape(self) -> ImageShape:

@@ -45,7 +45,8 @@ class DeviceCheck:
         data = load_dataset(self._config.data(self._folder, DEVICE_SIDE, DEVICE_CHANNELS))
         shown = ", ".join(data.classes[:10]) + (", ..." if len(data.classes) > 10 else "")
         skipped = f"; {len(data.skipped)} skipped, as {data.skipped[0]}" if data.skipped else ""
-        return f"{len(data.train)} training and {len(data.test)} test images of {shown}{skipped}"
+        found = f"{len(data.train)} training and {len(data.test)} test images of {shown}{skipped}"
+        return "\n".join([found, *(note.text for note in data.notes)])
 
     def processor(self) -> str:
         device = resolve_device(self._config.device)

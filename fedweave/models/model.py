@@ -20,7 +20,7 @@ from fedweave.models.network import Network
 from fedweave.models.pretrained import fetch_pretrained, load_pretrained, normalization
 from fedweave.models.taps import Taps
 from fedweave.seeding import derive_seed
-from fedweave.settings.inputs import LONGEST_SIDE, ModelSettings
+from fedweave.settings.inputs import LONGEST_SIDE, ModelSettings, PixelRange
 from fedweave.settings.values import Count
 from fedweave.storage import load_tensors, save_tensors
 from fedweave.tensors import Tensors
@@ -41,6 +41,7 @@ class ModelFacts(BaseModel):
     fold: bool = True  # the file holds whole kernels either way
     head: str | None = None  # if the user had to choose
     rule: str | None = None  # the import path of a decision rule
+    pixel_range: PixelRange | None = None
 
     @property
     def settings(self) -> ModelSettings:
@@ -68,6 +69,7 @@ class Model:
     lost_statistics: bool  # pretrained with BatchNorm, now run with GroupNorm
     notes: tuple[str, ...]  # what was chosen or left out, for a new run to say
     obstacle_to_training: str | None
+    pixel_range: PixelRange | None = None  # black and white, in images of more than 8 bits
 
     def stock_weights(self, weights: Tensors, exact_scores: bool = False) -> Tensors:
         """`weights` under the names and in the shapes of the plain network, as in torchvision.
@@ -100,6 +102,7 @@ class Model:
             fold=self.settings.fold,
             head=self.settings.head if self.network.taps else None,
             rule=rule.import_path if rule else None,
+            pixel_range=self.pixel_range,
         ).model_dump(exclude_defaults=True)
         tensors = self.stock_weights(weights, exact_scores=rule is not None)
         rule_tensors = rule.file_tensors() if rule else {}

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedweave.datasets.cache import CachedSet
@@ -71,6 +71,7 @@ def make_plan(settings: Settings) -> Plan:
     client_half = build_client_half(settings.strategy)
     data = load_dataset(settings.dataset)
     model = build_model(settings.model, data.shape, data.classes, settings.seed)
+    model = replace(model, pixel_range=data.pixel_range)
     strategy = build_server_half(settings, Layout.of(model.network))
     check_halves_match(settings.strategy, strategy, client_half)
     return Plan(settings, data, model, strategy, transport)

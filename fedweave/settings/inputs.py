@@ -18,14 +18,17 @@ from fedweave.settings.values import (
 
 LONGEST_SIDE = 2048
 
+PixelRange = tuple[float, float]
+"""The values of black and of white."""
+
 Shift = Literal["turn_invert", "turn", "colour"]
 
 KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels", "reading")
-KEYS_OF_OWN = (*KEYS_OF_ALL, "test_share", "skip_corrupt", "exact_names")
+KEYS_OF_OWN = (*KEYS_OF_ALL, "test_share", "skip_corrupt", "exact_names", "pixel_range")
 COLUMN_KEYS = ("image_column", "label_column", "client_column")
 OWN_SOURCES = {
     "folder": (*KEYS_OF_OWN, "layout", "root", "encoding", *COLUMN_KEYS),
-    "npz": (*KEYS_OF_OWN, "pixel_range"),
+    "npz": KEYS_OF_OWN,
     "hub": (*KEYS_OF_OWN, "repo", "revision", "subset", *COLUMN_KEYS),
 }
 """The sources of a user's own images, each with the keys that it reads."""
@@ -53,7 +56,7 @@ class DatasetSettings(ExtendedSection):
     exact_names: bool | None = None
     layout: str | None = None
     root: str | None = None
-    pixel_range: tuple[float, float] | None = None
+    pixel_range: PixelRange | None = None
     repo: str | None = None
     revision: str | None = None
     subset: str | None = None
@@ -119,6 +122,8 @@ class DatasetSettings(ExtendedSection):
 
     def _is_written(self, key: str) -> bool:
         keys = KEYS_OF_DEVICES if self.is_on_devices else OWN_SOURCES.get(self.name, KEYS_OF_ALL)
+        if key == "pixel_range" and self.name != "npz" and not self.pixel_range:
+            return False  # a later key for these sources
         return key in keys and super()._is_written(key)
 
 

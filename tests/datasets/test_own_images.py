@@ -97,10 +97,9 @@ def test_a_cameras_rotation_tag_is_obeyed():
     assert load().train.images[0, ..., 0].tolist() == upright.tolist()
 
 
-def test_mixed_sizes_need_a_size_and_then_do_not_matter():
+def test_mixed_sizes_do_not_matter():
     write(CLEAN | {"train/cat/b.png": encoded(plain(11, (900, 500)), "jpeg")})
-    with pytest.raises(UsageError, match=r"b.png is 900×500 pixels, but .* is 4×4.*dataset.size"):
-        load()
+    assert_clean(load())
     assert_clean(load(size=4))
     assert load(size=[6, 2]).shape == (6, 2, 1)
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from fedweave.datasets.assembly import assemble
 from fedweave.datasets.cache import CachedSet, cached
-from fedweave.datasets.images import Split
+from fedweave.datasets.choices import DecodeAgain
+from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.listing import Source
 from fedweave.datasets.notes import collecting_notes
 from fedweave.datasets.sources import folders, npz, parquet, table
@@ -72,8 +73,18 @@ def _without_images(settings: DatasetSettings) -> CachedSet:
 def _load_own(settings: DatasetSettings) -> CachedSet:
     path = _own_path(settings)
     source = _own_source(path, settings)
-    variant = f"{path} {settings.model_dump(exclude={'path', 'train_limit', 'test_limit'})}"
-    return cached(settings.name, source.files, lambda: assemble(source.read(), settings), variant)
+    keys = settings.model_dump(exclude={"path", "train_limit", "test_limit"})
+    # With the reading, since an entry from fedweave 0.1 has no notes on what was read wrongly.
+    variant = f"{path} {keys} {settings.reading}"
+    return cached(settings.name, source.files, lambda: _decode(source, settings), variant)
+
+
+def _decode(source: Source, settings: DatasetSettings) -> ImageSet:
+    while True:  # each repeat fills in a key, so there are at most two
+        try:
+            return replace(assemble(source.read(), settings), pixel_range=settings.pixel_range)
+        except DecodeAgain as chosen:
+            settings = settings.model_copy(update=chosen.keys)
 
 
 def _own_path(settings: DatasetSettings) -> Path:

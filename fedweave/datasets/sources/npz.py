@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -15,19 +16,22 @@ from numpy.typing import NDArray
 from fedweave.datasets.listing import Entry, Listing, NamedImages, Source
 from fedweave.datasets.names import SPLIT_NAMES, split_named, words_of
 from fedweave.datasets.partition import SPLITS
+from fedweave.datasets.sources.arrays import (
+    as_image,
+    as_names,
+    has_channels_first,
+    infer_range,
+    widened,
+)
 from fedweave.errors import UsageError
-from fedweave.settings.inputs import DatasetSettings
+from fedweave.settings.inputs import DatasetSettings, PixelRange
 
 ROLES = {
     **dict.fromkeys(("x", "image", "images", "data"), "x"),
     **dict.fromkeys(("y", "label", "labels", "targets"), "y"),
     **dict.fromkeys(("client", "clients", "site", "sites"), "client"),
 }
-CHANNELS = (1, 3, 4)
 BLOCK_BYTES = 2**23
-SLACK = 1e-3  # for the rounding of whatever scaled the pixels
-# Floats that stay below this are unlikely to be on the scale of bytes.
-DARKEST_WHITE = 32
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
 
 
@@ -111,76 +115,32 @@ def _find_members(path: Path) -> dict[str, dict[str, Member]]:
 
 
 def _names(member: Member) -> list[str]:
-    values = np.concatenate(list(member.blocks()))
-    values = values.reshape(len(values), -1)
-    if values.shape[1] != 1:
-        is_binary = values.dtype.kind in "biuf" and np.isin(values, (0, 1)).all()
-        if not is_binary or (values.sum(axis=1) != 1).any():
-            raise UsageError(f"{member} should have one value or a one-hot row for each image.")
-        values = values.argmax(axis=1)
-    values = values.ravel()
-    if values.dtype.kind == "f":
-        if len(odd := values[~np.isfinite(values) | (values != values.round())]):
-            raise UsageError(f"{member} holds {odd[0]}, which is no whole number and no name.")
-        return [str(int(value)) for value in values.tolist()]
-    if values.dtype.kind == "S":
-        return [value.decode(errors="backslashreplace") for value in values.tolist()]
-    return list(map(str, values.tolist()))
+    return as_names(np.concatenate(list(member.blocks())), member)
 
 
-def _images(members: list[Member], pixel_range: tuple[float, float] | None) -> NamedImages:
+def _images(members: list[Member], pixel_range: PixelRange | None) -> NamedImages:
     channels_first = list(map(_has_channels_first, members))
-    black, white = pixel_range or _infer_range(members)
+    pixel_range = pixel_range or _infer_range(members)
     for member, is_first in zip(members, channels_first, strict=True):
         images = (image for block in member.blocks() for image in block)
         for row, image in enumerate(images):
-            if image.dtype != np.uint8 or (black, white) != (0, 255):
-                scaled = (image.astype(np.float64) - black) / (white - black)
-                image = np.where(np.isfinite(scaled), scaled.clip(0, 1), np.nan)
-            yield f"Row {row} of {member}", np.moveaxis(image, 0, -1) if is_first else image
+            yield f"Row {row} of {member}", as_image(image, pixel_range, is_first)
 
 
 def _has_channels_first(member: Member) -> bool:
     if member.dtype.kind in "SU":
         raise UsageError(f"{member} holds text, not pixels. For paths, use a CSV file.")
-    match member.shape:
-        case (_, _, _):
-            return False
-        case (_, first, _, last) if (first in CHANNELS) != (last in CHANNELS):
-            return first in CHANNELS
-    raise UsageError(
-        f"{member} has shape {member.shape}. It should be images × height × width, with an axis of "
-        "1, 3 or 4 channels either before the height or after the width, or with none."
-    )
+    if (is_first := has_channels_first(member.shape[1:])) is None:
+        raise UsageError(
+            f"{member} has shape {member.shape}. It should be images × height × width, with an "
+            "axis of 1, 3 or 4 channels either before the height or after the width, or with none."
+        )
+    return is_first
 
 
-def _infer_range(members: list[Member]) -> tuple[float, float]:
-    """Over all splits together, so that they are scaled alike."""
+def _infer_range(members: list[Member]) -> PixelRange:
     kinds = {member.dtype for member in members}
     if kinds == {np.dtype(np.uint8)}:
         return 0, 255
-    are_whole = all(kind.kind in "iu" for kind in kinds)
-    extremes = list(map(_extremes, members))
-    low, high = min(low for low, _ in extremes), max(high for _, high in extremes)
-    if low >= -1 - SLACK and high <= 1 + SLACK and not are_whole:
-        return (0, 1) if low >= -SLACK else (-1, 1)
-    darkest = min(extremes, key=lambda pair: pair[1])[1]
-    if low >= -SLACK and high <= 255 + SLACK and (are_whole or darkest >= DARKEST_WHITE):
-        return 0, 255
-    if darkest <= 1 + SLACK and high >= DARKEST_WHITE:
-        raise UsageError(
-            f"{members[0].path} has pixels up to {darkest:g} in one split, and up to {high:g} in "
-            "another. Save them on one scale."
-        )
-    raise UsageError(
-        f"{members[0].path} has pixels from {low:g} to {high:g}, so their scale is unclear. "
-        f"Say what black and white are, as in dataset.pixel_range=[{low:g},{high:g}]."
-    )
-
-
-def _extremes(member: Member) -> tuple[float, float]:
-    low = high = 0.0
-    for block in member.blocks():
-        finite = block[np.isfinite(block)]
-        low, high = min(low, float(finite.min(initial=0))), max(high, float(finite.max(initial=0)))
-    return low, high
+    extremes = [reduce(widened, member.blocks(), (0.0, 0.0)) for member in members]
+    return infer_range(extremes, all(kind.kind in "iu" for kind in kinds), members[0].path)
