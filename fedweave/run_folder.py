@@ -127,6 +127,9 @@ class RunFolder:
     def write_settings(self, settings: Settings) -> None:
         write_text(self.config, to_yaml(settings))
 
+    def read_warnings(self) -> str:
+        return self.warnings.read_text("utf-8", "replace") if self.warnings.exists() else ""
+
     def read_summary(self) -> dict[str, Any]:
         try:
             return dict(json.loads(self.summary.read_bytes()))

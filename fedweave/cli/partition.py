@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from fedweave.conf.compose import composing_new
+from fedweave.datasets.description import describe, log_warnings, show
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import listing_once, load_dataset
 from fedweave.errors import UsageError
@@ -25,6 +26,7 @@ def _show(settings: Settings) -> None:
     folder = RunFolder(settings.out)
     folder.check_unused()
     data = load_dataset(settings.dataset)
+    log_warnings(data)
     holdings = Holdings.of(data, make_partition(data, settings), settings.partition)
     folder.make()
     write_text(folder.partition, holdings.partition.to_json())
@@ -32,4 +34,6 @@ def _show(settings: Settings) -> None:
     if can_plot("matplotlib"):
         saved.append(folder.path / "partition.png")
         holdings_plot(data.classes, holdings.train.T).savefig(saved[-1], dpi=150)
-    print(holdings.table(), *(f"Saved {path}" for path in saved), sep="\n")
+    print(holdings.table())
+    show(describe(data, settings.dataset))
+    print(*(f"Saved {path}" for path in saved), sep="\n")

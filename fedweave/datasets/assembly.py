@@ -9,6 +9,7 @@ from fedweave.datasets.decode_buffer import BufferedSplit, DecodeBuffer
 from fedweave.datasets.images import ImageSet, ImageShape, Labels, Split
 from fedweave.datasets.listing import Entry, Listing
 from fedweave.datasets.names import number_names
+from fedweave.datasets.notes import note
 from fedweave.datasets.partition import Rows
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
@@ -38,6 +39,7 @@ def assemble(
         table = _number([listing.entries[number] for number in buffer.kept], listing, settings)
     is_test = _test_rows(table, settings.test_share)
     held_out = table.splits == "validation"
+    _report_splits(listing, table, is_test, settings)
 
     def split(rows: Rows) -> Split:
         labels, sites = table.labels[rows], table.sites[rows]
@@ -108,6 +110,18 @@ def _check_classes(classes: tuple[str, ...], labels: Labels, trained: NDArray[np
             f"The class {classes[untrained[0]]!r} has no training images, and "
             f"{classes[untested[0]]!r} has only those. Name the classes alike in every split."
         )
+
+
+def _report_splits(
+    listing: Listing, table: Numbered, is_test: NDArray[np.bool_], settings: DatasetSettings
+) -> None:
+    if not (table.splits == "test").any():
+        note(
+            f"The data names no test images, so dataset.test_share={settings.test_share:g} sets "
+            f"{np.count_nonzero(is_test)} aside."
+        )
+    elif not any(entry.split == "test" for entry in listing.entries):
+        note("The data has no labelled test images, so its validation images are the test set.")
 
 
 def _test_rows(table: Numbered, share: float) -> NDArray[np.bool_]:

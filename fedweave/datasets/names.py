@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedweave.datasets.images import Labels
+from fedweave.datasets.notes import note
 from fedweave.errors import UsageError
 
 SPLIT_NAMES = {
@@ -15,6 +16,9 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+# With these, as in `seg_train` or `test_set`, a name still means a split. `train station` does not.
+FILLERS = {"set", "data", "dataset", "images", "imgs", "split", "seg"}
+NO_VALUE = re.compile(r"#?n/?a|nan|null|-?inf|[-?]|#.+[!?]", re.IGNORECASE)
 # Spreadsheets and numpy write 7 as 7.0, 7,00 or 7.000e+00. A plain 7.000 might be thousands.
 WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})([.,]00?)?")
 WITH_EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]")
@@ -35,6 +39,22 @@ def split_named(text: str) -> str | None:
     """The split that a name such as `Train`, `x_val` or `test-00000-of-00002` speaks of."""
     found = {SPLIT_NAMES[word] for word in words_of(text) if word in SPLIT_NAMES}
     return found.pop() if len(found) == 1 else None
+
+
+def is_split(name: str) -> bool:
+    """Whether the name says a split and nothing else."""
+    return bool(split_named(name)) and set(words_of(name)) <= SPLIT_NAMES.keys() | FILLERS
+
+
+def some_of(names: Sequence[object], most: int = 3) -> str:
+    """A list for a message."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + rest
+
+
+def printable(text: str, encoding: str | None = None) -> str:
+    """A file name need not be valid text, and a terminal need not know its letters."""
+    return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
 
 
 def words_of(text: str) -> list[str]:
@@ -62,15 +82,16 @@ def number_names(
                 f"The data has both {other!r} and {spelling!r}. Add dataset.exact_names=false if "
                 "they mean the same, or dataset.exact_names=true if they do not."
             )
+    if merged := [" = ".join(map(repr, each)) for each in spellings.values() if len(each) > 1]:
+        note(f"These spellings are taken for one name: {some_of(merged)}.")
     numbers = {key: number for number, key in enumerate(sorted(set(keys.values())))}
     names = tuple(spellings[key].most_common(1)[0][0] for key in numbers)
     return names, np.array([numbers[keys[text]] for text in texts], np.int64)
 
 
 def _tidy(text: str) -> str:
-    # A file name need not be valid UTF-8, and macOS stores accents apart from their letters.
-    printable = text.encode(errors="backslashreplace").decode()
-    plain = " ".join(unicodedata.normalize("NFC", printable).split())
+    # macOS stores accents apart from their letters.
+    plain = " ".join(unicodedata.normalize("NFC", printable(text)).split())
     if WITH_EXPONENT.fullmatch(plain):
         plain = str(float(plain))
     return number[1] if (number := WHOLE_NUMBER.fullmatch(plain)) else plain

@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from fedweave import __version__
+from fedweave.datasets.description import log_warnings
 from fedweave.datasets.sources import load_dataset
 from fedweave.deployment.credentials import fingerprint, read_public_key
 from fedweave.deployment.gateway import ABOUT
@@ -43,10 +44,11 @@ class DeviceCheck:
 
     def data(self) -> str:
         data = load_dataset(self._config.data(self._folder, DEVICE_SIDE, DEVICE_CHANNELS))
+        log_warnings(data)
         shown = ", ".join(data.classes[:10]) + (", ..." if len(data.classes) > 10 else "")
         skipped = f"; {len(data.skipped)} skipped, as {data.skipped[0]}" if data.skipped else ""
         found = f"{len(data.train)} training and {len(data.test)} test images of {shown}{skipped}"
-        return "\n".join([found, *(note.text for note in data.notes)])
+        return "\n".join([found, *(note.text for note in data.notes if not note.is_warning)])
 
     def processor(self) -> str:
         device = resolve_device(self._config.device)

@@ -8,7 +8,8 @@ from pathlib import Path
 from fedweave.conf.compose import compose_settings
 from fedweave.conf.default_out import RUNS, numbered
 from fedweave.conf.overrides import separate_text
-from fedweave.datasets.sources import listing_once
+from fedweave.datasets.description import describe, show
+from fedweave.datasets.sources import listing_once, load_dataset
 from fedweave.errors import RunError
 from fedweave.experiments.folder import check_own, holding, in_first_free
 from fedweave.experiments.grid import Cell, expand_grid, parse_grid
@@ -55,6 +56,8 @@ def _compare(options: GridOptions, for_runs: list[str], folder: str | Path) -> N
     out = Path(composed[0].out)
     check_own(out, MANIFEST)
     sweep = [_place(cell, settings, out) for cell, settings in zip(cells, composed, strict=True)]
+    for dataset in {repr(settings.dataset): settings.dataset for settings in composed}.values():
+        show(describe(load_dataset(dataset), dataset))
     entries = [
         Entry(job.settings.out, cell.strategy, cell.seed, cell.axes, cell.candidate, job.refusal)
         for cell, job in zip(cells, sweep, strict=True)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from flwr.app import MetricRecord
 from flwr.serverapp import Grid
 
+from fedweave.datasets.description import log_warnings
 from fedweave.federation import protocol
 from fedweave.federation.accountant import PrivacyAccountant
 from fedweave.federation.exchange import Evaluation, Exchange, NoQuorumError, Saving, Training
@@ -46,6 +47,7 @@ class RoundLoop:
         self._final_saving = Saving(self._run, self._settings.rounds)
         if done := self._checkpoints.restore():
             warn_of_other_hardware(plan)
+        log_warnings(plan.data, already_said=plan.folder.read_warnings())
         write_summary(plan, "running")
         is_tracked = self._settings.wandb.mode != "disabled"
         with Tracker(plan.folder, plan.settings) if is_tracked else nullcontext() as tracker:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.class_counts import count_classes
+from fedweave.datasets.description import log_warnings
 from fedweave.datasets.partition import Partition
 from fedweave.datasets.partition_file import read_partition_file
 from fedweave.datasets.partitioners import make_partition
@@ -89,6 +90,7 @@ def validate_new_run(settings: Settings) -> tuple[Plan, Partition]:
 def validate(plan: Plan) -> None:
     """Refuse if the strategy does not suit the rest, and warn of what is unwise."""
     settings = plan.settings
+    log_warnings(plan.data)
     validate_strategy(plan.strategy, plan.model.initial)
     for note in plan.model.notes:
         log.warning("%s", note)

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from fedweave.datasets import description
 from fedweave.run_folder import RoundRecord, RunFolder
 
 # The pace is a running mean that gives the latest round this weight.
@@ -24,6 +25,7 @@ def showing_progress(folder: RunFolder, done: int) -> Iterator[Callable[[RoundRe
         + (f", resumed after round {done}" if done else ""),
         flush=True,
     )
+    description.show(folder.read_summary().get("data", ()))
     on_terminal = sys.stdout.isatty()
     bar = Progress(
         "round",

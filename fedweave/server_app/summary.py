@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fedweave import __version__
+from fedweave.datasets.description import describe
 from fedweave.federation.accountant import PrivacyAccountant
 from fedweave.federation.registry import NO_NODE
 from fedweave.server_app.plan import Plan
@@ -44,6 +45,7 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             "strategy": plan.settings.strategy.name,
             "rounds": rounds,
             "seconds": seconds,
+            "data": describe(plan.data, plan.settings.dataset),
             "scored": plan.scored,
             "accuracy": last.get("accuracy"),
             "validation_accuracy": last.get("validation_accuracy"),

@@ -47,7 +47,7 @@ def load_dataset(settings: DatasetSettings) -> CachedSet:
     if key not in loaded:
         with collecting_notes() as of_the_search:  # those of the decoding come from the cache
             data = _load(settings)
-        loaded[key] = replace(data, notes=(*of_the_search, *data.notes))
+        loaded[key] = replace(data, notes=tuple(dict.fromkeys((*of_the_search, *data.notes))))
     return loaded[key]
 
 
