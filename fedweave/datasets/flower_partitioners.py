@@ -22,6 +22,10 @@ def takes_clients(scheme: FromFlower) -> bool:
     return "num_partitions" in inspect.signature(_find(scheme)).parameters
 
 
+def goes_by_site(scheme: FromFlower) -> bool:
+    return _column(scheme) == "client"
+
+
 def partition_by_flower(
     scheme: FromFlower, split: Split, rows: Rows, clients: int, seed: int
 ) -> list[Rows]:
@@ -68,11 +72,16 @@ def _find(scheme: FromFlower) -> Any:
     return getattr(module, scheme.partitioner)
 
 
+def _column(scheme: FromFlower) -> object:
+    usual = "client" if "NaturalId" in scheme.partitioner else "label"
+    return (scheme.args or {}).get("partition_by", usual)
+
+
 def _arguments(scheme: FromFlower, clients: int, seed: int) -> dict[str, Any]:
     parameters = inspect.signature(_find(scheme)).parameters
     of_the_run = {
         "num_partitions": clients,
-        "partition_by": "client" if "NaturalId" in scheme.partitioner else "label",
+        "partition_by": _column(scheme),
         "seed": derive_seed(seed, "partitioner") % 2**32,
     }
     given: dict[str, Any] = dict(scheme.args or {})

@@ -3,7 +3,7 @@
 The notes are kept with the data set, also in the cache, and are shown before training.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -25,6 +25,11 @@ def note(text: str) -> None:
 def warn(text: str) -> None:
     """Say what may well make the result wrong, and which key changes it."""
     _add(Note(text, is_warning=True))
+
+
+def repeat(notes: Iterable[Note]) -> None:
+    for each in notes:
+        _add(each)
 
 
 @contextmanager

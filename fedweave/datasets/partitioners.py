@@ -9,14 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.datasets.class_counts import (
-    apportion,
-    assign_rows,
-    count_classes,
-    draw_counts,
-    group_rows,
-)
+from fedweave.datasets.class_counts import assign_rows, draw_counts, group_rows
 from fedweave.datasets.flower_partitioners import partition_by_flower, takes_clients
+from fedweave.datasets.following import follow
 from fedweave.datasets.groups import check_groups
 from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.partition import Partition, Rows
@@ -34,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def make_partition(data: ImageSet, settings: Settings) -> Partition:
-    scheme, classes, seed = settings.partition, len(data.classes), settings.seed
+    scheme, seed = settings.partition, settings.seed
     check_clients(settings.clients)
     if settings.dataset.is_on_devices:
         return Partition(*[[np.empty(0, np.int64)] * settings.clients] * 3)
@@ -48,21 +43,11 @@ def make_partition(data: ImageSet, settings: Settings) -> Partition:
     else:
         given = {"train": _training_rows(data, settings)}
 
-    def follow(split: Split, rows: Rows, kind: str) -> list[Rows]:
-        """Assign `rows` to the clients that train on their like."""
-        if isinstance(scheme, Natural) and split.sites is not None:
-            return group_rows(rows, split.sites[rows], len(data.sites))
-        labels, stream = split.labels[rows], random_stream(seed, f"{kind} rows")
-        trained = count_classes(train.labels, given["train"], classes)
-        counts = apportion(np.bincount(labels, minlength=classes), trained, stream)
-        if left := len(rows) - counts.sum():
-            log.warning("%d %s images are left out: no client trains on their class.", left, kind)
-        return assign_rows(rows, labels, counts, stream)
-
     if "test" not in given:
-        given["test"] = follow(test, np.arange(len(test)), "test")
+        given["test"] = follow(data, given["train"], test, np.arange(len(test)), "test", settings)
     if train.held_out is not None and settings.validation and not isinstance(scheme, FromFile):
-        given["validation"] = follow(train, np.flatnonzero(train.held_out), "validation")
+        rows = np.flatnonzero(train.held_out)
+        given["validation"] = follow(data, given["train"], train, rows, "validation", settings)
     if "validation" not in given:
         given["train"], given["validation"] = _hold_out(given["train"], settings.validation, seed)
     return Partition(**given)

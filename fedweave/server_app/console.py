@@ -37,9 +37,11 @@ class LogFileHandler(logging.Handler):
 
 
 def show_warnings() -> None:
+    """From now on, also those that an earlier command in this process has shown."""
     logger = logging.getLogger("fedweave")
-    if not any(isinstance(handler, ScreenHandler) for handler in logger.handlers):
-        logger.addHandler(ScreenHandler())
+    for earlier in [each for each in logger.handlers if isinstance(each, ScreenHandler)]:
+        logger.removeHandler(earlier)
+    logger.addHandler(ScreenHandler())
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from flwr.app import MetricRecord
 from flwr.serverapp import Grid
 
-from fedweave.datasets.description import log_warnings
 from fedweave.federation import protocol
 from fedweave.federation.accountant import PrivacyAccountant
 from fedweave.federation.exchange import Evaluation, Exchange, NoQuorumError, Saving, Training
@@ -18,7 +17,7 @@ from fedweave.federation.strategy import Upload
 from fedweave.run_folder import RoundRecord
 from fedweave.server_app import sign_stability
 from fedweave.server_app.checkpoint import Checkpoints
-from fedweave.server_app.plan import Plan
+from fedweave.server_app.plan import Plan, warn_of_first_reading
 from fedweave.server_app.progress import showing_progress
 from fedweave.server_app.summary import warn_of_other_hardware, write_summary
 from fedweave.server_app.tracking import Tracker
@@ -47,7 +46,7 @@ class RoundLoop:
         self._final_saving = Saving(self._run, self._settings.rounds)
         if done := self._checkpoints.restore():
             warn_of_other_hardware(plan)
-        log_warnings(plan.data, already_said=plan.folder.read_warnings())
+        warn_of_first_reading(plan)
         write_summary(plan, "running")
         is_tracked = self._settings.wandb.mode != "disabled"
         with Tracker(plan.folder, plan.settings) if is_tracked else nullcontext() as tracker:

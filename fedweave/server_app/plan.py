@@ -9,6 +9,7 @@ from functools import cached_property
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.class_counts import count_classes
 from fedweave.datasets.description import log_warnings
+from fedweave.datasets.following import count_tested_elsewhere
 from fedweave.datasets.partition import Partition
 from fedweave.datasets.partition_file import read_partition_file
 from fedweave.datasets.partitioners import make_partition
@@ -121,6 +122,20 @@ def reopen_run(settings: Settings) -> Plan:
 
 def _record_partition(plan: Plan, partition: Partition) -> None:
     write_text(plan.folder.partition, partition.to_json())
+
+
+def warn_of_first_reading(plan: Plan) -> None:
+    """A run of fedweave 0.1 began before these doubts were known, and hears them once."""
+    said = plan.folder.read_warnings()
+    log_warnings(plan.data, already_said=said)
+    if plan.settings.dataset.reads_as_released and "of other clients' sites" not in said:
+        rows = Partition(**read_partition_file(plan.folder.partition))
+        if count := count_tested_elsewhere(plan.data, rows.train, rows.test, plan.settings):
+            log.warning(
+                "Clients are tested on %d images of other clients' sites, as fedweave 0.1 shared "
+                "them out. A new run tests each client on its own.",
+                count,
+            )
 
 
 def record_holdings(plan: Plan) -> None:

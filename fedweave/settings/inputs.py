@@ -25,10 +25,11 @@ Shift = Literal["turn_invert", "turn", "colour"]
 
 KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels", "reading")
 KEYS_OF_OWN = (*KEYS_OF_ALL, "test_share", "skip_corrupt", "exact_names", "pixel_range")
-COLUMN_KEYS = ("image_column", "label_column", "client_column")
+COLUMN_KEYS = ("image_column", "label_column", "client_column", "split_column")
 OWN_SOURCES = {
     "folder": (*KEYS_OF_OWN, "layout", "root", "encoding", *COLUMN_KEYS),
     "npz": KEYS_OF_OWN,
+    "leaf": (*KEYS_OF_OWN, "root"),
     "hub": (*KEYS_OF_OWN, "repo", "revision", "subset", *COLUMN_KEYS),
 }
 """The sources of a user's own images, each with the keys that it reads."""
@@ -41,10 +42,10 @@ LATEST_READING: Final = 2
 
 
 class DatasetSettings(ExtendedSection):
-    later_keys = ("reading", "encoding")
+    later_keys = ("reading", "encoding", "split_column")
 
     name: Literal[
-        "digits", "cifar10", "cifar100", "fashion_mnist", "folder", "npz", "hub", "devices"
+        "digits", "cifar10", "cifar100", "fashion_mnist", "folder", "npz", "leaf", "hub", "devices"
     ]
     path: str | None = None
     train_limit: Count | None = None
@@ -63,6 +64,7 @@ class DatasetSettings(ExtendedSection):
     image_column: str | None = None
     label_column: str | None = None
     client_column: str | None = None
+    split_column: str | None = None
     classes: list[str] | None = None
     devices: Count | None = None
     reading: Literal[1, 2] = 1  # what a config.yaml of fedweave 0.1 means by lacking the key

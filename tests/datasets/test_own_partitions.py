@@ -150,6 +150,43 @@ def test_a_partitioner_may_decide_the_number_of_clients():
     assert (settings.clients, list(map(len, partition.train))) == (2, [7, 30])
 
 
+def write_writers():
+    """Three writers with the same classes. An image's shade is its writer."""
+    writers = np.repeat([0, 1, 2], 12)
+    columns = {"x": np.tile(writers[:, None, None], (1, 5, 5)).astype(np.uint8), "client": writers}
+    columns["y"] = np.tile([0, 1], 18)
+    splits = {"train": slice(None), "val": slice(None, None, 3), "test": slice(None, None, -2)}
+    np.savez("a.npz", **{f"{k}_{s}": v[at] for s, at in splits.items() for k, v in columns.items()})
+    return "dataset=npz", "dataset.path=a.npz"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        "NaturalIdPartitioner",
+        "GroupedNaturalIdPartitioner partition.args.group_size=2",
+        "PathologicalPartitioner clients=4 partition.args.partition_by=client "
+        "partition.args.num_classes_per_partition=1 "
+        "partition.args.class_assignment_mode=deterministic",
+    ],
+)
+def test_a_flower_client_is_tested_on_its_own_sites(words):
+    flower = ("partition=flwr_datasets", *f"partition.partitioner={words}".split())
+    train, validation, test = shades(*write_writers(), *flower)
+    assert list(map(set, train)) == list(map(set, validation)) == list(map(set, test))
+    assert sum(map(len, test)) == 18
+
+
+@pytest.mark.slow
+def test_a_file_of_whole_sites_keeps_their_test_images_unless_the_run_is_older():
+    Path("rows.json").write_text(json.dumps({"a": list(range(24)), "b": list(range(24, 36))}))
+    keys = (*write_writers(), "partition=file", "partition.path=rows.json", "validation=0")
+    assert shades(*keys)[2] == [[0] * 6 + [1] * 6, [2] * 6]
+    run("old", "rounds=1", "dataset.reading=1", "dataset.size=16", base=keys)
+    assert "images of other clients' sites" in Path("old/warnings.log").read_text()
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -15,14 +15,10 @@ from fedweave.cli.main import main
 from fedweave.datasets.sources import load_dataset
 from fedweave.device_folder import DeviceConfig, DeviceFolder
 from fedweave.errors import UsageError
-from tests.support.images import encoded, load, plain, write
+from tests.support.images import encoded, load, plain, said, write
 
 RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)
 COLOURS = np.stack([RAMP, RAMP.T, 255 - RAMP], axis=2)
-
-
-def said(data, warnings=False):
-    return " ".join(note.text for note in data.notes if note.is_warning == warnings)
 
 
 def advised_range(message):
@@ -151,7 +147,7 @@ def test_an_unclear_range_is_refused_with_advice_that_suits_all_images(values):
     ("arrays", "warning"),
     [
         ([in_bits(RAMP, 12), in_bits(RAMP, 16)], "1 of the 2 images .* darkest sixteenth"),
-        ([RAMP.astype(np.uint16) * 8 + 32768], "No image spans more than 9 of the 256"),
+        ([RAMP.astype(np.uint16) * 8 + 32768], "No image spans more than 8 of the 256"),  # 128-135
     ],
 )
 def test_lost_contrast_is_warned_of_with_advice_that_restores_it(arrays, warning):

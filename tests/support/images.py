@@ -1,6 +1,7 @@
 """Writes small data sets in which each image's shade says which image it is."""
 
 import io
+import re
 from pathlib import Path
 
 import numpy as np
@@ -49,3 +50,14 @@ def write_digits(place, count=300):
     digits = load(None, "digits").train
     images = map(Image.fromarray, np.asarray(digits.images[:count, ..., 0]))
     write({place(row, digits.labels[row]): image for row, image in enumerate(images)})
+
+
+def said(data, warnings=False):
+    return " ".join(note.text for note in data.notes if note.is_warning == warnings)
+
+
+def advised(message):
+    """The last `dataset.key=value` in a message, as a shell would pass it on."""
+    word = re.findall(r"'dataset\.\w+=[^']+'|dataset\.\w+=\S+(?<![.,])", str(message))[-1]
+    key, _, value = word.strip("'").removeprefix("dataset.").partition("=")
+    return {key: value}

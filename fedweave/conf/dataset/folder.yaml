@@ -13,5 +13,6 @@ root: null           # where a CSV file's paths start, seen from the file
 image_column: null
 label_column: null
 client_column: null
+split_column: null
 encoding: null       # of tables and label files; null detects it
 reading: 2           # 1 reads the data as fedweave 0.1 did

@@ -14,4 +14,5 @@ subset: null
 image_column: null
 label_column: null
 client_column: null
+split_column: null
 reading: 2           # 1 reads the data as fedweave 0.1 did

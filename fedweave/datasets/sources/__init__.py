@@ -1,5 +1,6 @@
 """From the `dataset.*` keys to a cached data set."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from fedweave.datasets.choices import DecodeAgain
 from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.listing import Source
 from fedweave.datasets.notes import collecting_notes
-from fedweave.datasets.sources import folders, npz, parquet, table
+from fedweave.datasets.sources import folders, leaf, npz, parquet, table
 from fedweave.datasets.sources.benchmarks import load_benchmark
 from fedweave.datasets.sources.hub import download_repository
 from fedweave.errors import UsageError
@@ -23,11 +24,12 @@ from fedweave.settings.inputs import OWN_SOURCES, DatasetSettings
 OTHER_FILES = {
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save it as CSV"),
     **dict.fromkeys((".zip", ".tar", ".gz", ".tgz"), "Unpack it"),
+    ".json": "If it is in LEAF's format, use dataset=leaf",
     ".npz": "Use dataset=npz",
     ".parquet": "Use dataset=hub",
 }
 
-
+log = logging.getLogger(__name__)
 _loaded: ContextVar[dict[str, CachedSet]] = ContextVar("loaded")
 
 
@@ -46,7 +48,12 @@ def load_dataset(settings: DatasetSettings) -> CachedSet:
     loaded, key = _loaded.get({}), repr(settings)
     if key not in loaded:
         with collecting_notes() as of_the_search:  # those of the decoding come from the cache
-            data = _load(settings)
+            try:
+                data = _load(settings)
+            except UsageError:  # a doubt, such as of the encoding, may well explain it
+                for doubt in (each for each in of_the_search if each.is_warning):
+                    log.warning("%s", doubt.text)
+                raise
         loaded[key] = replace(data, notes=tuple(dict.fromkeys((*of_the_search, *data.notes))))
     return loaded[key]
 
@@ -76,15 +83,15 @@ def _load_own(settings: DatasetSettings) -> CachedSet:
     keys = settings.model_dump(exclude={"path", "train_limit", "test_limit"})
     # With the reading, since an entry from fedweave 0.1 has no notes on what was read wrongly.
     variant = f"{path} {keys} {settings.reading}"
-    return cached(settings.name, source.files, lambda: _decode(source, settings), variant)
+    return cached(settings.name, source.files, lambda: _decode(source, path, settings), variant)
 
 
-def _decode(source: Source, settings: DatasetSettings) -> ImageSet:
-    while True:  # each repeat fills in a key, so there are at most two
-        try:
-            return replace(assemble(source.read(), settings), pixel_range=settings.pixel_range)
-        except DecodeAgain as chosen:
-            settings = settings.model_copy(update=chosen.keys)
+def _decode(source: Source, path: Path, settings: DatasetSettings) -> ImageSet:
+    try:
+        return replace(assemble(source.read(), settings), pixel_range=settings.pixel_range)
+    except DecodeAgain as chosen:  # each repeat fills in a key, so there are at most two
+        settings = settings.model_copy(update=chosen.keys)
+    return _decode(_own_source(path, settings), path, settings)
 
 
 def _own_path(settings: DatasetSettings) -> Path:
@@ -96,7 +103,7 @@ def _own_path(settings: DatasetSettings) -> Path:
         or_repo = " or dataset.repo=OWNER/NAME" if settings.name == "hub" else ""
         raise UsageError(f"dataset={settings.name} needs dataset.path=...{or_repo}")
     path = Path(settings.path).absolute()
-    if not path.exists():
+    if not (path.exists() or (settings.name == "folder" and table.is_pattern(path))):
         hint = " A name on Hugging Face goes in dataset.repo." if settings.name == "hub" else ""
         raise UsageError(f"dataset.path={path} does not exist.{hint}")
     return path
@@ -105,6 +112,8 @@ def _own_path(settings: DatasetSettings) -> Path:
 def _own_source(path: Path, settings: DatasetSettings) -> Source:
     if settings.name == "npz":
         return npz.find(path, settings)
+    if settings.name == "leaf":
+        return leaf.find(path, settings)
     if settings.name == "hub":
         return parquet.find(path, settings)
     if path.is_dir():

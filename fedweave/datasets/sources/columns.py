@@ -1,25 +1,57 @@
-"""Finds the columns of a table by the names that people give them."""
+"""Finds the columns of a table by the names that people give them, and says which are unused."""
 
-from collections.abc import Sequence
+import re
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
-from fedweave.datasets.names import folded
+from fedweave.datasets.names import (
+    NO_VALUE,
+    SPLIT_NAMES,
+    folded,
+    is_split,
+    some_of,
+    split_named,
+    words_of,
+)
+from fedweave.datasets.notes import note, warn
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
+
+Cells = Mapping[str, Sequence[str]]
+"""Whole columns, by their names."""
 
 # For each role, its names from the plainest down. Two of one rank are ambiguous.
 USUAL_NAMES = {
     "image": (
         ("path", "filepath", "imagepath", "imgpath"),
         ("file", "filename", "image", "img", "imagename", "imagefile"),
+        ("filepaths", "filenames", "images", "imageid", "imgid", "imgname", "isicid", "fname"),
+        ("id", "idcode"),
     ),
-    "label": (("label",), ("labels", "finelabel", "class", "classname", "category", "target")),
+    "label": (
+        ("label",),
+        ("labels", "finelabel", "class", "classname", "category", "target"),
+        ("classid", "labelid", "labelname", "diagnosis", "dx"),
+    ),
     "client": (("client", "clientid"), ("site", "siteid")),
     "split": (("split",),),
 }
+# A column with one of these words in its name may have the role, but only the user knows.
+TELLING_WORDS = {
+    "split": {"split", "fold", "kfold", "set", "subset", "partition", "usage", *SPLIT_NAMES},
+    "client": {
+        *("client", "site", "center", "centre", "hospital", "institution", "clinic", "lab"),
+        *("domain", "source", "dataset", "device", "scanner", "location", "node", "silo"),
+        *("user", "writer", "author", "subject", "patient", "participant"),
+    },
+    "label": {"label", "class", "category", "target", "diagnosis", "dx", "grade", "finding"},
+}
+MOST_NAMED_COLUMNS = 8
 
 
 def matching(header: Sequence[str], role: str, settings: DatasetSettings) -> list[int]:
-    chosen = getattr(settings, f"{role}_column", None)
+    chosen = _chosen(role, settings)
     if chosen in header:
         return [index for index, name in enumerate(header) if name == chosen]
     plain = list(map(_plain, header))
@@ -33,21 +65,107 @@ def is_usual(name: str, role: str) -> bool:
     return any(_plain(name) in names for names in USUAL_NAMES[role])
 
 
-def find_columns(header: Sequence[str], settings: DatasetSettings, table: object) -> dict[str, int]:
-    """The position of each role's column. `image` and `label` are always among them."""
+def find_columns(header: Sequence[str], settings: DatasetSettings, table: object) -> dict[str, str]:
+    """The name of each role's column. `image` and `label` are always among them."""
     columns = {}
     for role in USUAL_NAMES:
-        found, chosen = matching(header, role, settings), getattr(settings, f"{role}_column", None)
-        remedy = "Remove one" if role == "split" else f"Choose with dataset.{role}_column=NAME"
+        found, chosen = matching(header, role, settings), _chosen(role, settings)
+        remedy = f"Choose with dataset.{role}_column=NAME"
         if len(found) > 1:
-            rivals = " and ".join(header[index] for index in found)
-            raise UsageError(f"{table} has the columns {rivals} for the {role}. {remedy}.")
+            rivals = [header[index] for index in found]
+            remedy = remedy if len(set(rivals)) == len(rivals) else "Rename one"
+            raise UsageError(
+                f"{table} has the columns {' and '.join(rivals)} for the {role}. {remedy}."
+            )
         if found:
-            columns[role] = found[0]
+            columns[role] = header[found[0]]
         elif chosen or role in ("image", "label"):
             listed = ", ".join(repr(name[:40]) for name in header[:20])
             raise UsageError(f"{table} has no column {chosen or role}, only {listed}. {remedy}.")
     return columns
+
+
+def may_have_role(name: str, first_cell: str = "") -> bool:
+    """Whether an unused column is worth keeping in memory for the two functions below."""
+    return bool(_role_by_name(name)) or is_split(first_cell)
+
+
+def find_split_by_cells(
+    columns: Mapping[str, str], cells: Cells, settings: DatasetSettings
+) -> dict[str, str]:
+    """`columns`, with the first that says train and test or val, if none is called split."""
+    if "split" not in columns and not settings.reads_as_released:
+        for name in cells:
+            if name not in columns.values() and {"train"} < _splits_in(cells[name]):
+                return {**columns, "split": name}
+    return dict(columns)
+
+
+def report_columns(
+    table: str,
+    header: Sequence[str],
+    columns: Mapping[str, str],
+    cells: Cells,
+    settings: DatasetSettings,
+) -> None:
+    used = ", ".join(f"{role} from {name!r}" for role, name in columns.items())
+    unused = [name for name in header if name and name not in columns.values()]
+    rest = f" It does not use {some_of(unused, MOST_NAMED_COLUMNS)}." if unused else ""
+    note(f"In {table}, fedweave takes the {used}.{rest}")
+    for name in (name for name in unused if len(set(cells.get(name, ()))) > 1):
+        holds_splits = bool(_splits_in(cells[name]))
+        role = "split" if holds_splits else _role_by_name(name)
+        if not role or _chosen(role, settings):
+            continue
+        if columns.get(role) in cells and _say_the_same(
+            cells[name], cells[columns[role]], holds_splits
+        ):
+            continue
+        remedy = f"add {shlex.quote(f'dataset.{role}_column={name}')}"
+        if role == "split" and not holds_splits:
+            remedy = f"write train, val or test in each of its cells, and {remedy}"
+        kind = "sites" if role == "client" else f"{role}s"
+        warn(
+            f"The column {name!r} of {table} looks as if it holds {kind}, and is not used. "
+            f"To use it, {remedy}."
+        )
+
+
+def client_named(cell: str, split: str | None, where: str, settings: DatasetSettings) -> str:
+    """The site in a cell. Only a test image may do without one."""
+    is_missing = NO_VALUE.fullmatch(cell) or cell in ("None", "<NA>")
+    if not is_missing or settings.exact_names or settings.reads_as_released:
+        return cell
+    if split == "test":
+        return ""
+    raise UsageError(
+        f"{where} has the client {cell!r}, which looks like a missing value. "
+        "Correct it, or add dataset.exact_names=true if it is a site."
+    )
+
+
+def _chosen(role: str, settings: DatasetSettings) -> str | None:
+    chosen: str | None = getattr(settings, f"{role}_column")
+    return chosen
+
+
+def _role_by_name(name: str) -> str | None:
+    words = set(words_of(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
+    words |= {word.removesuffix(ending) for word in words for ending in ("s", "es", "id")}
+    return next((role for role, telling in TELLING_WORDS.items() if words & telling), None)
+
+
+def _splits_in(cells: Sequence[str]) -> set[str | None]:
+    """Empty unless most cells name a split. Any other is a slip, which its line is refused for."""
+    named = {value: count for value, count in Counter(cells).items() if is_split(value)}
+    return set(map(split_named, named)) if 2 * sum(named.values()) > len(cells) else set()
+
+
+def _say_the_same(first: Sequence[str], second: Sequence[str], as_splits: bool) -> bool:
+    pairs = set(zip(first, second, strict=True))
+    if as_splits:
+        return all(split_named(one) == split_named(other) for one, other in pairs)
+    return len(pairs) == len(set(first)) == len(set(second))
 
 
 def _plain(name: str) -> str:

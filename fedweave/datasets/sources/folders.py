@@ -2,30 +2,53 @@
 
 import os
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from pathlib import Path
 
 from fedweave.datasets.decoding import IMAGE_SUFFIXES
 from fedweave.datasets.listing import Entry, Listing, Source
-from fedweave.datasets.names import SPLIT_NAMES, folded, name_key, split_named, words_of
+from fedweave.datasets.names import some_of, split_named
+from fedweave.datasets.notes import note, warn
+from fedweave.datasets.sources.flat_splits import find_flat_splits, find_labels
+from fedweave.datasets.sources.label_files import DATA_FILES, find_label_files, how_to_use
+from fedweave.datasets.sources.layout import (
+    NoClassFoldersError,
+    Place,
+    entry_of,
+    infer_layout,
+    parse_layout,
+)
+from fedweave.datasets.sources.masks import sounds_like_images, sounds_like_masks, without_masks
 from fedweave.datasets.walking import visible, walk
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
 
-Place = tuple[str, ...]
-"""The folders between the data set's own and an image."""
-
-ROLES = ("split", "site", "class")
-ANY = "*"
-# With these, as in `seg_train` or `test_set`, a name still means a split. `train station` does not.
-FILLERS = {"set", "data", "dataset", "images", "imgs", "split", "seg"}
+# What no one takes for an image. Arrays are not among it.
+CLUTTER = (*set(DATA_FILES) - {".npy"}, ".md", ".db", ".ini", ".yaml", ".py", "~", ".identifier")
 
 
 def find(path: Path, settings: DatasetSettings) -> Source:
-    images = list(walk(path, IMAGE_SUFFIXES))
+    images: list[str] = []
+    others: list[str] = []
+    for file in walk(path, ("",)):
+        (images if file.lower().endswith(IMAGE_SUFFIXES) else others).append(file)
     if not images:
-        raise UsageError(f"dataset.path={path} holds no image files.")
-    return Source(images, lambda: _list_any_layout(images, path, settings))
+        only = f", only others such as {Path(others[0]).name}" if others else ""
+        raise UsageError(f"dataset.path={path} holds no image files{only}.")
+    if not settings.reads_as_released:
+        images = _leave_out_masks(images, path, settings)
+    tree = Tree(path, images, find_label_files(others), settings)
+    _warn_of_other_files(others, tree.unused_label_files, path)
+    kept = [image for image in images if image in tree.entries]
+    return Source(
+        [*tree.used_label_files, *kept],
+        lambda: Listing(
+            [tree.entries[image] for image in kept],
+            zip(kept, kept, strict=True),
+            sorted_by_class=True,
+        ),
+    )
 
 
 def find_benchmark(folder: Path, contents: list[Path]) -> Source | None:
@@ -58,100 +81,108 @@ def _list_benchmark(images: list[Path], folder: Path) -> Listing:
     return Listing(entries, named, classes, sorted_by_class=True)
 
 
-def _list_any_layout(images: list[str], path: Path, settings: DatasetSettings) -> Listing:
-    counts = Counter(image.rpartition(os.sep)[0] for image in images)
-    places = {folder: Path(folder).relative_to(path).parts for folder in counts}
-    if settings.layout:
-        roles = _parse_layout(settings.layout)
-    else:
-        _check_one_depth(places, counts)
-        roles = _infer_layout(list(places.values()), path)
-    entries = {folder: _entry(place, roles, folder) for folder, place in places.items()}
-    return Listing(
-        [entries[image.rpartition(os.sep)[0]] for image in images],
-        zip(images, images, strict=True),
-        sorted_by_class=True,
-    )
+class Tree:
+    """The entry of each image below a folder, except for those that have no label."""
+
+    def __init__(
+        self, path: Path, images: list[str], label_files: list[Path], settings: DatasetSettings
+    ) -> None:
+        self._path, self._settings = path, settings
+        self.entries: dict[str, Entry] = {}
+        self.used_label_files: list[Path] = []
+        self.unused_label_files = label_files
+        held = _by_place(images, path)
+        flat_splits: dict[Place, list[str]] = defaultdict(list)
+        for place, folder in ({} if settings.reads_as_released else find_flat_splits(held)).items():
+            flat_splits[folder] += held.pop(place)
+        self._roles = self._find_roles(Counter({place: len(held[place]) for place in held}))
+        entries = {place: entry_of(place, self._roles, path) for place in held}
+        for place, entry in entries.items():
+            self.entries |= dict.fromkeys(held[place], entry)
+        classes = sorted({str(entry.label) for entry in entries.values()})
+        if not settings.layout:
+            self._report_guess(classes, next(iter(held)))
+        for folder, unsorted in flat_splits.items():
+            self._add_flat_split(folder, unsorted, classes)
+
+    def _find_roles(self, counts: Counter[Place]) -> list[str]:
+        if self._settings.layout:
+            return parse_layout(self._settings.layout)
+        try:
+            return infer_layout(counts, self._path)
+        except NoClassFoldersError:
+            raise self._without_classes() from None
+
+    def _without_classes(self) -> UsageError:
+        remedy = "Make those, or set dataset.path to a CSV file of paths and labels"
+        if files := self.unused_label_files:
+            remedy = f"If the labels are in {_names(files, self._path)}, {how_to_use(files)}"
+        return UsageError(f"{self._path} has no folder for each class. {remedy}.")
+
+    def _report_guess(self, classes: list[str], example: Place) -> None:
+        is_only_images = all(map(sounds_like_images, classes))
+        if is_only_images and self.unused_label_files and not self._settings.reads_as_released:
+            raise self._without_classes()
+        layout = "/".join(self._roles)
+        note(f"Folders such as {'/'.join(example)} are taken for {layout} (dataset.layout).")
+        # Two classes such as with_mask and without_mask are what they seem.
+        masks = list(filter(sounds_like_masks, classes))
+        if odd := [*filter(sounds_like_images, classes), *(masks if len(masks) == 1 else ())]:
+            warn(
+                f"The folder {odd[0]} is taken for a class. If it is one, set "
+                f"dataset.layout={layout}. Otherwise name the level of the classes with that key, "
+                "and move away any folders of masks or copies."
+            )
+
+    def _add_flat_split(self, place: Place, images: list[str], classes: Collection[str]) -> None:
+        folder, name = self._path.joinpath(*place), "/".join(place)
+        found = find_labels(folder, images, classes, self.unused_label_files, self._settings)
+        if not found:
+            warn(
+                f"The {len(images)} images in {name} are left out as unlabelled: they lie in no "
+                "class folders, and no table gives each of them one of the classes."
+            )
+            return
+        file, labels = found
+        note(f"The labels of the images in {name} are from {file.name}.")
+        self.unused_label_files.remove(file)
+        self.used_label_files.append(file)
+        site = dict(zip(self._roles, place, strict=False)).get("site", "")
+        split = str(split_named(folder.name))
+        for image, label in zip(images, labels, strict=True):
+            self.entries[image] = Entry(label, split, site)
 
 
-def _parse_layout(layout: str) -> list[str]:
-    roles = layout.strip("/").split("/")
-    named = [role for role in roles if role != ANY]
-    if "class" not in named or len(set(named) & set(ROLES)) < len(named):
-        raise UsageError(
-            f"dataset.layout={layout} should have class, and may have split, site and *, "
-            "as in site/split/class."
+def _by_place(images: list[str], path: Path) -> dict[Place, list[str]]:
+    by_folder = defaultdict(list)
+    for image in images:
+        by_folder[image.rpartition(os.sep)[0]].append(image)
+    return {Path(folder).relative_to(path).parts: held for folder, held in by_folder.items()}
+
+
+def _leave_out_masks(images: list[str], path: Path, settings: DatasetSettings) -> list[str]:
+    roles = parse_layout(settings.layout) if settings.layout else []
+    named_levels = [depth for depth, role in enumerate(roles) if role in ("class", "site")]
+    images, masks = without_masks(images, path, named_levels)
+    if masks:
+        warn(f"{len(masks)} images are left out as masks, such as {_names(masks[:1], path)}.")
+    return images
+
+
+def _warn_of_other_files(files: list[str], label_files: list[Path], path: Path) -> None:
+    if label_files:
+        warn(
+            "These files look as if they hold labels, sites or splits, and are not used: "
+            f"{_names(label_files, path)}. To use one in place of the folders' names, "
+            f"{how_to_use(label_files)}."
         )
-    return roles
+    within = (file for file in files if file.rpartition(os.sep)[0] != str(path))
+    if unknown := [file for file in within if not file.lower().endswith(CLUTTER)]:
+        warn(
+            f"{len(unknown)} files are left out since they have no image suffix, such as "
+            f"{_names(unknown[:1], path)}."
+        )
 
 
-def _check_one_depth(places: dict[str, Place], counts: Counter[str]) -> None:
-    usual = counts.most_common(1)[0][0]
-    for folder, place in places.items():
-        if len(place) != len(places[usual]):
-            raise UsageError(
-                f"{folder} holds images at another depth than {usual}. Move them, "
-                "or say what each level means, as in dataset.layout=split/class."
-            )
-
-
-def _infer_layout(places: list[Place], path: Path) -> list[str]:
-    levels = [set(names) for names in zip(*places, strict=True)]
-    roles = [ANY] * len(levels)
-    free = [depth for depth in range(len(levels)) if not _are_splits(levels, depth)]
-    # Unpacking often doubles a level, as in train/train/ and test/test/.
-    if split_levels := [depth for depth in range(len(levels)) if depth not in free]:
-        roles[max(split_levels, key=lambda depth: len(levels[depth]))] = "split"
-    for names in (levels[depth] for depth in free if depth < len(levels) - 1):
-        if splits := set(filter(_is_split, names)):
-            raise UsageError(
-                f"{path} has {min(names - splits)} beside {min(splits)}, so it is unclear whether "
-                "those are splits. Move one away, or set dataset.layout, as in site/class."
-            )
-    # A level with one name only wraps the rest, unless no other level is left for the class.
-    varying = [depth for depth in free if len(set(map(name_key, levels[depth]))) > 1] or free[-1:]
-    match varying:
-        case []:
-            raise UsageError(
-                f"{path} has no folder for each class. Make those, or set dataset.path to a CSV "
-                "file of paths and labels."
-            )
-        case [depth] if depth == free[-1] or set(map(folded, levels[free[-1]])) <= FILLERS:
-            roles[depth] = "class"
-        case [upper, lower] if _share_names(places, upper, lower):
-            roles[upper], roles[lower] = "site", "class"
-        case _:
-            fixed = ["split"] if roles[0] == "split" else []
-            raise UsageError(
-                f"{path}: it is unclear which folder in {'/'.join(places[0])} is the class. Say "
-                f"what each level means, as in dataset.layout={'/'.join([*fixed, 'site/class'])} "
-                f"or {'/'.join([*fixed, 'class'])}."
-            )
-    return roles
-
-
-def _is_split(name: str) -> bool:
-    return bool(split_named(name)) and set(words_of(name)) <= SPLIT_NAMES.keys() | FILLERS
-
-
-def _are_splits(levels: list[set[str]], depth: int) -> bool:
-    names = levels[depth]
-    if depth < len(levels) - 1:
-        return all(map(split_named, names))
-    return len(names) > 1 and all(map(_is_split, names))  # a lone train may be the vehicle
-
-
-def _share_names(places: list[Place], upper: int, lower: int) -> bool:
-    """Sites have classes in common, where the subfolders of classes seldom do."""
-    pairs = {(name_key(place[upper]), name_key(place[lower])) for place in places}
-    return len({name for _, name in pairs}) < len(pairs)
-
-
-def _entry(place: Place, roles: list[str], folder: str) -> Entry:
-    named = dict(zip(roles, place, strict=False))
-    if missing := [role for role in roles if role not in named and role != ANY]:
-        raise UsageError(f"{folder} holds images that lie in no {missing[0]} folder. Move them.")
-    split = split_named(named.get("split", "train"))
-    if not split:
-        raise UsageError(f"{folder}: {named['split']} is not train, val or test. Move it away.")
-    return Entry(named["class"], split, named.get("site", ""))
+def _names(files: Collection[str | Path], path: Path) -> str:
+    return some_of([Path(file).relative_to(path) for file in files])

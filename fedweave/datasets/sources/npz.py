@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedweave.datasets.listing import Entry, Listing, NamedImages, Source
-from fedweave.datasets.names import SPLIT_NAMES, split_named, words_of
+from fedweave.datasets.names import SPLIT_NAMES, some_of, split_named, words_of
+from fedweave.datasets.notes import note, warn
 from fedweave.datasets.partition import SPLITS
 from fedweave.datasets.sources.arrays import (
     as_image,
@@ -23,6 +24,7 @@ from fedweave.datasets.sources.arrays import (
     infer_range,
     widened,
 )
+from fedweave.datasets.sources.columns import may_have_role
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings, PixelRange
 
@@ -99,6 +101,7 @@ def _find_members(path: Path) -> dict[str, dict[str, Member]]:
     with _archive(path) as archive:
         names = archive.namelist()
     found: dict[str, dict[str, Member]] = {}
+    unused = []
     for name in names:
         words = [word for word in words_of(name.removesuffix(".npy")) if word not in SPLIT_NAMES]
         if len(words) == 1 and (role := ROLES.get(words[0])):
@@ -107,11 +110,25 @@ def _find_members(path: Path) -> dict[str, dict[str, Member]]:
                 raise UsageError(
                     f"{rival} and {name.removesuffix('.npy')} mean the same. Drop one."
                 )
+        else:
+            unused.append(name.removesuffix(".npy"))
     for split in ("train", *found):
         if missing := {"x", "y"} - found.get(split, {}).keys():
             held = ", ".join(name.removesuffix(".npy") for name in names[:20]) or "nothing"
             raise UsageError(f"{path} has no {min(missing)}_{split}. It holds {held}.")
+    _report_unused(unused, path)
     return {split: found[split] for split in SPLITS if split in found}
+
+
+def _report_unused(names: list[str], path: Path) -> None:
+    if telling := list(filter(may_have_role, names)):
+        warn(
+            f"These arrays of {path.name} look as if they hold labels, sites or splits, and are "
+            f"not used: {some_of(telling)}. Only arrays such as x_train, y_train and client_train "
+            "are read."
+        )
+    if others := [name for name in names if name not in telling]:
+        note(f"These arrays of {path.name} are not used: {some_of(others)}.")
 
 
 def _names(member: Member) -> list[str]:

@@ -1,7 +1,6 @@
 """Parquet files with a column of images, as Hugging Face stores its data sets."""
 
 import json
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,15 +10,14 @@ from typing import Any
 from fedweave.datasets.images import numbered_classes
 from fedweave.datasets.listing import Entry, Listing, NamedImages, Source
 from fedweave.datasets.names import SPLIT_NAMES, split_named
+from fedweave.datasets.notes import warn
 from fedweave.datasets.partition import SPLITS
-from fedweave.datasets.sources.columns import find_columns, is_usual
+from fedweave.datasets.sources.columns import find_columns, is_usual, may_have_role, report_columns
 from fedweave.datasets.walking import walk
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import DatasetSettings
 
 ROWS_AT_A_TIME = 64
-
-log = logging.getLogger(__name__)
 
 
 def find(path: Path, settings: DatasetSettings) -> Source:
@@ -87,13 +85,20 @@ def _list_any_columns(shards: list[Path], path: Path, settings: DatasetSettings)
     entries: list[Entry] = []
     image_columns: dict[Path, str] = {}
     declared: dict[str, None] = {}  # an ordered set
+    cells: dict[str, list[str]] = defaultdict(list)
     for shard, split in _with_splits(shards, path):
         with _opened(shard) as file:
             columns = _columns(file, settings, shard)
-            if found := _entries(file, columns, split, shard):
+            if found := _entries(file, columns, None if settings.split_column else split, shard):
+                for name, texts in _cells_with_a_role(file, columns).items():
+                    cells[name] += texts
+                header, used = file.schema_arrow.names, columns
                 entries += found
                 declared |= dict.fromkeys(_class_names(file, columns["label"]))
                 image_columns[shard] = columns["image"]
+    if entries:
+        whole = {name: texts for name, texts in cells.items() if len(texts) == len(entries)}
+        report_columns(path.name, header, used, whole, settings)
     is_declared = {entry.label for entry in entries} <= declared.keys()
     return Listing(entries, _images(image_columns), tuple(declared) if is_declared else ())
 
@@ -106,7 +111,7 @@ def _with_splits(shards: list[Path], path: Path) -> list[tuple[Path, str | None]
     if not found.keys() - {None}:
         return [(shard, None) for shard in shards]
     for shard in found.pop(None, ()):
-        log.warning("%s is not of the train, validation or test split, and is left out.", shard)
+        warn(f"{shard} is not of the train, validation or test split, and is left out.")
     for split, named in found.items():
         _check_complete(named, str(split), path)
     return [(shard, split) for split in SPLITS for shard in found[split]]
@@ -153,13 +158,27 @@ def _columns(file: Any, settings: DatasetSettings, shard: Path) -> dict[str, str
         for column in file.schema_arrow
         if not (column.type in (pa.string(), pa.large_string()) and is_usual(column.name, "image"))
     ]
-    return {role: header[at] for role, at in find_columns(header, settings, shard).items()}
+    return find_columns(header, settings, shard)
+
+
+def _cells_with_a_role(file: Any, columns: dict[str, str]) -> dict[str, list[str]]:
+    """Of the columns that are used, and of those that look as if they should be."""
+    import pyarrow as pa
+
+    plain = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
+    names = [
+        column.name
+        for column in file.schema_arrow
+        if any(is_kind(column.type) for is_kind in (*plain, pa.types.is_dictionary))
+        and (column.name in columns.values() or may_have_role(column.name))
+    ]
+    return {name: list(map(str, cells)) for name, cells in file.read(names).to_pydict().items()}
 
 
 def _entries(file: Any, columns: dict[str, str], split: str | None, shard: Path) -> list[Entry]:
     labels = _texts(file, columns["label"], shard)
     if split in ("validation", "test") and not any(labels):  # published without its answers
-        log.warning("%s has no labels, and is left out.", shard)
+        warn(f"{shard} has no labels, and is left out.")
         return []
     if "" in labels:
         raise UsageError(f"Row {labels.index('')} of {shard} has no label.")

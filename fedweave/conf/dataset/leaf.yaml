@@ -1,0 +1,12 @@
+name: leaf
+path: null
+train_limit: null
+test_limit: null
+size: null           # a side, or [height,width]; null keeps their size, or chooses one
+channels: null       # 1 or 3; null takes 1 if all images are grey
+test_share: 0.2      # set aside if the source has no test images
+skip_corrupt: false
+exact_names: null    # whether Cat and cat are two classes
+pixel_range: null    # [black,white]
+root: null           # the folder of the images, if the files only name them
+reading: 2

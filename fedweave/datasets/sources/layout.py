@@ -1,0 +1,126 @@
+"""What each level of a data set's folders means: the split, the site, the class, or nothing."""
+
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+from fedweave.datasets.listing import Entry
+from fedweave.datasets.names import FILLERS, folded, is_split, name_key, split_named
+from fedweave.datasets.sources.masks import IMAGE_WORDS
+from fedweave.errors import UsageError
+
+Place = tuple[str, ...]
+"""The folders between the data set's own and an image."""
+
+ROLES = ("split", "site", "class")
+ANY = "*"
+
+
+class NoClassFoldersError(UsageError):
+    """The labels, if there are any, are somewhere else."""
+
+
+def parse_layout(layout: str) -> list[str]:
+    roles = layout.strip("/").split("/")
+    named = [role for role in roles if role != ANY]
+    if "class" not in named or len(set(named) & set(ROLES)) < len(named):
+        raise UsageError(
+            f"dataset.layout={layout} should have class, and may have split, site and *, "
+            "as in site/split/class."
+        )
+    return roles
+
+
+def infer_layout(counts: Counter[Place], path: Path) -> list[str]:
+    """`counts` has the number of images in each place."""
+    _check_one_depth(counts, path)
+    places = list(counts)
+    levels = [set(names) for names in zip(*places, strict=True)]
+    roles = [ANY] * len(levels)
+    free = [depth for depth in range(len(levels)) if not _are_splits(levels, depth)]
+    # Unpacking often doubles a level, as in train/train/ and test/test/.
+    if split_levels := [depth for depth in range(len(levels)) if depth not in free]:
+        roles[max(split_levels, key=lambda depth: len(levels[depth]))] = "split"
+    for depth in (depth for depth in free if depth < len(levels) - 1):
+        if splits := set(filter(is_split, levels[depth])):
+            other = min(levels[depth] - splits)
+            as_sites = "/".join([*roles[:depth], "site", *roles[depth + 1 : -1], "class"])
+            raise UsageError(
+                f"{path} has {other} beside {min(splits)}, so it is unclear whether those are "
+                f"splits. Move {other} away, or set dataset.layout={as_sites} if they are sites."
+            )
+    # A level with one name only wraps the rest, unless no other level is left for the class.
+    varying = [depth for depth in free if len(set(map(name_key, levels[depth]))) > 1] or free[-1:]
+    match varying:
+        case []:
+            raise NoClassFoldersError(f"{path} has no folder for each class.")
+        case [depth] if (
+            depth == free[-1] or set(map(folded, levels[free[-1]])) <= FILLERS | IMAGE_WORDS
+        ):
+            roles[depth] = "class"
+        case [upper, lower] if _share_names(places, upper, lower):
+            roles[upper], roles[lower] = "site", "class"
+        case _:
+            layouts = _possible_layouts(places) or "dataset.layout=class"
+            raise UsageError(
+                f"{path}: it is unclear which folder in {'/'.join(places[0])} is the class. Say "
+                f"what each level means, as in {layouts}."
+            )
+    return roles
+
+
+def entry_of(place: Place, roles: list[str], path: Path) -> Entry:
+    named, folder = dict(zip(roles, place, strict=False)), path.joinpath(*place)
+    if missing := [role for role in roles if role not in named and role != ANY]:
+        raise UsageError(f"{folder} holds images that lie in no {missing[0]} folder. Move them.")
+    split = split_named(named.get("split", "train"))
+    if not split:
+        raise UsageError(f"{folder}: {named['split']} is not train, val or test. Move it away.")
+    return Entry(named["class"], split, named.get("site", ""))
+
+
+def _check_one_depth(counts: Counter[Place], path: Path) -> None:
+    # By folders first, since one folder of unsorted images may be the largest.
+    depths = Counter(map(len, counts))
+    usual = max(counts, key=lambda place: (depths[len(place)], counts[place]))
+    for place in counts:
+        if len(place) != len(usual):
+            layouts = _possible_layouts(counts)
+            or_say = f", or say what each level means, as in {layouts}" if layouts else ""
+            raise UsageError(
+                f"{path.joinpath(*place)} holds images at another depth than "
+                f"{path.joinpath(*usual)}. Move them out of {path.name}{or_say}."
+            )
+
+
+def _possible_layouts(places: Collection[Place]) -> str:
+    """Only those that give every image a class, and that take no split for one."""
+    levels = [set(names) for names in zip(*places, strict=False)]
+    roles, free = [ANY] * len(levels), []
+    for depth, names in enumerate(levels):
+        if all(map(is_split, names)):
+            roles[depth] = ANY if "split" in roles or len(names) == 1 else "split"
+        elif any(map(is_split, names)):
+            return ""
+        elif len(names) > 1:
+            free.append(depth)
+    layouts = []
+    for meanings in (["site", "class"], ["class"]):
+        if len(free) >= len(meanings):
+            named = dict(zip(free, meanings, strict=False))
+            layout = "/".join(named.get(depth, role) for depth, role in enumerate(roles))
+            layouts.append(f"dataset.layout={layout.rstrip('/*')}")
+    return " or ".join(layouts)
+
+
+def _are_splits(levels: list[set[str]], depth: int) -> bool:
+    names = levels[depth]
+    if depth < len(levels) - 1:
+        return all(map(split_named, names))
+    return len(names) > 1 and all(map(is_split, names))  # a lone train may be the vehicle
+
+
+def _share_names(places: list[Place], upper: int, lower: int) -> bool:
+    """Sites have classes in common, where the subfolders of classes seldom do."""
+    pairs = {(name_key(place[upper]), name_key(place[lower])) for place in places}
+    return len({name for _, name in pairs}) < len(pairs)
