@@ -10,9 +10,8 @@ from fedweave.conf.default_out import claiming_out, default_out
 from fedweave.conf.overrides import separate_text
 from fedweave.datasets.sources import listing_once
 from fedweave.engines.fork_server import fork_server
-from fedweave.errors import RunError
 from fedweave.experiments.grid import expand_multirun
-from fedweave.run_folder import RunFolder, to_yaml
+from fedweave.run_folder import to_yaml
 from fedweave.settings.run import Settings
 from fedweave.startup import importing_torch
 
@@ -36,16 +35,17 @@ def _sweep(overrides: list[str], show_only: bool) -> None:
         runs = expand_multirun(overrides, Path(given or default_out("multirun")))
         print("---\n".join(to_yaml(settings) for _, settings in runs), end="")
         return
-    with claiming_out(given, "multirun") as parent:
-        _train_each(expand_multirun(overrides, parent))
+    with claiming_out(given, "multirun") as out:
+        runs = expand_multirun(overrides, out)
+        _warm_up(runs[0][1])
+        with importing_torch():
+            from fedweave.experiments.multirun import run_in_turn
 
-
-def _train_each(runs: list[tuple[str, Settings]]) -> None:
-    with importing_torch():
-        from fedweave.experiments.sweep import Job, run_in_turn
-
-    if failures := run_in_turn([Job(label, settings) for label, settings in runs], _train):
-        raise RunError(f"{failures} of {len(runs)} runs failed.")
+        try:
+            run_in_turn(runs, out)
+        except KeyboardInterrupt:
+            where = "" if given else f", with {shlex.quote(f'out={out}')},"
+            raise KeyboardInterrupt(f"The same command{where} carries on from here.") from None
 
 
 def execute_resumably(plan: "Plan") -> None:
@@ -58,11 +58,14 @@ def execute_resumably(plan: "Plan") -> None:
         raise KeyboardInterrupt(hint) from None
 
 
-def _train(settings: Settings) -> RunFolder:
-    if settings.engine.name == "local" and settings.engine.workers != 0:
-        fork_server.warm_up()  # the workers' imports run beside this process's own
+def _train(settings: Settings) -> None:
+    _warm_up(settings)
     with importing_torch():
         from fedweave.engines.launch import prepare_new
 
-    execute_resumably(plan := prepare_new(settings))
-    return plan.folder
+    execute_resumably(prepare_new(settings))
+
+
+def _warm_up(settings: Settings) -> None:
+    if settings.engine.name == "local" and settings.engine.workers != 0:
+        fork_server.warm_up()  # the workers' imports run beside this process's own

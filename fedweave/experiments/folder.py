@@ -1,4 +1,4 @@
-"""The folder of a comparison or a study, in which one command at a time works."""
+"""The folder of a comparison, a multirun or a study, in which one command at a time works."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -40,6 +40,8 @@ def holding(out: Path, kind: str) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"out={out} cannot be written: {error.strerror}.") from error
     with locked(out / LOCK, FolderInUseError(f"{out} is in use by a {kind} that is still going.")):
+        for leftover in out.glob(".*.partial"):  # of a command that was killed
+            leftover.unlink()
         yield
 
 

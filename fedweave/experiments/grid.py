@@ -11,7 +11,6 @@ from fedweave.conf.compose import CONFIG_DIR, compose_settings
 from fedweave.conf.overrides import check_sweep, count_sweeps, expand_sweeps, key_of, value_of
 from fedweave.errors import UsageError
 from fedweave.experiments.options import GridOptions
-from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings
 from fedweave.settings.values import suggest
 
@@ -34,10 +33,8 @@ class Cell:
 
 def expand_multirun(overrides: Sequence[str], parent: Path) -> list[tuple[str, Settings]]:
     """Each run's label and settings. The runs go into numbered folders under `parent`."""
-    combinations = expand_sweeps(overrides)
-    RunFolder(parent).check_unused()
     runs = []
-    for number, combination in enumerate(combinations):
+    for number, combination in enumerate(expand_sweeps(overrides)):
         label = " ".join(override for override in combination if override not in overrides)
         runs.append((label, compose_settings([*combination, f"out={parent / str(number)}"])))
     return runs

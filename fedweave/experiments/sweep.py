@@ -2,21 +2,19 @@
 
 import logging
 import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import as_completed
 from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fedweave.engines.launch import check_new, execute
+from fedweave.engines.launch import execute
 from fedweave.engines.process_pool import ProcessPool, Worker
 from fedweave.engines.resources import check_sharing, room_for_workers, visible_gpus
 from fedweave.errors import FedweaveError, UsageError, system_fault
 from fedweave.federation.simulated import ray_cluster
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.plan import create_run, reopen_run
-from fedweave.server_app.progress import describe_accuracy
 from fedweave.settings.run import Settings
 
 
@@ -24,24 +22,6 @@ class Job(NamedTuple):
     label: str
     settings: Settings
     refusal: str = ""  # why it is never started
-
-
-def run_in_turn(sweep: Sequence[Job], train: Callable[[Settings], RunFolder]) -> int:
-    """Train new runs in this process, where their progress shows. Return the number of failures."""
-    for job in sweep:
-        check_new(job.settings)
-    outcomes = []
-    for job in sweep:
-        try:
-            outcomes.append(describe_accuracy(train(job.settings)))
-        except FedweaveError as error:
-            print(f"Error: {error}", file=sys.stderr)
-            outcomes.append("failed")
-        print()
-    width = max(len(job.label) for job in sweep)
-    for job, outcome in zip(sweep, outcomes, strict=True):
-        print(f"{job.label:{width}}  {outcome}")
-    return outcomes.count("failed")
 
 
 def run_side_by_side(sweep: Sequence[Job], jobs: int | None, kind: str = "runs") -> int:

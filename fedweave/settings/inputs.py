@@ -21,6 +21,7 @@ LONGEST_SIDE = 2048
 PixelRange = tuple[float, float]
 """The values of black and of white."""
 
+Side = Annotated[int, Ge(1), Le(LONGEST_SIDE)]
 Shift = Literal["turn_invert", "turn", "colour"]
 
 KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels", "reading")
@@ -50,14 +51,14 @@ class DatasetSettings(ExtendedSection):
     path: str | None = None
     train_limit: Count | None = None
     test_limit: Count | None = None
-    size: int | tuple[int, int] | None = None
+    size: Side | tuple[Side, Side] | None = None
     channels: Literal[1, 3] | None = None
     test_share: BelowOne = 0.2
     skip_corrupt: bool = False
     exact_names: bool | None = None
     layout: str | None = None
     root: str | None = None
-    pixel_range: PixelRange | None = None
+    pixel_range: tuple[Real, Real] | None = None
     repo: str | None = None
     revision: str | None = None
     subset: str | None = None
@@ -66,7 +67,7 @@ class DatasetSettings(ExtendedSection):
     client_column: str | None = None
     split_column: str | None = None
     classes: list[str] | None = None
-    devices: Count | None = None
+    devices: Clients | None = None
     reading: Literal[1, 2] = 1  # what a config.yaml of fedweave 0.1 means by lacking the key
     encoding: str | None = None
 

@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import MISSING, fields
+from functools import cache
 from typing import Any, TypeVar, get_type_hints
 
 from pydantic import ValidationError, create_model
@@ -61,16 +62,22 @@ def _import_half(path: str, base: type[Half], side: str) -> type[Half]:
     return half
 
 
-def _arguments(half: type[Half], strategy: StrategySettings) -> dict[str, Any]:
-    """The hyper-parameters that `half` declares, checked against their annotations."""
+@cache
+def hyperparameters(half: type[ServerHalf | ClientHalf]) -> type[Section]:
+    """The schema of the `strategy.*` keys that `half` declares."""
     hints = get_type_hints(half, include_extras=True)
     declared: dict[str, Any] = {
         field.name: (hints[field.name], ... if field.default is MISSING else field.default)
         for field in fields(half)
         if field.name not in SET_BY_THE_RUN
     }
-    given = {key: value for key, value in (strategy.model_extra or {}).items() if key in declared}
+    return create_model(half.__name__, __base__=Section, **declared)
+
+
+def _arguments(half: type[Half], strategy: StrategySettings) -> dict[str, Any]:
+    schema = hyperparameters(half)
+    given = (strategy.model_extra or {}).items()
     try:
-        return dict(create_model(half.__name__, __base__=Section, **declared)(**given))
+        return dict(schema(**{key: value for key, value in given if key in schema.model_fields}))
     except ValidationError as error:
         raise UsageError(explain(error, section="strategy")) from error

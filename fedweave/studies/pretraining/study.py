@@ -8,10 +8,10 @@ from pathlib import Path
 from fedweave.conf.default_out import RUNS, numbered
 from fedweave.errors import RunError
 from fedweave.experiments.folder import in_first_free
+from fedweave.experiments.marker import Marker
 from fedweave.reports.formats import as_text
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings
-from fedweave.studies.folder import check_free, claiming
 from fedweave.studies.pretraining import findings
 from fedweave.studies.pretraining.results import correlations, gather_results, rank_starts
 from fedweave.studies.pretraining.runs import (
@@ -37,13 +37,13 @@ def run(study: PretrainingSettings) -> None:
 
 
 def _run_in(study: PretrainingSettings, out: Path) -> None:
-    deciding = study.deciding()
-    check_free(out, deciding)
+    marker = Marker(out, "study", study.name, study.deciding())
+    marker.check()
     pretraining = place_pretraining(study, out)
     for cell in cells_of(study, study.seeds[:1]):  # any mistake is refused before any training
         place_cell(study, cell, pretraining, out)
     try:
-        with claiming(out, study.name, deciding, resumable=True):
+        with marker.claiming():
             _train(study, pretraining, out)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("The same command carries on from here.") from None
