@@ -33,7 +33,7 @@ def needed_by(name, extra="", seen=None):
 
 
 def test_only_the_extras_bring_ray_wandb_and_plotting():
-    heavy = {"ray", "wandb", "matplotlib"}
+    heavy = {"ray", "wandb", "matplotlib", "pandas"}
     assert not heavy & needed_by("fedweave")
     assert heavy <= needed_by("fedweave", "all")
 

@@ -55,7 +55,7 @@ def _import_half(path: str, base: type[Half], side: str) -> type[Half]:
     module, _, name = path.rpartition(".")
     try:
         half = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise UsageError(f"strategy.{side}={path} cannot be imported: {error}.") from error
     if not (isinstance(half, type) and issubclass(half, base)):
         raise UsageError(f"strategy.{side}={path} is not a subclass of {base.__name__}.")

@@ -2,6 +2,7 @@
 
 import math
 import pkgutil
+import re
 from typing import NamedTuple
 
 from fedweave.cli.study import STUDIES
@@ -104,8 +105,11 @@ def _choice_with(name):
 
 
 def _choices(group):
-    return [f"{group}={file.stem}" for file in sorted((CONFIG_DIR / group).glob("*.yaml"))]
+    names = [file.stem for file in sorted((CONFIG_DIR / group).glob("[a-z]*.yaml"))]
+    own = ["tests.support.odd_networks.Plain"] * (group == "model")
+    return [f"{group}={name}" for name in (*names, *own)]
 
 
 def _composed(*choices):
-    return flatten(compose_config(CONFIG_DIR / "config.yaml", list(choices)))
+    named = [re.sub(r"model=.*\..*", "model=_named", choice) for choice in choices]
+    return flatten(compose_config(CONFIG_DIR / "config.yaml", named))
