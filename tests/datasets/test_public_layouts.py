@@ -139,6 +139,13 @@ def test_a_class_may_be_called_mask():
     assert rows(load(), "train") == [(1, "mask"), (2, "no_mask")]
 
 
+def test_the_first_reading_keeps_masks_beside_their_images_and_says_so():
+    write({"a/1.png": 1, "a/1_mask.png": 255})
+    data = load(reading=1)
+    assert rows(data, "train") == [(1, "a"), (255, "a")]
+    assert "1 images look like masks" in said(data, warnings=True)
+
+
 def test_the_first_reading_keeps_masks_for_a_class_and_says_so():
     write({f"{label}/{kind}/1.png": 1 for label in "ab" for kind in ("images", "masks")})
     data = load(reading=1)

@@ -36,8 +36,7 @@ def find(path: Path, settings: DatasetSettings) -> Source:
     if not images:
         only = f", only others such as {Path(others[0]).name}" if others else ""
         raise UsageError(f"dataset.path={path} holds no image files{only}.")
-    if not settings.reads_as_released:
-        images = _leave_out_masks(images, path, settings)
+    images = _leave_out_masks(images, path, settings)
     tree = Tree(path, images, find_label_files(others), settings)
     _warn_of_other_files(others, tree.unused_label_files, path)
     kept = [image for image in images if image in tree.entries]
@@ -163,10 +162,16 @@ def _by_place(images: list[str], path: Path) -> dict[Place, list[str]]:
 def _leave_out_masks(images: list[str], path: Path, settings: DatasetSettings) -> list[str]:
     roles = parse_layout(settings.layout) if settings.layout else []
     named_levels = [depth for depth, role in enumerate(roles) if role in ("class", "site")]
-    images, masks = without_masks(images, path, named_levels)
-    if masks:
-        warn(f"{len(masks)} images are left out as masks, such as {_names(masks[:1], path)}.")
-    return images
+    kept, masks = without_masks(images, path, named_levels)
+    example = _names(masks[:1], path)
+    if masks and settings.reads_as_released:
+        warn(
+            f"{len(masks)} images look like masks, such as {example}, and dataset.reading=1 trains "
+            "on them. A new run leaves them out."
+        )
+    elif masks:
+        warn(f"{len(masks)} images are left out as masks, such as {example}.")
+    return images if settings.reads_as_released else kept
 
 
 def _warn_of_other_files(files: list[str], label_files: list[Path], path: Path) -> None:
