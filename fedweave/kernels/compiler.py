@@ -1,9 +1,11 @@
 """Compiles the C kernels once for each source, compiler and CPU, and keeps them in the cache."""
 
 import ctypes
+import errno
 import hashlib
 import logging
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,6 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedweave.errors import system_fault
 from fedweave.files import cache_root, checksum_of, replacing
 
 if TYPE_CHECKING:
@@ -27,6 +30,8 @@ FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-
 SOURCE_FOLDER = Path(__file__).with_name("c")
 SOURCE_DIGEST = "ee4339257f109ca90b79dbb6"  # after an edit, a test gives the new one
 NO_COMPILER = "train.native: %s. Until then torch's slower kernels run, with other last bits."
+TRIES = 3  # at a compiler that is killed
+KILLED = re.compile("Killed|signal terminated|with signal|out of memory|Cannot allocate")
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +108,8 @@ def _load(name: str, command: tuple[str, ...], macros: tuple[str, ...]) -> ctype
     except subprocess.CalledProcessError as error:
         cause = error.stderr.strip().partition("\n")[0]
     except OSError as error:
+        if system_fault(error):
+            raise
         cause = error
     return (
         f"{command[0]} is missing or cannot build the kernels ({cause}); "
@@ -140,4 +147,16 @@ def _target(command: tuple[str, ...]) -> list[str]:
 
 
 def _run(command: list[str], text: str) -> str:
-    return subprocess.check_output(command, input=text, stderr=subprocess.PIPE, errors="replace")
+    """The machine's passing trouble is raised as such, since other kernels give other bits."""
+    in_english = os.environ | {"LC_ALL": "C"}
+    for _ in range(TRIES):
+        done = subprocess.run(
+            command, input=text, capture_output=True, errors="replace", env=in_english, check=False
+        )
+        for number in (errno.ENOSPC, errno.EDQUOT):
+            if done.returncode and os.strerror(number) in done.stderr:
+                raise OSError(number, os.strerror(number), tempfile.gettempdir())
+        if done.returncode == 0 or (done.returncode > 0 and not KILLED.search(done.stderr)):
+            done.check_returncode()
+            return done.stdout
+    raise OSError(errno.ENOMEM, "The C compiler is killed each time, so memory may be short")

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from fedweave.cli.main import main
 from fedweave.kernels import compiler
+from tests.support.runs import outcome, run
 
 PACKAGE = compiler.SOURCE_FOLDER.parents[1]
 ASK_FOR_A_KERNEL = """
@@ -76,3 +78,36 @@ def test_a_cache_that_cannot_be_used_does_not_cost_the_kernels(fault, monkeypatc
     assert compiler.compiler_obstacle() is None
     if fault == "damaged":
         assert library.read_bytes() == whole
+
+
+def with_compiler(monkeypatch, first):
+    Path("own-cc").write_text(f'#!/bin/sh\n{first}\nexec cc "$@"\n')
+    Path("own-cc").chmod(0o755)
+    monkeypatch.setenv("CC", os.fspath(Path("own-cc").absolute()))
+
+
+KILLS = ["kill -9 $$", "echo 'cc: fatal error: Killed signal terminated program cc1' >&2; exit 1"]
+
+
+@pytest.mark.parametrize("death", KILLS)
+def test_a_compiler_that_is_killed_once_is_started_again(death, monkeypatch):
+    with_compiler(monkeypatch, f"if mkdir died 2>/dev/null; then {death}; fi")
+    assert compiler.compiler_obstacle() is None
+    assert Path("died").exists()
+
+
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        (KILLS[0], "memory may be short"),
+        ("echo 'error writing to a.s: No space left on device' >&2; exit 1", "No space left"),
+    ],
+)
+def test_the_machines_trouble_never_switches_the_kernels_off(failure, cause, monkeypatch, capsys):
+    run("run", "rounds=1")
+    with_compiler(monkeypatch, failure)
+    assert main(["resume", "run", "rounds=2"]) == 1
+    assert cause in capsys.readouterr().err
+    monkeypatch.delenv("CC")
+    assert main(["resume", "run", "rounds=2"]) == 0
+    assert outcome("run") == outcome(run("whole", "rounds=2"))
