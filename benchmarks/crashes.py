@@ -103,8 +103,8 @@ def _start(words: Sequence[str], cache: Path, output: int) -> subprocess.Popen[s
 
 def results_of(run: Path) -> tuple[object, ...]:
     """The saved models and all the figures but the times."""
-    files = sorted([*run.glob("models/*"), *run.glob("mixing.npy"), run / "holdings.json"])
-    digests = {file.name: hashlib.sha256(file.read_bytes()).digest() for file in files}
+    files = sorted([*run.glob("models/**/*.*"), *run.glob("mixing.npy"), run / "holdings.json"])
+    digests = {file.relative_to(run): hashlib.sha256(file.read_bytes()).digest() for file in files}
     lines = (run / "metrics.jsonl").read_text().splitlines()
     summary = json.loads((run / "summary.json").read_text())
     figures = [summary[key] for key in ("status", "accuracy", "selected_round", "lost_updates")]

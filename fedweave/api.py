@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,9 +38,14 @@ class Run:
         """Clients × clients weights, if the strategy has them."""
         return RunFolder(self.path).read_mixing()
 
-    def model(self, client: int | None = None, trust: str | None = None) -> Classifier:
+    def model(
+        self,
+        client: int | str | None = None,
+        trust: str | None = None,
+        round: Literal["last", "best"] = "last",
+    ) -> Classifier:
         """The global model, or that of `client`. See `load_model`."""
-        return load_model(self.path, client, trust)
+        return load_model(self.path, client, trust, round)
 
 
 def run(*overrides: str) -> Run:

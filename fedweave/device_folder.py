@@ -16,10 +16,19 @@ from pydantic import Field, StringConstraints, ValidationError
 from fedweave.errors import UsageError
 from fedweave.settings.inputs import LATEST_READING, OWN_SOURCES, DatasetSettings, ModelSettings
 from fedweave.settings.run import Recipe, StrategySettings
-from fedweave.settings.values import MOST_CLIENTS, BelowOne, Section, Workers, explain
+from fedweave.settings.values import (
+    MOST_CLIENTS,
+    BelowOne,
+    ExtendedSection,
+    Section,
+    Workers,
+    explain,
+)
 from fedweave.storage import FORMAT, check_format
 
 OUR_HALVES = re.compile(r"fedweave\.strategies\.[a-z][a-z_]*\.[A-Z]\w*")
+
+RunName = Annotated[str, StringConstraints(pattern=r"^[0-9][0-9a-z-]{0,63}$")]  # of its folder
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,7 @@ class DeviceConfig(Section):
     """A SuperNode's node config."""
 
     client: Annotated[int, Ge(0), Lt(MOST_CLIENTS)] = Field(alias="partition-id")
+    name: str = ""
     superlink: str = ""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     threads: Workers = 1
@@ -125,11 +135,14 @@ class DeviceConfig(Section):
                 raise UsageError(f"{name} is not under `allow` in its device.toml")
 
 
-class Assignment(Section):
+class Assignment(ExtendedSection):
     """All that a device is told of a run. No path in it is ever opened."""
 
+    later_keys = ("init",)
+
     format: int = FORMAT
-    run: Annotated[str, StringConstraints(pattern=r"^[0-9][0-9a-z-]{0,63}$")]  # its folder's name
+    run: RunName
+    init: RunName | None = None
     strategy: StrategySettings
     model: ModelSettings
     is_pretrained: bool  # if so, the weights come with the handshake

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import ValidationError
 from torch import nn
 
 from fedweave.datasets.decoding import ImageLike, Pixels, UnreadableError, decode_image
@@ -18,11 +18,11 @@ from fedweave.datasets.depth import Scale
 from fedweave.datasets.examples import Examples
 from fedweave.datasets.images import ImageShape
 from fedweave.errors import UsageError
+from fedweave.model_files import model_file
 from fedweave.models.decision_rule import WithRule
-from fedweave.models.model import ModelFacts, restore_model
-from fedweave.run_folder import RunFolder
+from fedweave.models.model import restore_model
+from fedweave.models.saved import ModelFacts
 from fedweave.settings.inputs import PixelRange
-from fedweave.storage import load_facts
 
 BATCH = 32
 
@@ -81,54 +81,28 @@ def _warn_of_other_range(scale: Scale) -> None:
 
 
 def load_model(
-    path: str | os.PathLike[str], client: int | None = None, trust: str | None = None
+    path: str | os.PathLike[str],
+    client: int | str | None = None,
+    trust: str | None = None,
+    round: Literal["last", "best"] = "last",
 ) -> Classifier:
-    """The model in a file, or a run folder's global model or that of `client`.
+    """The model in a file, or a run folder's global model or that of `client`, a number or a name.
 
-    A network or a decision rule of your own is imported only if `trust` repeats its import path.
-    For both, it has a comma between the two.
+    It is that of the last round, or of the best by validation. A network or a decision rule of your
+    own is imported only if `trust` repeats its import path. For both, it has a comma between them.
     """
-    file = _model_file(RunFolder(Path(path)), client)
-    facts = _read_facts(file)
+    return load_file(model_file(Path(path), client, round), trust)
+
+
+def load_file(file: Path, trust: str | None, fold: bool = True) -> Classifier:
+    facts = ModelFacts.of(file)
     if not set(facts.imports) <= set((trust or "").split(",")):
         paths = ",".join(facts.imports)
         raise UsageError(
             f"{file} needs {paths!a}, and loading it runs that code. "
             f"If you trust it, add --trust {paths!a}, or trust={paths!a} in Python."
         )
-    model, rule = restore_model(facts, file)
+    model, rule = restore_model(facts.model_copy(update={"fold": fold and facts.fold}), file)
     network = WithRule(model.network, rule) if rule else model.network
     preprocessing = (model.image_shape, model.mean, model.std, facts.pixel_range)
     return Classifier(network.eval(), model.classes, *preprocessing)
-
-
-def _model_file(folder: RunFolder, client: int | None) -> Path:
-    if folder.path.is_file():
-        if client is not None:
-            raise UsageError(f"{folder.path} is one model already. Leave the client out.")
-        return folder.path
-    if (folder.path.parent / "models") == folder.path and not (folder.path / "models").exists():
-        folder = RunFolder(folder.path.parent)
-    files = folder.global_model.parent.glob("client-*.safetensors")
-    clients = sorted(int(n) for file in files if (n := file.stem.partition("-")[2]).isdecimal())
-    # A strategy without personal models gives every client the global one.
-    if folder.global_model.exists() and (client is None or not clients):
-        return folder.global_model
-    if not clients:
-        raise UsageError(
-            f"{folder.path} is neither a model file nor a folder with models/ in it. "
-            "A run saves its models when it finishes."
-        )
-    if client in clients or (client is None and len(clients) == 1):
-        return folder.client_model(clients[0] if client is None else client)
-    raise UsageError(
-        f"{folder.path} has no {'global model' if client is None else f'client {client}'}. "
-        f"Choose a personal model with --client, from {clients[0]} to {clients[-1]}."
-    )
-
-
-def _read_facts(file: Path) -> ModelFacts:
-    try:
-        return ModelFacts.model_validate(load_facts(file))
-    except ValidationError as error:
-        raise UsageError(f"{file} is not a model that fedweave saved.") from error

@@ -44,6 +44,9 @@ class RunFolder:
         self.warnings = self.path / "warnings.log"
         self.flower_log = self.path / "flower.log"
         self.global_model = self.path / "models" / "global.safetensors"
+        self.frozen_weights = self.path / "models" / "frozen.safetensors"
+        self.best_models = self.path / "models" / "best"
+        self.candidates = self.path / "checkpoint" / "candidates"
         self.checkpoint = self.path / "checkpoint" / "server.safetensors"
         self.name_on_devices = self.path / "checkpoint" / "name-on-devices"
         self._lock = self.path / "checkpoint" / "lock"
@@ -54,6 +57,9 @@ class RunFolder:
 
     def client_state(self, client: int) -> Path:
         return self.path / "checkpoint" / "clients" / str(client)
+
+    def client_features(self, client: int) -> Path:
+        return self.path / "checkpoint" / "features" / f"{client}.safetensors"
 
     def check_unused(self) -> None:
         try:

@@ -13,6 +13,7 @@ from PIL import Image
 
 from fedweave import open_run
 from fedweave.cli.main import main
+from tests.support.backbones import write_backbone
 
 PROJECT = Path(__file__).resolve().parents[1]
 README, DOCS = PROJECT / "README.md", PROJECT / "docs"
@@ -25,7 +26,10 @@ SMALL = (
     *("device=cpu", "train.native=false", "engine.workers=0"),
 )
 # These install, run this suite, or start Ray, as tests/engines/test_flower.py does.
-NOT_RUN = {"make install", "make test", "source .venv/bin/activate", "flwr run . --stream"}
+NOT_RUN = {
+    *("make install", "make test", "source .venv/bin/activate", "pip install '.[timm,export]'"),
+    "flwr run . --stream",
+}
 
 
 def blocks(page, language):
@@ -108,28 +112,31 @@ def test_the_readmes_demo_is_the_comparison_of_the_tutorial():
 
 
 @pytest.mark.slow
-def test_the_readmes_further_commands_train_resume_and_predict(capsys):
+def test_the_readmes_further_commands_train_resume_and_export():
     for split in ("train", "test"):
         write_images(f"cifar10/{split}", "abcdefghij", (32, 32))
-    write_images("photos", ["cat", "dog"], (48, 80))
-    Image.new("RGB", (90, 70)).save("new.jpg")
-    for arguments in commands(README)[1:]:
+    for site in ("north", "south"):
+        write_images(f"photos/{site}", ["cat", "dog"], (48, 80))
+    backbone, _ = write_backbone("timm:test_resnet", "weights")
+    for arguments in [*commands(README)[1:], *commands(DOCS / "fine-tuning.md")]:
         needs_cifar10 = any(argument.startswith("experiment=") for argument in arguments)
         stand_in = ["dataset.path=cifar10"] if needs_cifar10 else []
-        assert main([*at_a_small_size(arguments), *stand_in]) == 0
+        offline = [backbone if each.startswith("model=timm:") else each for each in arguments]
+        assert main([*at_a_small_size(offline), *stand_in]) == 0
 
     def what_ran(run):
         names = (run.settings[group]["name"] for group in ("strategy", "model", "dataset"))
         return *names, run.summary["rounds"], run.summary["status"]
 
+    tiny = backbone.removeprefix("model=")
     assert {folder.name: what_ran(open_run(folder)) for folder in Path("runs").iterdir()} == {
         "paper": ("fedapa", "lenet5", "cifar10", 2, "finished"),
         "resnet": ("fedavg", "resnet18", "cifar10", 1, "finished"),
-        "photos": ("fedapa", "lenet5", "folder", 1, "finished"),
+        "photos": ("closed_form", tiny, "folder", 1, "finished"),
+        "head": ("closed_form", tiny, "folder", 1, "finished"),
+        "tuned": ("fedper", tiny, "folder", 1, "finished"),
     }
-    path, label, probability = capsys.readouterr().out.splitlines()[-1].split("\t")
-    assert (path, label in ("cat", "dog")) == ("new.jpg", True)
-    assert 0.5 <= float(probability) <= 1
+    assert sorted(file.name for file in Path("onnx").iterdir()) == ["north.onnx", "south.onnx"]
 
 
 def test_the_guides_decision_rule_is_saved_and_predicts(monkeypatch):

@@ -83,7 +83,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     resume = add_command(
         "resume",
         "Carry on with a run, or add rounds to it.",
-        "Keys that may change: rounds, deadline, quorum, device, engine.*, dataset.path, wandb.*",
+        "Keys that may change: rounds, eval.patience, deadline, quorum, device, engine.*, "
+        "dataset.path, wandb.*",
     )
     resume.add_argument("folder", type=Path, metavar="RUN_DIR")
     partition = add_command(
@@ -107,9 +108,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     predict.add_argument("folder", type=Path, metavar="RUN_DIR", help="or a model file")
     predict.add_argument("overrides", nargs="+", metavar="IMAGE", help="or a folder of images")
-    predict.add_argument("--client", type=int, metavar="ID", help="use this client's own model")
     predict.add_argument("--top", type=int, default=1, metavar="N", help="print the best N classes")
-    predict.add_argument("--trust", metavar="MODULE.CLASS", help="let it import your own network")
     predict.add_argument(
         "--pixel-range",
         type=float,
@@ -117,6 +116,25 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         metavar=("BLACK", "WHITE"),
         help="of images with more than 8 bits, if not the model's",
     )
+    export = add_command(
+        "export",
+        "Write a run's model as an ONNX file, from an image's bytes to probabilities.",
+        "It takes the round that validation selected where there is one, and else the last.",
+    )
+    export.add_argument("folder", type=Path, metavar="RUN_DIR", help="or a model file")
+    export.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="FILE.onnx",
+        help="or a folder, which gets a file for each client",
+    )
+    for command in (predict, export):
+        command.add_argument("--client", metavar="ID|NAME", help="use this client's own model")
+        command.add_argument(
+            "--round", choices=["last", "best"], help="the last, or the best by validation"
+        )
+        command.add_argument("--trust", metavar="MODULE.CLASS", help="let it import your own code")
     _add_deploy_actions(add_command("deploy", "Set up and run a server and real devices."))
     study = add_command(
         "study",
@@ -139,7 +157,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     options, rest = parser.parse_known_args(arguments)
     if flags := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {flags[0]}; settings are written KEY=VALUE")
-    if rest and options.command == "deploy":
+    if rest and options.command in ("deploy", "export"):
         parser.error(f"unexpected argument {rest[0]}")
     options.overrides = getattr(options, "overrides", []) + rest
     if getattr(options, "top", 1) < 1:
@@ -182,7 +200,11 @@ def _settings_help() -> str:
     groups = sorted(folder for folder in CONFIG_DIR.iterdir() if any(folder.glob("*.yaml")))
     choices = (
         f"  {group.name}={'|'.join(sorted(file.stem for file in group.glob('[!_]*.yaml')))}"
-        + ("|<any of torchvision's>|<module.Class>" if group.name == "model" else "")
+        + (
+            "|<any of torchvision's>|timm:<name>|hf:<repo>|<module.Class>"
+            if group.name == "model"
+            else ""
+        )
         for group in groups
     )
     return "\n".join(["groups:", *choices, "\ndefaults:", (CONFIG_DIR / "config.yaml").read_text()])

@@ -11,12 +11,14 @@ import numpy as np
 from fedweave.datasets.decoding import IMAGE_SUFFIXES
 from fedweave.datasets.walking import walk
 from fedweave.errors import UsageError
+from fedweave.model_files import client_as_typed
 from fedweave.prediction import load_model
 
 
 def main(options: Namespace) -> None:
     images = [image for word in options.overrides for image in _images_at(word)]
-    model = load_model(options.folder, options.client, options.trust)
+    client = client_as_typed(options.folder, options.client)
+    model = load_model(options.folder, client, options.trust, options.round or "last")
     if options.pixel_range:
         black, white = options.pixel_range
         if not -np.inf < black < white < np.inf:

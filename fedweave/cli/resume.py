@@ -11,7 +11,10 @@ from fedweave.errors import UsageError
 from fedweave.run_folder import RunFolder
 
 # These say how long and where a run goes on, not what its rounds compute.
-CHANGEABLE = ("rounds", "deadline", "quorum", "device", "cuda", "engine", "wandb", "dataset.path")
+CHANGEABLE = (
+    *("rounds", "eval.patience", "deadline", "quorum"),
+    *("device", "cuda", "engine", "wandb", "dataset.path"),
+)
 
 
 def main(options: Namespace) -> None:
@@ -35,7 +38,7 @@ def _changes(overrides: list[str], current: dict[str, Any]) -> dict[str, Any]:
             if section == "dataset" and name not in current[section]:
                 raise UsageError(f"{key} is not a setting of this run.")
             changes[section] = changes.get(section, current[section]) | {
-                name: wanted[section][name]
+                name: wanted[section].get(name)
             }
         else:
             changes[section] = wanted[section]

@@ -15,6 +15,7 @@ from flwr.app import ConfigRecord, Message
 from pydantic import ValidationError
 
 from fedweave.client_app.runtime import ClientRuntime
+from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.examples import ClientData
 from fedweave.datasets.images import ImageSet, Labels, Split
 from fedweave.datasets.names import name_key
@@ -29,7 +30,7 @@ from fedweave.models.model import Model, build_model
 from fedweave.run_folder import RunFolder
 from fedweave.settings.inputs import DatasetSettings
 from fedweave.settings.values import explain
-from fedweave.storage import check_format, save_tensors
+from fedweave.storage import check_format, load_facts, save_tensors
 from fedweave.strategies.loading import build_client_half
 from fedweave.training.accelerators import prepare_device
 from fedweave.training.threads import using_threads
@@ -57,12 +58,16 @@ class Device:
                     config[protocol.STATE_VERSION] = 0
                     label[batches.NOTICE] = "it has lost its state, and starts afresh"
                 replies.append(runtime.answer(request, client, runtime.half))
+                if request.metadata.message_type == protocol.HANDSHAKE:
+                    replies[-1].content.config_records["about"]["name"] = self._config.name
+                    if protocol.OWN_START in config and not runtime.own_start_file(client):
+                        label[batches.NOTICE] = "it has no model of the earlier run to start from"
                 if request.metadata.message_type == protocol.SAVE_MODEL:
                     with replacing(self._folder.runs / "latest", durable=False) as link:
                         link.symlink_to(assignment.run)
         return Message(batches.pack(replies, label), reply_to=batch)
 
-    def _load(self, wanted: DatasetSettings) -> ImageSet:
+    def _load(self, wanted: DatasetSettings) -> CachedSet:
         own = self._config.data(self._folder, wanted.size, wanted.channels, wanted.reading)
         data = load_dataset(own)
         train, test = data.train.first(own.train_limit), data.test.first(own.test_limit)
@@ -73,11 +78,19 @@ class Device:
         run = RunFolder(self._folder.runs / assignment.run)
         device = prepare_device(self._config.device, assignment.train)
         images = self._load(assignment.dataset)
-        model = _build_model(assignment, images, run.path / "pretrained.safetensors", batch)
+        model = _build_model(assignment, images, run, batch)
         half = build_client_half(assignment.strategy)
         data = _client_data(images, model, assignment, self._config.client, device)
         return ClientRuntime(
-            model, assignment.train, half, device, lambda _: data, run, durable=True
+            model,
+            assignment.train,
+            half,
+            device,
+            lambda _: data,
+            run,
+            durable=True,
+            data_digest=images.digest,
+            earlier=RunFolder(self._folder.runs / assignment.init) if assignment.init else None,
         )
 
 
@@ -95,9 +108,18 @@ def _read_assignment(message: Message) -> Assignment:
         ) from error
 
 
-def _build_model(assignment: Assignment, data: ImageSet, file: Path, message: Message) -> Model:
+def _build_model(assignment: Assignment, data: ImageSet, run: RunFolder, message: Message) -> Model:
+    is_frozen = assignment.model.tune != "all"
+    file = run.frozen_weights if is_frozen else run.path / "pretrained.safetensors"
     if "pretrained" in message.content:
-        save_tensors(file, protocol.from_record(message.content.array_records["pretrained"]), {})
+        noted = message.content.config_records.get("facts", ConfigRecord())
+        sent = json.loads(str(noted.get("json", "{}")))
+        facts = {"backbone": sent["backbone"]} if "backbone" in sent else {}
+        save_tensors(file, protocol.from_record(message.content.array_records["pretrained"]), facts)
+    if assignment.model.is_backbone and not (
+        assignment.is_pretrained and "backbone" in load_facts(file)
+    ):
+        raise UsageError("it was not sent its backbone, and never fetches one itself")
     start = {"pretrained": str(file) if assignment.is_pretrained else None}
     classes = tuple(assignment.dataset.classes or ())
     settings = assignment.model.model_copy(update=start)

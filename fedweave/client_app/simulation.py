@@ -1,7 +1,6 @@
 """A simulation's clients. A process sets them up once, and then answers for any of them."""
 
 import json
-from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -13,8 +12,8 @@ from fedweave.datasets.partition import Partition
 from fedweave.datasets.partition_file import read_partition_file
 from fedweave.datasets.resident import ResidentData
 from fedweave.datasets.sources import load_dataset
+from fedweave.earlier_run import starting_model
 from fedweave.federation import protocol
-from fedweave.models.model import build_model
 from fedweave.run_folder import RunFolder
 from fedweave.settings.run import Settings
 from fedweave.strategies.loading import build_client_half
@@ -29,8 +28,7 @@ class Simulation:
         self._device = device = prepare_device(settings.device, settings.train)
         folder, images = RunFolder(settings.out), load_dataset(settings.dataset)
         half = build_client_half(settings.strategy)
-        model = build_model(settings.model, images.shape, images.classes, settings.seed)
-        model = replace(model, pixel_range=images.pixel_range)
+        model = starting_model(settings, images)
         partition = Partition(**read_partition_file(folder.partition))
         data = ResidentData(images, partition, settings, (model.mean, model.std), device)
         # The server makes a state durable when a checkpoint comes to depend on it.
@@ -42,6 +40,8 @@ class Simulation:
             data.of_client,
             folder,
             durable=False,
+            data_digest=images.digest,
+            earlier=RunFolder(settings.init) if settings.init else None,
             graphs=self._graphs,
         )
         if device.type == "cuda":

@@ -1,5 +1,6 @@
 """Turns overrides into validated settings."""
 
+import json
 import logging
 import os
 import re
@@ -10,12 +11,12 @@ from typing import Any
 
 from fedweave.conf.composer import compose_config
 from fedweave.conf.default_out import claiming_out, default_out
+from fedweave.conf.defaults import fill_in_defaults
 from fedweave.conf.overrides import PATH_KEYS, count_choices, key_of, separate_text
 from fedweave.datasets.partitioners import fixed_clients
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
-from fedweave.kernels.compiler import NATIVE_BY_MODEL, compiler_obstacle
-from fedweave.settings.inputs import OWN_SOURCES, DatasetSettings
+from fedweave.settings.inputs import BACKBONES, OWN_SOURCES, DatasetSettings
 from fedweave.settings.run import Settings
 from fedweave.settings.values import suggest
 
@@ -50,6 +51,7 @@ def _settle(overrides: Sequence[str], nodes: int | None) -> Settings:
     keys = set(map(key_of, overrides))
     if any(key_of(each) == "engine.connection" and each[-5:] != "=null" for each in overrides):
         overrides = ["engine=flower", "dataset=devices", *overrides]
+    overrides = [*_model_of_init(overrides), *overrides]
     settings = _parse(overrides)
     if settings.model.name.startswith("__main__.") and settings.engine.workers != 0:
         raise UsageError(
@@ -84,10 +86,30 @@ def _parse(overrides: Sequence[str]) -> Settings:
     set_texts(values, texts)
     values["out"] = values.get("out") or ""
     _make_paths_absolute(values)
-    if values["train"].get("native") is None:
-        # Settled here, so that the run records it, and keeps it wherever it is resumed.
-        values["train"]["native"] = _native_kernels(values)
-    return Settings.parse(values)
+    return fill_in_defaults(values, set(map(key_of, overrides)))
+
+
+def _model_of_init(overrides: Sequence[str]) -> list[str]:
+    """A run that starts from another has its network, unless it names one."""
+    init = separate_text(overrides)[1].get("init")
+    keys = set(map(key_of, overrides))
+    if init and "model.pretrained" in keys:
+        raise UsageError("init and model.pretrained both give the starting weights. Leave one out.")
+    if not init or keys & {"model", "experiment"}:
+        return []
+    from fedweave.earlier_run import EarlierRun  # which imports torch
+
+    model = EarlierRun.open(init).settings.model
+    own = model.model_dump(exclude={"name", "tune", "args"}, exclude_defaults=True)
+    own |= {f"args.{key}": value for key, value in (model.args or {}).items()}
+    return [f"model={model.name}", *(f"model.{key}={_typed(own[key])}" for key in own)]
+
+
+def _typed(value: object) -> str:
+    """In Hydra's grammar."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_typed(each)}" for key, each in value.items()) + "}"
+    return f"'{value}'" if isinstance(value, str) else json.dumps(value)
 
 
 def _for_one_run(override: str) -> str:
@@ -118,13 +140,6 @@ def _compose(overrides: list[str]) -> dict[str, Any]:
         if is_section and not isinstance(values.get(section), dict):
             raise UsageError(f"{section} is a group of keys. Set them as {section}.KEY=VALUE.")
     return values
-
-
-def _native_kernels(values: dict[str, Any]) -> bool | str:
-    train, quickest = values["train"], NATIVE_BY_MODEL.get(values["model"].get("name"), False)
-    if train.get("precision") == "bf16" or train.get("compile") or values.get("threads") != 1:
-        return False  # the C kernels are float32, and each runs on one thread
-    return quickest if quickest and not compiler_obstacle() else False
 
 
 def _for_devices(settings: Settings, keys: set[str]) -> Settings:
@@ -178,6 +193,10 @@ def _locate(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
 
 def _make_paths_absolute(values: dict[str, Any]) -> None:
     """Clients and later resumes have other working folders."""
+    library, _, source = str(values["model"].get("name")).partition(":")
+    folder = os.path.expanduser(source)  # noqa: PTH111
+    if f"{library}:" in BACKBONES and (source.startswith((".", "~")) or os.path.isdir(folder)):  # noqa: PTH112
+        values["model"]["name"] = f"{library}:{os.path.abspath(folder)}"  # noqa: PTH100
     for key in PATH_KEYS:
         section, name = _locate(values, key)
         value = section.get(name)

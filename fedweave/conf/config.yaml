@@ -15,12 +15,18 @@ validation: 0.1     # share of each client's training data held out
 deadline: null      # seconds that a client has for a request; null waits for ever in a simulation
 quorum: 0.0         # share of a round's clients that must answer; at least one always
 transfer: float32   # or float16, for half the bytes
+init: null          # the folder of a finished run to start from
 
 train:
   epochs: 2
+  steps: null         # a fixed number of local steps, in place of epochs
   batch_size: 32
-  lr: 0.02
-  momentum: 0.9
+  optimizer: sgd      # or adam, adamw
+  lr: 0.02            # 0.001 under adam and adamw, unless you or an experiment set it
+  schedule: constant  # or cosine, step, exponential, over the rounds
+  schedule_rounds: null  # the schedule's length; that of the run as it starts
+  decay: null         # the factor of each step, or of each round under exponential
+  momentum: 0.9       # Adam's β₁
   weight_decay: 0.0
   max_grad_norm: null
   drop_last: false    # skip the short batch at the end of an epoch, unless it is the only one
@@ -32,6 +38,7 @@ train:
 
 eval:
   every: 1
+  patience: null         # stop after so many evaluations without a better validation accuracy
   after_training: false  # also score each network as its latest local training left it
   sign_stability: false  # the share of filters whose signs differ from those at the end
 

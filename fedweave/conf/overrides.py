@@ -14,12 +14,13 @@ from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.errors import HydraException
 
 from fedweave.errors import UsageError
-from fedweave.settings.inputs import COLUMN_KEYS
+from fedweave.settings.inputs import BACKBONES, COLUMN_KEYS
 from fedweave.settings.values import shorten
 
 MOST_RUNS = 10_000
+BACKBONE_MODEL = "model=_backbone"
 
-PATH_KEYS = ("out", "dataset.path", "partition.path", "model.pretrained")
+PATH_KEYS = ("out", "init", "dataset.path", "partition.path", "model.pretrained")
 TEXT_KEYS = (
     *PATH_KEYS,
     *(f"dataset.{key}" for key in ("layout", "root", "repo", "revision", "subset", *COLUMN_KEYS)),
@@ -39,6 +40,11 @@ def value_of(override: str) -> str:
     return override.partition("=")[2]
 
 
+def names_backbone(override: str) -> bool:
+    """Its value may hold a path, and so is taken as typed too."""
+    return key_of(override) == "model" and value_of(override).lstrip("'\"").startswith(BACKBONES)
+
+
 def separate_text(
     overrides: Sequence[str], text_keys: Sequence[str] = TEXT_KEYS
 ) -> tuple[list[str], dict[str, str | None]]:
@@ -50,7 +56,12 @@ def separate_text(
         if re.search(r"[\0\ud800-\udc7f\udd00-\udfff]", override):
             raise UsageError(f"{shorten(override)!a} holds a character that is not text.")
     texts = {key_of(each): _unquote(each) for each in overrides if key_of(each) in text_keys}
-    return [override for override in overrides if key_of(override) not in texts], texts
+    others = [override for override in overrides if key_of(override) not in texts]
+    if (models := [each for each in others if key_of(each) == "model"]) and names_backbone(
+        models[-1]
+    ):
+        texts["model.name"] = _unquote(models[-1])
+    return [BACKBONE_MODEL if names_backbone(each) else each for each in others], texts
 
 
 def check_sweep(size: int, kind: str = "runs", most: int = MOST_RUNS) -> None:
@@ -74,7 +85,8 @@ def expand_sweeps(overrides: Sequence[str]) -> list[list[str]]:
 
 def count_choices(override: str) -> int:
     """How many values the override gives, which is at least one."""
-    sweep = None if key_of(override) in TEXT_KEYS else _parse(override).value()
+    is_text = key_of(override) in TEXT_KEYS or names_backbone(override)
+    sweep = None if is_text else _parse(override).value()
     if not isinstance(sweep, RangeSweep):
         return len(_choices_of(override))
     try:
@@ -93,10 +105,12 @@ def count_choices(override: str) -> int:
 def _choices_of(override: str) -> list[str]:
     """An override for each value, where it gives several."""
     key, _, value = override.partition("=")
-    if key_of(override) in TEXT_KEYS:
-        is_input = key_of(override) in PATH_KEYS and key_of(override) != "out"
+    if (is_backbone := names_backbone(override)) or key_of(override) in TEXT_KEYS:
+        is_input = is_backbone or (key_of(override) in PATH_KEYS and key_of(override) != "out")
+        path = _unquote(override) or "."
+        path = path.partition(":")[2] if is_backbone else path
         # Path raises on a name that is too long, and on ~nobody.
-        if is_input and not os.path.exists(os.path.expanduser(_unquote(override) or ".")):  # noqa: PTH110, PTH111
+        if is_input and not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
             return [f"{key}={choice}" for choice in value.split(",")]
         return [override]
     if not (parsed := _parse(override)).is_sweep_override():

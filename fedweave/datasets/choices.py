@@ -31,12 +31,12 @@ class DecodeAgain(Exception):  # noqa: N818 (it is no error)
         self.keys = keys
 
 
-def choose_size(sizes: Counter[Size]) -> Size:
+def choose_size(sizes: Counter[Size], max_size: int | None) -> Size:
     """The size of most images, or else a square of about the median area."""
     ((size, count),) = sizes.most_common(1)
-    if 2 * count <= sizes.total() or max(size) > LARGEST_KEPT_SIDE:
+    if 2 * count <= sizes.total() or max(size) > (max_size or LARGEST_KEPT_SIDE):
         side = math.isqrt(median_low(map(math.prod, sizes.elements())))
-        side = min(max(side, SMALLEST_SIDE), LARGEST_SIDE)
+        side = min(max(side, SMALLEST_SIDE), max_size or LARGEST_SIDE)
         size = (side, side)
     least, most = (pick(sizes, key=math.prod) for pick in (min, max))
     if least == most:  # portrait and landscape
@@ -46,6 +46,11 @@ def choose_size(sizes: Counter[Size]) -> Size:
         f"are all resized to {_shown(size)}. Set dataset.size for another size."
     )
     return size
+
+
+def again_smaller(side: int) -> DecodeAgain:
+    note(f"The images are brought down to {side}×{side}. Set dataset.size for another size.")
+    return DecodeAgain(size=(side, side))
 
 
 def review_range(scale: Scale, contrast: int, settings: DatasetSettings) -> None:

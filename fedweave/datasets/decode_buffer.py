@@ -14,7 +14,13 @@ from typing import IO
 import numpy as np
 
 from fedweave.datasets.cache import writing_to_cache
-from fedweave.datasets.choices import FEWEST_GREY_LEVELS, DecodeAgain, choose_size, review_range
+from fedweave.datasets.choices import (
+    FEWEST_GREY_LEVELS,
+    DecodeAgain,
+    again_smaller,
+    choose_size,
+    review_range,
+)
 from fedweave.datasets.decoding import ImageLike, Pixels, UnreadableError, decode_image, image_size
 from fedweave.datasets.depth import RangeError, Scale
 from fedweave.datasets.images import ImageShape, Split
@@ -50,6 +56,7 @@ class DecodeBuffer:
         self.shape: ImageShape = (0, 0, 0)
         self._size, self._expected = settings.height_and_width, expected
         self._channels = expected[2] if expected else settings.channels
+        self._max_size = None if self._size else settings.max_size
         self._count = len(listing.entries)
         self._scale, self._contrast, self._edges = Scale(settings.pixel_range), 0, [0]
         with writing_to_cache():
@@ -97,6 +104,8 @@ class DecodeBuffer:
             raise SizeError(f"{origin} differs in size. Set one for all, as in dataset.size=64.")
         if (channels := self._channels or own_channels) > self.shape[2]:
             self.shape = (height, width, channels)
+            if self._max_size and height * width > self._max_size**2:
+                raise again_smaller(self._max_size)
             self._check_limits(origin)
         if self._contrast < FEWEST_GREY_LEVELS:
             self._contrast = max(self._contrast, int(np.ptp(pixels)))
@@ -111,7 +120,7 @@ class DecodeBuffer:
             with suppress(UnreadableError):  # the next decode names it
                 sizes[image_size(image)] += 1
         if len(sizes) > 1:
-            raise DecodeAgain(size=choose_size(sizes))
+            raise DecodeAgain(size=choose_size(sizes, self._max_size))
 
     def _check_limits(self, origin: str) -> None:
         height, width, channels = self.shape

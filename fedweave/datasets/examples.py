@@ -33,6 +33,7 @@ class Examples:
     scale: Tensor
     shift: Tensor
     transform: Transform = IDENTITY
+    features: Tensor | None = None  # of a frozen body, for each of `rows`
 
     @classmethod
     def of(
@@ -52,13 +53,17 @@ class Examples:
 
     def select(self, positions: NDArray[np.int64]) -> Self:
         (chosen,) = move([torch.from_numpy(positions)], self.rows.device)
-        return replace(self, rows=self.rows[chosen])
+        features = None if self.features is None else self.features[self._on_device(chosen)]
+        return replace(self, rows=self.rows[chosen], features=features)
 
     def batches(
         self, size: int, shuffle: np.random.Generator | None = None, augment: bool = False
     ) -> Iterator[Batch]:
-        """One pass, the last batch as small as it falls. `shuffle` also draws the augmentation."""
-        rows, moves = self.rows, None
+        """One pass, the last batch as small as it falls. `shuffle` also draws the augmentation.
+
+        Where there are features, they take the place of images that are not augmented.
+        """
+        rows, features, moves = self.rows, self.features, None
         if shuffle is not None:
             # Drawn on the host, so that every kind of device sees the same batches.
             drawn = [shuffle.permutation(len(self))]
@@ -67,6 +72,12 @@ class Examples:
                 drawn.append(shuffle.integers((reach, reach, 2), size=(len(self), 3)))
             order, *rest = move(list(map(torch.from_numpy, drawn)), self.rows.device)
             rows, moves = rows[order], rest[0] if augment else None
+            if features is not None:
+                features = None if augment else features[self._on_device(order)]
+        if features is not None and len(self):
+            labels = self.labels.index_select(0, self._on_device(rows))
+            yield from zip(features.split(size), labels.split(size), strict=True)
+            return
         room = CPU_BLOCK_BYTES if self.labels.is_cpu else GPU_BLOCK_BYTES
         step = size * max(1, room // (size * self.images.shape[1:].numel()))
         for start in range(0, len(self), step):

@@ -4,6 +4,7 @@ The scheme assigns the training rows. Test and validation rows follow them, what
 """
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from fedweave.datasets.following import follow
 from fedweave.datasets.groups import check_groups
 from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.partition import Partition, Rows
-from fedweave.datasets.partition_file import read_partition_file, read_within
+from fedweave.datasets.partition_file import read_client_names, read_partition_file, read_within
 from fedweave.datasets.sources import load_dataset
 from fedweave.errors import UsageError
 from fedweave.seeding import random_stream
@@ -64,6 +65,20 @@ def fixed_clients(settings: Settings) -> tuple[int, str] | None:
             parts = _training_rows(load_dataset(settings.dataset), settings)
             return len(parts), scheme.partitioner
     return None
+
+
+def client_names(data: ImageSet, partition: Partition, settings: Settings) -> list[str]:
+    """In client order, if the partition file names them or each client is one site. Else none."""
+    scheme, sites = settings.partition, data.train.sites
+    if isinstance(scheme, Natural):
+        return list(data.sites)
+    if isinstance(scheme, FromFile):
+        with suppress(UsageError):  # a run that is resumed needs the file no more
+            if len(names := read_client_names(Path(scheme.path))) == len(partition.train):
+                return names
+    held = [] if sites is None else [np.unique(sites[rows]).tolist() for rows in partition.train]
+    names = [data.sites[own[0]] for own in held if len(own) == 1]
+    return names if len(set(names)) == len(partition.train) else []
 
 
 def check_clients(clients: int) -> None:

@@ -39,6 +39,7 @@ def node_config(client: int, address: str) -> str:
 format = {FORMAT}
 partition-id = {client}
 superlink = "{address}"
+# name = "north"  # of this site, for the server's summary
 
 device = "auto"  # or cpu, cuda, mps
 threads = 1

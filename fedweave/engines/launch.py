@@ -1,5 +1,6 @@
 """Starts and resumes runs on the engine that their settings name."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from fedweave.run_folder import RunFolder
 from fedweave.server_app.checkpoint import check_resumable
 from fedweave.server_app.plan import Plan, create_run, reopen_run, validate_new_run
 from fedweave.settings.run import Settings
+
+log = logging.getLogger(__name__)
 
 
 def check_new(settings: Settings) -> None:
@@ -37,6 +40,15 @@ def prepare_resume(path: Path, changes: dict[str, Any]) -> Plan:
             raise UsageError(
                 f"Round {len(logged)} was not evaluated, so the run cannot end there. "
                 f"Use rounds={len(logged) + 1} or more."
+            )
+        if (
+            settings.rounds > (settings.train.schedule_rounds or settings.rounds)
+            and "rounds" in changes
+        ):
+            log.warning(
+                "The %s schedule ends at round %d, and later rounds keep its last rate. "
+                "For a new schedule, start a run with init=%s.",
+                *(settings.train.schedule, settings.train.schedule_rounds, folder.path),
             )
         check_engine(settings)
         check_resumable(plan := reopen_run(settings))

@@ -1,5 +1,6 @@
 """The transport to real devices, which may come late, vanish and return."""
 
+import json
 import logging
 import math
 import secrets
@@ -10,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedweave.device_folder import Assignment
@@ -44,6 +45,10 @@ class DeviceTransport:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._folder = settings, RunFolder(settings.out)
         self._deadline = settings.deadline or DEADLINE_SECONDS
+        model = settings.model
+        self._sends_weights = bool(
+            model.pretrained or model.is_backbone or model.tune != "all" or settings.init
+        )
         self._next_handshake: dict[int, float] = {}  # by node; one that is not listed is due
         self._handshakes: dict[str, Message] = {}  # those in flight, by their batches' ids
         self._replies: dict[Exchange[Any], list[Message]] = {}
@@ -120,10 +125,11 @@ class DeviceTransport:
                 self._replies[exchange].append(reply)
 
     def _send_handshakes(self, online: Iterable[int]) -> None:
-        now, weights = time.monotonic(), {}
+        now, weights = time.monotonic(), RecordDict()
         due = sorted(node for node in online if self._next_handshake.get(node, now) <= now)
-        if due and self._settings.model.pretrained:
-            weights["pretrained"] = protocol.to_record(self._model.stock_weights({}))
+        if due and self._sends_weights:
+            weights["pretrained"] = protocol.to_record(self._model.starting_weights())
+            weights["facts"] = ConfigRecord({"json": json.dumps(self._model.backbone_facts())})
         for node in due:
             request = handshake(node, self._run.config_for(0))
             batch = self._batch([request])
@@ -162,6 +168,11 @@ class DeviceTransport:
         while len(list(self._grid.get_node_ids())) < wanted and time.monotonic() < give_up:
             time.sleep(POLL_SECONDS)
 
+    def _name_of_init(self) -> str | None:
+        """As the devices know that run, if they took part in it."""
+        file = RunFolder(self._settings.init).name_on_devices if self._settings.init else None
+        return file.read_text().strip() if file and file.exists() else None
+
     def _make_label(self, mean: Sequence[float] = (), std: Sequence[float] = ()) -> dict[str, str]:
         """What every message to a device says of the run."""
         settings, name = self._settings, self._folder.name_on_devices
@@ -172,7 +183,8 @@ class DeviceTransport:
             run=name.read_text().strip(),
             strategy=settings.strategy,
             model=settings.model.model_copy(update=start),
-            is_pretrained=bool(settings.model.pretrained),
+            is_pretrained=self._sends_weights,
+            init=self._name_of_init(),
             dataset=settings.dataset.model_copy(update={"reading": 1}),
             train=settings.train,
             validation=settings.validation,

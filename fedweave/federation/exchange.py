@@ -7,10 +7,17 @@ few of either are in memory at a time.
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, Generic, TypeVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import (
+    ArrayRecord,
+    ConfigRecord,
+    ConfigRecordValues,
+    Message,
+    MetricRecord,
+    RecordDict,
+)
 
 from fedweave.errors import RunError
 from fedweave.federation import protocol
@@ -77,6 +84,10 @@ class Exchange(ABC, Generic[Outcome]):
                 protocol.COMMITTED_VERSION: self._run.committed_versions[client],
             }
         )
+        if self._run.start_versions:
+            content.config_records["config"][protocol.START_VERSION] = self._run.start_versions[
+                client
+            ]
         node = self._registry.clients[client].node
         self._asked[node] = client
         return Message(content, node, self.kind, group_id=str(self.server_round))
@@ -202,8 +213,11 @@ class Training(Exchange[list[Upload]]):
 class Evaluation(Exchange[MetricRecord]):
     kind, consequence = protocol.EVALUATE, "is not scored"
 
-    def __init__(self, run: RunState, server_round: int) -> None:
+    def __init__(
+        self, run: RunState, server_round: int, config: Mapping[str, ConfigRecordValues] = {}
+    ) -> None:
         super().__init__(run, server_round, range(run.strategy.clients))
+        self._config |= config
 
     def requests(self) -> Iterator[Message]:
         self._strategy.server_round = self.server_round
@@ -240,8 +254,19 @@ class Saving(Evaluation):
 
     kind, consequence = protocol.SAVE_MODEL, "has not saved its model"
 
+    def __init__(self, run: RunState, server_round: int, selected: int = 0) -> None:
+        """Their models of the `selected` round go to models/best."""
+        super().__init__(run, server_round, {protocol.SELECTED: selected})
+        self.selected = selected
+
     def collect(self, replies: Iterable[Message]) -> MetricRecord:
-        return MetricRecord({"saved": len(self._accept(replies, lambda client, reply: None))})
+        def has_best(_: int, reply: Message) -> bool:
+            return bool(
+                reply.content.metric_records.get("metrics", MetricRecord()).get("kept-best")
+            )
+
+        saved = self._accept(replies, has_best)
+        return MetricRecord({"without_best": [client for client in saved if not saved[client]]})
 
 
 def _same_parts(bundle: Bundle, other: Bundle) -> bool:

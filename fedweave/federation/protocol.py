@@ -36,6 +36,11 @@ ATTEMPT = "attempt"
 TRANSFER = "transfer"
 AFTER_TRAINING = "score-after-training"
 SETTINGS = "fedweave-settings"
+FROZEN = "frozen-hash"
+OWN_START = "starts-from-own-model"  # that of the run which `init` names
+START_VERSION = "start-version"  # of the client's state in that run
+CANDIDATES = "candidate-rounds"  # the client keeps the model that it scores, and these rounds'
+SELECTED = "selected-round"
 
 TOO_LATE = "no reply by the deadline"
 OFFLINE = "it is offline"

@@ -17,7 +17,7 @@ from fedweave.tensors import Bundle
 
 NODE_PATIENCE_SECONDS = 120
 MOST_EXAMPLES = 10**9
-LONGEST_HARDWARE = 100
+LONGEST_TEXT = 100
 NO_NODE = -1
 
 
@@ -32,6 +32,7 @@ class ClientInfo:
     statistics: Bundle
     device: str = "cpu"
     hardware: str = "CPU"  # in words, with the kernels that it trains with
+    name: str = ""  # that a device gives itself
 
 
 class DuplicateClientError(RunError):
@@ -90,9 +91,10 @@ class ClientRegistry:
         statistics = protocol.read_checked_bundle(reply, self._statistics_form)
         about = reply.content.config_records.get("about", ConfigRecord())
         device = str(about.get("device"))
-        hardware = protocol.printable(str(about.get("hardware", device.upper())))[:LONGEST_HARDWARE]
+        hardware = protocol.printable(str(about.get("hardware", device.upper())))[:LONGEST_TEXT]
+        name = protocol.printable(str(about.get("name", "")))[:LONGEST_TEXT]
         node = reply.metadata.src_node_id
-        return ClientInfo(node, train, validation, test, statistics, device, hardware)
+        return ClientInfo(node, train, validation, test, statistics, device, hardware, name)
 
 
 def handshake(node: int, config: ConfigRecord) -> Message:

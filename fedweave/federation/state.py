@@ -38,6 +38,7 @@ class RunState:
         self.scratch = scratch  # a folder for the uploads that memory has no room for
         self.registry = ClientRegistry(strategy.clients, strategy.statistics_form())
         self.versions = [0] * strategy.clients  # the round of each client's state; 0 for none
+        self.start_versions: list[int] = []  # in the run that this one goes on from, if any
         self.committed_versions = [0] * strategy.clients  # as the last checkpoint has them
 
     def config_for(self, server_round: int) -> ConfigRecord:

@@ -85,6 +85,15 @@ def fold(module: nn.Module, sample: Tensor) -> None:
             module.set_submodule(name, folded(conv, *sizes[conv]))
 
 
+def fold_weights(module: nn.Module, whole: Tensors) -> Tensors:
+    """Whole kernels, as the layers of a folded `module` hold them."""
+    return whole | {
+        f"{name}.weight": whole[f"{name}.weight"].flatten(2).mT[:, layer.geometry.live_taps()]
+        for name, layer in module.named_modules()
+        if isinstance(layer, FoldedConv)
+    }
+
+
 def unfold(module: nn.Module, weights: Tensors, original: Tensors) -> Tensors:
     """The `weights` of a folded `module` as whole kernels, with the other taps from `original`."""
     whole = dict(weights)

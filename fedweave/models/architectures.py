@@ -43,10 +43,14 @@ def resnet18(task: Task, settings: ModelSettings) -> nn.Module:
 
     norm = partial(nn.GroupNorm, NORM_GROUPS) if settings.norm == "group" else nn.BatchNorm2d
     module: nn.Module = models.resnet18(num_classes=task.classes, norm_layer=norm)
+    if settings.stem == "cifar":  # the first stage sees the image at its full size
+        first = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        nn.init.kaiming_normal_(first.weight, mode="fan_out")
+        module.conv1, module.maxpool = first, nn.Identity()
     return module
 
 
-def squeezenet(task: Task, _: ModelSettings, version: str = "squeezenet1_1") -> nn.Module:
+def squeezenet(task: Task, settings: ModelSettings, version: str = "squeezenet1_1") -> nn.Module:
     """SqueezeNet without the ReLU on its class scores.
 
     Under that ReLU, a class that a client never sees is pushed below zero and gets no gradient
@@ -55,6 +59,9 @@ def squeezenet(task: Task, _: ModelSettings, version: str = "squeezenet1_1") -> 
     from torchvision import models
 
     stock = models.get_model(version, num_classes=task.classes)
+    if settings.stem == "cifar":
+        first = stock.features[0]
+        first.stride, first.padding = (1, 1), (first.kernel_size[0] // 2,) * 2
     dropout, scores, _relu, pool = stock.classifier
     head = nn.Linear(scores.in_channels, task.classes)
     with torch.no_grad():

@@ -35,10 +35,11 @@ def choose_weights(
     own: Tensors,
     heads: Sequence[str],
     settings: ModelSettings,
-    wanted: str | None = None,
+    wanted: str | None,
+    source: str,
 ) -> tuple[Tensors, list[str]]:
     """The tensors that fit the whole body, and what the user should know of the choice."""
-    source, head_prefixes = f"model.pretrained={settings.pretrained}", tuple(f"{h}." for h in heads)
+    head_prefixes = tuple(f"{h}." for h in heads)
     matches = [
         match
         for key, given in state_dicts.items()

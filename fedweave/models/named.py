@@ -29,8 +29,8 @@ def find_architecture(settings: ModelSettings) -> Architecture:
     if name not in (known := models.list_models(models)):
         raise UsageError(
             f"model={name} is not known.{suggest(name, [*ARCHITECTURES, *known])} Choose from "
-            f"{', '.join(ARCHITECTURES)} and torchvision's classifiers, or name your own as "
-            "module.Class."
+            f"{', '.join(ARCHITECTURES)} and torchvision's classifiers, name a backbone as "
+            "timm:NAME or hf:REPO, or name your own as module.Class."
         )
     releases = models.get_model_weights(name)
     release = str(getattr(releases, "IMAGENET1K_V1", releases.DEFAULT))

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
 from fedweave.models.taps import Taps
+from fedweave.tensors import Tensors, omit
 
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
@@ -16,6 +18,20 @@ class HeadSlot(nn.Identity):
     def __init__(self, head: nn.Linear) -> None:
         super().__init__()
         self.in_features, self.out_features = head.in_features, head.out_features
+
+
+@dataclass(frozen=True)
+class Resize:
+    """A hook that brings a body's images to `model.size`."""
+
+    side: int
+
+    def __call__(self, _body: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        images, size = inputs[0], (self.side, self.side)
+        if images.shape[-2:] == size:
+            return images
+        shrinks = max(images.shape[-2:]) > self.side
+        return interpolate(images, size, mode="bilinear", antialias=shrinks)
 
 
 class Network(nn.Module):
@@ -30,6 +46,22 @@ class Network(nn.Module):
         self.body = module
         self.head = last_layer
         self.taps: Taps | None = None  # if `module` alone would not return just the features
+        self.frozen: frozenset[str] = frozenset()  # the tensors that no strategy sees
+
+    def trained_state(self) -> Tensors:
+        """The state dict, without what is frozen, and with the tensors themselves."""
+        return omit(self.state_dict(keep_vars=True), self.frozen)
+
+    def trained_parameters(self) -> Tensors:
+        return omit(dict(self.named_parameters()), self.frozen)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.frozen:  # and so are its statistics
+            for layer in self.body.modules():
+                if isinstance(layer, nn.modules.batchnorm._NormBase):
+                    layer.eval()
+        return self
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.body(images))
@@ -38,7 +70,7 @@ class Network(nn.Module):
 
 @dataclass(frozen=True)
 class Layout:
-    """The names of a network's tensors, by the role that they play."""
+    """The names of a network's tensors, by the role that they play. Frozen ones have none."""
 
     names: tuple[str, ...]
     parameters: tuple[str, ...]  # the rest are buffers
@@ -50,13 +82,13 @@ class Layout:
 
     @classmethod
     def of(cls, network: Network) -> Self:
-        names = tuple(network.state_dict())
+        names = tuple(network.trained_state())
         norm_layers = {
             name for name, layer in network.named_modules() if isinstance(layer, NORM_LAYERS)
         }
         return cls(
             names=names,
-            parameters=tuple(name for name, _ in network.named_parameters()),
+            parameters=tuple(network.trained_parameters()),
             body=tuple(name for name in names if name.startswith("body.")),
             head=tuple(name for name in names if name.startswith("head.")),
             norms=tuple(name for name in names if name.rpartition(".")[0] in norm_layers),

@@ -3,8 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,14 @@ from torch import nn
 
 from fedweave.errors import UsageError
 from fedweave.models.architectures import Architecture
+from fedweave.models.backbones import Backbone
 from fedweave.models.checkpoints import read_checkpoint
-from fedweave.models.decision_rule import split_file_tensors
+from fedweave.models.hub import hub_file
 from fedweave.models.matching import RUNNING_STATISTICS, choose_weights
 from fedweave.models.named import WITH_SIDE_HEADS
+from fedweave.models.saved import read_model_file
+from fedweave.models.tuning import split_adapters
 from fedweave.settings.inputs import ModelSettings
-from fedweave.storage import load_tensors
 from fedweave.tensors import Tensors
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -32,6 +33,9 @@ class Pretrained:
     std: tuple[float, ...] | None = None
     classes: tuple[str, ...] | None = None
     key: str | None = None  # the user's choice among them
+    backbone: Backbone | None = None
+    source: str | None = None  # for messages, if it is not `model.pretrained`
+    adapters: Tensors = field(default_factory=dict)
 
 
 def fetch_pretrained(source: str, model: str, imagenet_weights: str | None) -> Pretrained:
@@ -62,9 +66,12 @@ def load_pretrained(
     Tells whether running statistics were left over, as when BatchNorm weights meet GroupNorm, and
     what was chosen or left out.
     """
-    own = module.state_dict()
+    own, source = (
+        module.state_dict(),
+        pretrained.source or f"model.pretrained={settings.pretrained}",
+    )
     state_dicts = {key: _as_today(t, settings) for key, t in pretrained.state_dicts.items()}
-    given, notes = choose_weights(state_dicts, own, heads, settings, pretrained.key)
+    given, notes = choose_weights(state_dicts, own, heads, settings, pretrained.key, source)
     lost_statistics = any(name.endswith(RUNNING_STATISTICS) for name in given.keys() - own)
     for head in heads:
         names = [name for name in own if name.startswith(f"{head}.")]
@@ -80,15 +87,14 @@ def load_pretrained(
     for name in own:
         if name in given and given[name].isnan().any():
             raise UsageError(
-                f"model.pretrained={settings.pretrained} has NaN in {name}, as when the training "
-                "that saved it had diverged."
+                f"{source} has NaN in {name}, as when the training that saved it had diverged."
             )
     own.update({name: given[name] for name in own if name in given})  # keeps the layers' versions
     try:
         module.load_state_dict(own)
     except RuntimeError as error:
         reason = " ".join(str(error).split())[:300]
-        raise UsageError(f"model.pretrained={settings.pretrained}: {reason}") from error
+        raise UsageError(f"{source}: {reason}") from error
     return lost_statistics, notes
 
 
@@ -104,7 +110,7 @@ def _as_today(given: Tensors, settings: ModelSettings) -> Tensors:
 def normalization(
     settings: ModelSettings,
     architecture: Architecture,
-    pretrained: Pretrained | None,
+    pretrained: Pretrained | Backbone | None,
     channels: int,
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The user's choice, or else what the weights were trained with, or else [−1, 1]."""
@@ -150,7 +156,7 @@ def _from_torchvision(model: str, name: str | None) -> Pretrained:
 
 def _from_hub(repository: str) -> Pretrained:
     try:
-        weights_file = _hub_file(repository, "model.safetensors", "pytorch_model.bin")
+        weights_file = hub_file(repository, "model.safetensors", "pytorch_model.bin")
     except Exception as error:  # the hub's client raises those of several libraries
         raise UsageError(
             f"model.pretrained=hf:{repository} could not be downloaded "
@@ -161,36 +167,27 @@ def _from_hub(repository: str) -> Pretrained:
 
     found = _from_file(weights_file)
     try:
-        config = json.loads(_hub_file(repository, "config.json").read_bytes())
+        config = json.loads(hub_file(repository, "config.json").read_bytes())
     except EntryNotFoundError:
         return found
     stated = config.get("pretrained_cfg", config)  # timm's place for it
-    return _with_facts(found.state_dicts, stated) if "mean" in stated else found
-
-
-def _hub_file(repository: str, *names: str) -> Path:
-    """The first of `names` that exists. The cache comes first, so workers never ask the hub."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError
-
-    for name in names:
-        if isinstance(held := try_to_load_from_cache(repository, name), str):
-            return Path(held)
-    for name in names[:-1]:
-        with suppress(EntryNotFoundError):
-            return Path(hf_hub_download(repository, name))
-    return Path(hf_hub_download(repository, names[-1]))
+    return with_facts(found.state_dicts, stated) if "mean" in stated else found
 
 
 def _from_file(path: Path) -> Pretrained:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     if is_safetensors:
-        tensors, facts = load_tensors(path)
-        return _with_facts({"": split_file_tensors(tensors)[0]}, facts)
+        weights, _, facts = read_model_file(path)
+        return with_facts({"": weights}, facts)
     return Pretrained(read_checkpoint(path))
 
 
-def _with_facts(state_dicts: dict[str, Tensors], facts: dict[str, Any]) -> Pretrained:
+def with_facts(state_dicts: dict[str, Tensors], facts: dict[str, Any]) -> Pretrained:
     stated: dict[str, Any] = {k: tuple(facts[k]) for k in ("mean", "std", "classes") if k in facts}
+    if "backbone" in facts:
+        stated["backbone"] = Backbone.model_validate(facts["backbone"])
+    if facts.get("format"):  # in a file of ours
+        weights, stated["adapters"] = split_adapters(state_dicts[""])
+        state_dicts = {"": weights}
     return Pretrained(state_dicts, **stated)

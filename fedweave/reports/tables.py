@@ -180,6 +180,8 @@ def _troubles(entry: Entry) -> Iterator[str]:
         return
     if unscored := entry.summary.get("unscored_clients"):
         yield f"leaves out clients {unscored}, which failed to be scored."
+    if reason := entry.summary.get("stopped"):
+        yield f"ended at round {entry.summary['rounds']}, since {reason}."
     if lost := entry.summary.get("lost_updates"):
         yield f"lost {lost} of its {entry.summary['requested_updates']} updates."
     for name in entry.folder.changed_results():

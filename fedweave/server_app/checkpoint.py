@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from fedweave.datasets.partition import Partition
-from fedweave.datasets.partition_file import read_partition_file
 from fedweave.errors import DamagedFileError, UsageError
 from fedweave.federation.accountant import PrivacyAccountant
 from fedweave.federation.state import RunState
@@ -47,6 +45,10 @@ class Checkpoints:
         folder.cut_metrics(self._committed)
         self._metrics_checksum = folder.metrics_checksum(self._committed)
         folder.remove_partial_files()
+        return self._committed
+
+    @property
+    def committed(self) -> int:
         return self._committed
 
     def note_state_ahead(self) -> None:
@@ -144,8 +146,8 @@ def _name_on_devices(folder: RunFolder) -> str | None:
 
 def run_identity(plan: Plan) -> dict[str, Any]:
     """What must not change within a run."""
-    # The two paths may change, since the digests cover what they name.
-    free = ("rounds", "deadline", "quorum", "partition.path", "model.pretrained")
+    # The paths may change, since the digests cover what they name.
+    free = ("rounds", "deadline", "quorum", "eval.patience", "partition.path", "model.pretrained")
     fixed = {key: value for key, value in plan.settings.deciding().items() if key not in free}
-    rows = Partition(**read_partition_file(plan.folder.partition)).to_json()
+    rows = plan.partition.to_json()
     return fixed | plan.inputs() | {"partition.json": hashlib.sha256(rows.encode()).hexdigest()}

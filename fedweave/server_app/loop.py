@@ -6,7 +6,7 @@ import time
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
-from flwr.app import MetricRecord
+from flwr.app import ConfigRecordValues, MetricRecord
 from flwr.serverapp import Grid
 
 from fedweave.federation import protocol
@@ -17,8 +17,10 @@ from fedweave.federation.strategy import Upload
 from fedweave.run_folder import RoundRecord
 from fedweave.server_app import sign_stability
 from fedweave.server_app.checkpoint import Checkpoints
-from fedweave.server_app.plan import Plan, warn_of_first_reading
+from fedweave.server_app.keeping import ModelKeeper
+from fedweave.server_app.plan import Plan, foresee_inheritance, warn_of_first_reading
 from fedweave.server_app.progress import showing_progress
+from fedweave.server_app.selection import Selection
 from fedweave.server_app.summary import warn_of_other_hardware, write_summary
 from fedweave.server_app.tracking import Tracker
 
@@ -33,36 +35,59 @@ class RoundLoop:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._folder, self._settings = plan, plan.folder, plan.settings
         self._transport, self._scored = plan.transport, plan.scored
-        config = {protocol.AFTER_TRAINING: True} if plan.settings.eval.after_training else {}
-        self._run = RunState(plan.strategy, config, scratch=plan.folder.checkpoint.parent)
+        self._run = RunState(plan.strategy, _config_of(plan), plan.folder.checkpoint.parent)
         self._checkpoints = Checkpoints(plan, self._run)
         self._accountant = PrivacyAccountant.of(plan.settings)
+        self._models = ModelKeeper(plan)
         self._training: Training | None = None
+        self._savings: dict[tuple[int, int], Saving] = {}
 
     def run(self, grid: Grid) -> None:
-        plan = self._plan
-        self._transport.connect(grid, self._run, plan.model)
-        self._run.begin(plan.model.initial)
-        self._final_saving = Saving(self._run, self._settings.rounds)
+        done = self._open(grid)
+        is_tracked = self._settings.wandb.mode != "disabled"
+        with Tracker(self._folder, self._settings) if is_tracked else nullcontext() as tracker:
+            last = self._play_rounds(done, tracker)
+            self._save_models(self._saving(last))
+            if self._settings.eval.sign_stability:
+                sign_stability.write_results(self._plan)
+
+    def _open(self, grid: Grid) -> int:
+        """Meet the clients, and bring the state to the last committed round, which it returns."""
+        plan, run = self._plan, self._run
+        inherited = foresee_inheritance(plan, plan.partition)
+        run.config |= {protocol.OWN_START: True} if inherited.own_models else {}
+        run.start_versions = inherited.versions
+        self._models.save_frozen()
+        self._transport.connect(grid, run, plan.model)
+        run.begin(plan.model.initial)
+        if inherited.state is not None:
+            plan.strategy.state = inherited.state
         if done := self._checkpoints.restore():
             warn_of_other_hardware(plan)
+        self._selection = Selection.among(self._folder.read_metrics())
+        self._committed_selection = self._selection.round
+        self._models.note_resume(done)
         warn_of_first_reading(plan)
         write_summary(plan, "running")
-        is_tracked = self._settings.wandb.mode != "disabled"
-        with Tracker(plan.folder, plan.settings) if is_tracked else nullcontext() as tracker:
-            self._play_rounds(done, tracker)
-            self._save_models(self._final_saving)
-            if self._settings.eval.sign_stability:
-                sign_stability.write_results(plan)
+        return done
 
-    def _play_rounds(self, done: int, tracker: Tracker | None) -> None:
+    def _play_rounds(self, done: int, tracker: Tracker | None) -> int:
+        """Returns the last."""
         self._clock = time.perf_counter()
         with self._checkpoints.committing_on_exit(), showing_progress(self._folder, done) as show:
-            for server_round in range(done + 1, self._settings.rounds + 1):
-                record = self._play_round(server_round)
+            while not self._is_over(done):
+                record = self._play_round(done := done + 1)
                 if tracker:
                     tracker.log(record)
                 show(record)
+        return done
+
+    def _is_over(self, done: int) -> bool:
+        if done >= self._settings.rounds or (done > 0 and self._plan.strategy.is_complete()):
+            return True
+        # It ends on an evaluated round, even if a resume has just cut its patience.
+        selection = self._selection
+        return selection.latest == done and selection.is_out_of(self._settings.eval.patience)
 
     def _play_round(self, server_round: int) -> RoundRecord:
         training = self._select(server_round)
@@ -99,12 +124,13 @@ class RoundLoop:
         return metrics | ({"failures": training.failures} if training.failures else {})
 
     def _evaluate(self, server_round: int) -> RoundRecord:
-        is_last = server_round == self._settings.rounds
+        is_last = self._is_over(server_round)
         if server_round % self._settings.eval.every and not is_last:
             return {}
         self._transport.refresh()
-        evaluation = Evaluation(self._run, server_round)
-        upcoming = self._final_saving if is_last else self._select(server_round + 1)
+        keeping = self._models.for_evaluation(self._candidate_rounds())
+        evaluation = Evaluation(self._run, server_round, keeping)
+        upcoming = self._saving(server_round) if is_last else self._select(server_round + 1)
         metrics = {"scored": self._scored, **_as_json(self._send_and_collect(evaluation, upcoming))}
         if self._settings.eval.sign_stability:
             self._save_models(Saving(self._run, server_round))
@@ -114,22 +140,41 @@ class RoundLoop:
     def _commit(self, server_round: int, metrics: RoundRecord) -> RoundRecord:
         started, self._clock = self._clock, time.perf_counter()
         record = {"round": server_round, "seconds": self._clock - started, **metrics}
+        self._selection.consider(record)
+        if self._selection.round == server_round:
+            self._models.keep_global(server_round, self._candidate_rounds())
         self._folder.append_metrics(record)
         self._checkpoints.commit_if_due(record)
+        if self._checkpoints.committed == server_round:
+            self._committed_selection = self._selection.round
         return record
 
+    def _candidate_rounds(self) -> list[int]:
+        """A resume goes back to the selection of the last checkpoint."""
+        return [self._committed_selection, self._selection.round]
+
+    def _saving(self, last: int) -> Saving:
+        """It may go along with the last evaluation, and is made anew if that selects its round."""
+        key = last, self._selection.round
+        return self._savings.setdefault(key, Saving(self._run, *key))
+
     def _save_models(self, saving: Saving) -> None:
-        strategy, folder = self._plan.strategy, self._folder
-        if (model := strategy.global_model()) is not None:
-            as_scored = protocol.as_received({"model": model}, strategy.transfer)["model"]
-            self._plan.model.save(as_scored, folder.global_model, saving.server_round)
-        if (mixing := strategy.mixing()) is not None:
-            folder.write_mixing(mixing.numpy())
-        if strategy.personal or not self._transport.clients_read_folder:
+        is_whole = self._models.save_global(saving.server_round, saving.selected)
+        if self._models.clients_save:
             self._transport.refresh()
-            self._send_and_collect(saving)
-            for client in saving.failures:  # or an earlier round's would pass for this one's
-                folder.client_model(client).unlink(missing_ok=True)
+            is_whole &= not self._send_and_collect(saving)["without_best"]
+            self._models.forget(saving.failures, saving.selected)
+        if not is_whole:
+            self._models.warn_of_gaps(saving.selected)
+
+
+def _config_of(plan: Plan) -> dict[str, ConfigRecordValues]:
+    """What goes into every request."""
+    config = {
+        protocol.AFTER_TRAINING: plan.settings.eval.after_training,
+        protocol.FROZEN: plan.model.frozen,
+    }
+    return {key: value for key, value in config.items() if value}
 
 
 def _as_json(metrics: MetricRecord) -> RoundRecord:

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from fedweave.datasets.cache import CachedSet
@@ -14,13 +14,16 @@ from fedweave.datasets.partition import Partition
 from fedweave.datasets.partition_file import read_partition_file
 from fedweave.datasets.partitioners import make_partition
 from fedweave.datasets.sources import load_dataset
-from fedweave.errors import require_extra
+from fedweave.earlier_run import starting_model
+from fedweave.errors import UsageError, require_extra
+from fedweave.federation.registry import ClientInfo
 from fedweave.federation.transport import Transport, transport_for
 from fedweave.files import write_text
-from fedweave.models.model import Model, build_model
+from fedweave.models.model import Model
 from fedweave.models.network import Layout
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.console import also_warning
+from fedweave.server_app.inheritance import Inheritance, inheritance
 from fedweave.server_app.trial import try_network
 from fedweave.settings.run import Settings
 from fedweave.strategies.base.server import ServerHalf, validate_strategy
@@ -28,6 +31,7 @@ from fedweave.strategies.loading import (
     build_client_half,
     build_server_half,
     check_halves_match,
+    check_training_suits,
 )
 from fedweave.training.threads import using_threads
 
@@ -51,10 +55,18 @@ class Plan:
         """Which models the accuracy is that of."""
         return "personal" if self.strategy.personal else "global"
 
+    @cached_property
+    def partition(self) -> Partition:
+        return Partition(**read_partition_file(self.folder.partition))
+
     def inputs(self) -> dict[str, str]:
         """Digests of what lies outside the run folder, by which a resume notices a change."""
         digests = {"dataset": self.data.digest}
-        if self.settings.model.pretrained:
+        if init := self.settings.init:
+            digests["init"] = str(RunFolder(init).metrics_checksum())
+        if self.model.frozen:
+            digests["model.pretrained"] = self.model.frozen
+        elif self.settings.model.pretrained or self.model.backbone:
             weights = hashlib.sha256()
             for name in self.strategy.layout.body:
                 weights.update(self.model.initial[name].contiguous().numpy().tobytes())
@@ -72,8 +84,7 @@ def make_plan(settings: Settings) -> Plan:
         require_extra("dp_accounting", "privacy", "privacy.noise_multiplier")
     client_half = build_client_half(settings.strategy)
     data = load_dataset(settings.dataset)
-    model = build_model(settings.model, data.shape, data.classes, settings.seed)
-    model = replace(model, pixel_range=data.pixel_range)
+    model = starting_model(settings, data)
     strategy = build_server_half(settings, Layout.of(model.network))
     check_halves_match(settings.strategy, strategy, client_half)
     return Plan(settings, data, model, strategy, transport)
@@ -85,17 +96,39 @@ def validate_new_run(settings: Settings) -> tuple[Plan, Partition]:
     plan = make_plan(settings)
     partition = make_partition(plan.data, settings)
     validate(plan)
+    if settings.eval.patience and not (settings.validation or any(map(len, partition.validation))):
+        raise UsageError("eval.patience needs validation data. Set validation=0.1.")
+    if not settings.awaits_devices:
+        for warning in foresee_inheritance(plan, partition).warnings:
+            log.warning("%s", warning)
     return plan, partition
+
+
+def foresee_inheritance(plan: Plan, partition: Partition) -> Inheritance:
+    """With a twin of the strategy, and stand-ins for the clients that have yet to join."""
+    if not plan.settings.init:
+        return Inheritance()
+    twin = build_server_half(plan.settings, plan.strategy.layout)
+    twin.begin(plan.model.initial, [ClientInfo(0, 1, 0, 0, twin.statistics_form())] * twin.clients)
+    return inheritance(plan.settings, plan.data, partition, twin)
 
 
 def validate(plan: Plan) -> None:
     """Refuse if the strategy does not suit the rest, and warn of what is unwise."""
     settings = plan.settings
     log_warnings(plan.data)
+    check_training_suits(settings, plan.strategy, half := build_client_half(settings.strategy))
     validate_strategy(plan.strategy, plan.model.initial)
     for note in plan.model.notes:
         log.warning("%s", note)
-    try_network(plan.model, settings, build_client_half(settings.strategy))
+    try_network(plan.model, settings, half)
+    model = settings.model
+    if model.tune != "all" and not (model.pretrained or model.is_backbone or settings.init):
+        log.warning(
+            "model.tune=%s freezes random weights. Add model.pretrained, or use a backbone such "
+            "as model=timm:resnet18.a1_in1k.",
+            model.tune,
+        )
     if plan.model.lost_statistics:
         log.warning(
             "model.pretrained was trained with BatchNorm. GroupNorm takes over its scales and "
@@ -129,7 +162,7 @@ def warn_of_first_reading(plan: Plan) -> None:
     said = plan.folder.read_warnings()
     log_warnings(plan.data, already_said=said)
     if plan.settings.dataset.reads_as_released and "of other clients' sites" not in said:
-        rows = Partition(**read_partition_file(plan.folder.partition))
+        rows = plan.partition
         if count := count_tested_elsewhere(plan.data, rows.train, rows.test, plan.settings):
             log.warning(
                 "Clients are tested on %d images of other clients' sites, as fedweave 0.1 shared "
@@ -140,6 +173,6 @@ def warn_of_first_reading(plan: Plan) -> None:
 
 def record_holdings(plan: Plan) -> None:
     """The class counts, so that a report needs no data set."""
-    rows = Partition(**read_partition_file(plan.folder.partition)).train
+    rows = plan.partition.train
     counts = count_classes(plan.data.train.labels, rows, len(plan.data.classes))
     plan.folder.write_holdings(plan.data.classes, counts.T.tolist())

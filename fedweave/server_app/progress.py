@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from fedweave.datasets import description
 from fedweave.run_folder import RoundRecord, RunFolder
+from fedweave.settings.inputs import ModelSettings
 
 # The pace is a running mean that gives the latest round this weight.
 PACE_WEIGHT = 0.2
@@ -19,7 +20,7 @@ def showing_progress(folder: RunFolder, done: int) -> Iterator[Callable[[RoundRe
     """Yield a function to call with each finished round."""
     settings, hardware = folder.read_settings(), folder.read_summary()["hardware"]["clients"]
     print(
-        f"{settings.strategy.name}: {settings.model.name} on {settings.dataset.name}, "
+        f"{settings.strategy.name}: {_described(settings.model)} on {settings.dataset.name}, "
         f"{settings.clients} clients, {settings.rounds} rounds"
         + (f", on {hardware}" if hardware else "")
         + (f", resumed after round {done}" if done else ""),
@@ -65,6 +66,12 @@ def showing_progress(folder: RunFolder, done: int) -> Iterator[Callable[[RoundRe
             bar.stop()
 
 
+def _described(model: ModelSettings) -> str:
+    size = f" at {model.size}×{model.size} pixels" if model.size else ""
+    tuned = {"all": "", "head": " (frozen body)", "lora": f" (LoRA of rank {model.rank})"}
+    return f"{model.name}{size}{tuned[model.tune]}"
+
+
 def describe_accuracy(folder: RunFolder) -> str:
     summary = folder.read_summary()
     result = f"no test data to score after {summary['rounds']} rounds"
@@ -80,5 +87,7 @@ def describe_accuracy(folder: RunFolder) -> str:
 
 
 def show_result(folder: RunFolder) -> None:
+    if reason := folder.read_summary().get("stopped"):
+        print(f"The run ends early, since {reason}.")
     print(f"{folder.read_summary()['strategy']}: {describe_accuracy(folder)}")
     print(f"Results are in {folder.path}", flush=True)

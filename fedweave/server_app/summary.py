@@ -11,9 +11,11 @@ import torch
 
 from fedweave import __version__
 from fedweave.datasets.description import describe
+from fedweave.datasets.partitioners import client_names
 from fedweave.federation.accountant import PrivacyAccountant
 from fedweave.federation.registry import NO_NODE
 from fedweave.server_app.plan import Plan
+from fedweave.server_app.selection import Selection
 
 log = logging.getLogger(__name__)
 
@@ -22,21 +24,14 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
     rounds, seconds, sampled = 0, 0.0, 0
     lost: Counter[int] = Counter()
     last: dict[str, Any] = {}
-    selected: dict[str, Any] = {}
+    selection = Selection()
     for record in plan.folder.read_metrics():
         rounds, seconds = record["round"], seconds + record["seconds"]
         sampled += record["sampled"]
         lost.update(map(int, record.get("failures", ())))
         if "accuracy" in record:
             last = record
-            score = record["validation_accuracy"]
-            # A round that misses some clients is not comparable with the others.
-            if (
-                score is not None
-                and "unscored" not in record
-                and score > selected.get("validation_accuracy", -1)
-            ):
-                selected = record
+        selection.consider(record)
     accountant = PrivacyAccountant.of(plan.settings)
     plan.folder.write_summary(
         {
@@ -46,6 +41,7 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             "rounds": rounds,
             "seconds": seconds,
             "data": describe(plan.data, plan.settings.dataset),
+            "client_names": _client_names(plan),
             "scored": plan.scored,
             "accuracy": last.get("accuracy"),
             "validation_accuracy": last.get("validation_accuracy"),
@@ -54,8 +50,13 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             "requested_updates": sampled,
             "lost_updates": lost.total(),
             "clients_with_lost_updates": sorted(lost),
-            "selected_round": selected.get("round"),
-            "selected_accuracy": selected.get("accuracy"),
+            "selected_round": selection.record.get("round"),
+            "selected_accuracy": selection.record.get("accuracy"),
+            **(
+                {"stopped": reason}
+                if (reason := _why_stopped(plan, status, rounds, selection))
+                else {}
+            ),
             **({"privacy": accountant.summary()} if accountant else {}),
             "versions": {
                 "fedweave": __version__,
@@ -66,6 +67,26 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             **({"checksums": plan.folder.checksums()} if status == "finished" else {}),
         }
     )
+
+
+def _why_stopped(plan: Plan, status: str, rounds: int, selection: Selection) -> str | None:
+    if status != "finished" or rounds == plan.settings.rounds:
+        return None
+    if selection.is_out_of(plan.settings.eval.patience):
+        return f"validation was best at round {selection.round}, and eval.patience ran out"
+    return "further rounds would change nothing"
+
+
+def _client_names(plan: Plan) -> list[str]:
+    """A client without a name goes by its number."""
+    clients = range(plan.settings.clients)
+    before = plan.folder.read_summary() if plan.folder.summary.exists() else {}
+    known = (
+        dict(enumerate(client_names(plan.data, plan.partition, plan.settings))),
+        {client: info.name for client, info in enumerate(plan.strategy.members)},
+        dict(enumerate(before.get("client_names", ()))),  # of a device that is away
+    )
+    return [next(filter(None, (each.get(c) for each in known)), str(c)) for c in clients]
 
 
 def warn_of_other_hardware(plan: Plan) -> None:

@@ -15,6 +15,7 @@ from fedweave.errors import UsageError
 from fedweave.models.copying import copy_of
 from fedweave.models.model import Model, build_model
 from fedweave.models.named import described
+from fedweave.models.network import Network
 from fedweave.models.tracing import keeping_random_streams
 from fedweave.settings.run import Recipe, Settings
 from fedweave.strategies.base.client import ClientHalf
@@ -37,7 +38,7 @@ def try_network(model: Model, settings: Settings, half: ClientHalf) -> None:
             settings.train.batch_size,
             "model.norm=group" if model.settings.norm else "GroupNorm",
         )
-    if model.settings.is_stock:
+    if model.settings.is_stock and model.settings.tune != "lora":
         return
     if model.obstacle_to_training:
         raise UsageError(model.obstacle_to_training)
@@ -61,14 +62,21 @@ def _learns_statistics(model: Model) -> bool:
     )
 
 
+def _twin_of(model: Model) -> Network:
+    """A user's network is built anew, since a copy of it may still use the original."""
+    if not model.settings.is_imported:
+        return copy_of(model.network)
+    unloaded = model.settings.model_copy(update={"pretrained": None})
+    return build_model(unloaded, model.image_shape, model.classes, seed=0).network
+
+
 class _Trial:
     """A learner on noise, with a network of its own."""
 
     def __init__(self, model: Model, batch_size: int) -> None:
         self._model, self._subject = model, f"model={model.settings.name}"
         self._several = min(batch_size, SMALLEST_BATCH_FOR_STATISTICS)
-        unloaded = model.settings.model_copy(update={"pretrained": None})
-        network = build_model(unloaded, model.image_shape, model.classes, seed=0).network
+        network = _twin_of(model)
         recipe = Recipe(epochs=1, batch_size=self._several, lr=1e-3)
         self._learner = Learner(network, recipe, model.initial)
         count = max(3, self._several)
@@ -108,7 +116,8 @@ class _Trial:
                 f"training on {count} images" if count > 1 else "training on one image"
             ):
                 learner.fit(examples=self._noise.select(np.arange(count)))
-        if unreached:
+        # A backbone may keep what only its pre-training used, such as a mask token.
+        if unreached and not (self._model.backbone and self._model.settings.tune == "all"):
             log.warning(
                 "%s: no gradient reached %s in a trial (%d such tensors), so they may never learn.",
                 self._subject,
@@ -148,7 +157,7 @@ class _Trial:
         )
         with self._refusing("running a copy", advice):
             twin = self._learner.frozen_body(self._learner.initial)
-            for parameter in self._learner.network.parameters():
+            for parameter in self._learner.network.trained_parameters().values():
                 parameter.fill_(torch.nan)
             features = self._features_of(twin, self._images)
         if not _are_close(features, self._features):

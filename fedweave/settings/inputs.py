@@ -17,6 +17,7 @@ from fedweave.settings.values import (
 )
 
 LONGEST_SIDE = 2048
+BACKBONES = ("timm:", "hf:")  # what their names begin with
 
 PixelRange = tuple[float, float]
 """The values of black and of white."""
@@ -28,10 +29,10 @@ KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels", 
 KEYS_OF_OWN = (*KEYS_OF_ALL, "test_share", "skip_corrupt", "exact_names", "pixel_range")
 COLUMN_KEYS = ("image_column", "label_column", "client_column", "split_column")
 OWN_SOURCES = {
-    "folder": (*KEYS_OF_OWN, "layout", "root", "encoding", *COLUMN_KEYS),
+    "folder": (*KEYS_OF_OWN, "max_size", "layout", "root", "encoding", *COLUMN_KEYS),
     "npz": KEYS_OF_OWN,
     "leaf": (*KEYS_OF_OWN, "root"),
-    "hub": (*KEYS_OF_OWN, "repo", "revision", "subset", *COLUMN_KEYS),
+    "hub": (*KEYS_OF_OWN, "max_size", "repo", "revision", "subset", *COLUMN_KEYS),
 }
 """The sources of a user's own images, each with the keys that it reads."""
 
@@ -43,7 +44,7 @@ LATEST_READING: Final = 2
 
 
 class DatasetSettings(ExtendedSection):
-    later_keys = ("reading", "encoding", "split_column")
+    later_keys = ("reading", "encoding", "split_column", "max_size")
 
     name: Literal[
         "digits", "cifar10", "cifar100", "fashion_mnist", "folder", "npz", "leaf", "hub", "devices"
@@ -52,6 +53,7 @@ class DatasetSettings(ExtendedSection):
     train_limit: Count | None = None
     test_limit: Count | None = None
     size: Side | tuple[Side, Side] | None = None
+    max_size: Side | None = None
     channels: Literal[1, 3] | None = None
     test_share: BelowOne = 0.2
     skip_corrupt: bool = False
@@ -184,23 +186,31 @@ PartitionSettings = Dirichlet | Iid | Pathological | FromFile | Natural | FromFl
 
 
 class ModelSettings(ExtendedSection):
-    later_keys = ("fold", "side_weight")
+    later_keys = ("fold", "side_weight", "stem", "size", "tune", "rank")
 
-    name: str  # one of ours, one of torchvision's, or the import path of the user's own
+    name: str  # one of ours, one of torchvision's, a backbone, or the import path of the user's own
     pretrained: str | None = None
     norm: Literal["batch", "group"] | None = None
     mean: Annotated[list[Real], MinLen(1)] | None = None
     std: Annotated[list[Positive], MinLen(1)] | None = None
     head: str | None = None
     args: dict[str, JsonValue] | None = None
+    stem: Literal["imagenet", "cifar"] = "imagenet"
     fold: bool = True
     side_weight: Annotated[float, Ge(0), Le(1000)] = 0.3  # as GoogLeNet has it
+    size: Side | None = None
+    tune: Literal["all", "head", "lora"] = "all"
+    rank: Annotated[int, Ge(1), Le(4096)] = 4
+
+    @property
+    def is_backbone(self) -> bool:
+        return self.name.startswith(BACKBONES)
 
     @property
     def is_imported(self) -> bool:
-        return "." in self.name
+        return "." in self.name and not self.is_backbone
 
     @property
     def is_stock(self) -> bool:
         """One of ours or torchvision's as it comes, which is known to train."""
-        return not (self.is_imported or self.args)
+        return not (self.is_imported or self.is_backbone or self.args)

@@ -24,6 +24,7 @@ from fedweave.settings.values import (
     NonNegative,
     Participation,
     Positive,
+    PositiveShare,
     Rounds,
     Section,
     Seed,
@@ -50,7 +51,7 @@ class StrategySettings(Section):
 class Recipe(ExtendedSection):
     """How a client trains: the `train.*` keys."""
 
-    later_keys = ("winograd",)
+    later_keys = ("winograd", "steps", "optimizer", "schedule", "schedule_rounds", "decay")
 
     epochs: Epochs = 2
     batch_size: Count = 32
@@ -64,20 +65,36 @@ class Recipe(ExtendedSection):
     compile: bool = False
     native: bool | Literal["all"] = False
     winograd: bool = True
+    steps: Epochs | None = None  # in place of epochs
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    schedule: Literal["constant", "cosine", "step", "exponential"] = "constant"
+    schedule_rounds: Rounds | None = None
+    decay: PositiveShare | None = None
 
 
-LATER_DEFAULTS = {
-    f"{name}.{key}": section.model_fields[key].default
-    for name, section in (("dataset", DatasetSettings), ("model", ModelSettings), ("train", Recipe))
-    for key in section.later_keys
-}
-"""What `Settings.deciding` leaves out."""
+class EvalSettings(ExtendedSection):
+    later_keys = ("patience",)
 
-
-class EvalSettings(Section):
     every: Count
     after_training: bool = False
     sign_stability: bool = False
+    patience: Count | None = None
+
+
+EXTENDED: dict[str, type[ExtendedSection]]
+EXTENDED = {
+    "dataset": DatasetSettings,
+    "model": ModelSettings,
+    "train": Recipe,
+    "eval": EvalSettings,
+}
+
+LATER_DEFAULTS: dict[str, Any] = {"init": None} | {
+    f"{name}.{key}": section.model_fields[key].default
+    for name, section in EXTENDED.items()
+    for key in section.later_keys
+}
+"""What `Settings.deciding` leaves out."""
 
 
 class LocalEngine(Section):
@@ -106,7 +123,9 @@ class WandbSettings(Section):
     name: str | None
 
 
-class Settings(Section):
+class Settings(ExtendedSection):
+    later_keys = ("init",)
+
     strategy: StrategySettings
     dataset: DatasetSettings
     partition: PartitionSettings = Field(discriminator="name")
@@ -127,6 +146,7 @@ class Settings(Section):
     transfer: Transfer = "float32"
     privacy: PrivacySettings = PrivacySettings()
     faults: FaultSettings = FaultSettings()
+    init: str | None = None
     wandb: WandbSettings
     out: str
 

@@ -47,6 +47,7 @@ class AppleClient(ClientHalf):
     fade_rounds: Count = 10
 
     private = ("vector", "mixture")
+    needs_sgd = "its vector gets a rate of its own through the size of the gradient"
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         cores, prior, me = received["peers"]["cores"], received["peers"]["prior"], learner.client

@@ -60,6 +60,7 @@ class FedALAClient(ClientHalf):
             parameters=blend,
             examples=learner.data.train.select(chosen),
             epochs=1 if learned else self.first_epochs,
+            optimizer="sgd",
             lr=self.blend_lr,
             momentum=0.0,
             weight_decay=0.0,

@@ -18,7 +18,7 @@ from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.base.server import Upload
 from fedweave.tensors import Bundle, Tensors, squared_distances
 from fedweave.training.learner import Learner
-from fedweave.training.sgd import pull_towards
+from fedweave.training.optimizers import pull_towards
 
 Alpha = Annotated[float, Gt(0), Le(1)]
 

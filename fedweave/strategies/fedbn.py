@@ -16,4 +16,7 @@ class FedBN(PersonalFedAvg):
 
     def check(self, initial: Tensors) -> None:
         if not self.layout.norms:
-            log.warning("This model has no norm layers, so FedBN is FedAvg. Try model=resnet18.")
+            log.warning(
+                "This model has no norm layers, or only frozen ones, so FedBN is FedAvg. "
+                "Try model=resnet18 with model.tune=all."
+            )

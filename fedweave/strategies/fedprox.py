@@ -6,7 +6,7 @@ from fedweave.settings.values import NonNegative
 from fedweave.strategies.fedavg import FedAvgClient
 from fedweave.tensors import Bundle
 from fedweave.training.learner import Learner
-from fedweave.training.sgd import pull_towards
+from fedweave.training.optimizers import pull_towards
 
 
 @dataclass(frozen=True, kw_only=True)

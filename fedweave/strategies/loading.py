@@ -1,7 +1,7 @@
 """From the `strategy.*` keys to the two halves."""
 
 import importlib
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from functools import cache
 from typing import Any, TypeVar, get_type_hints
 
@@ -49,6 +49,26 @@ def check_halves_match(strategy: StrategySettings, server: ServerHalf, client: C
         raise UsageError(
             f"strategy.{key} is not a setting of {strategy.name}.{suggest(key, known)}"
         )
+
+
+def check_training_suits(settings: Settings, server: ServerHalf, client: ClientHalf) -> None:
+    subject, tune = f"strategy={settings.strategy.name}", settings.model.tune
+    if client.needs_sgd and settings.train.optimizer != "sgd":
+        raise UsageError(f"{subject} needs train.optimizer=sgd: {client.needs_sgd}.")
+    if client.needs_frozen_body and tune != "head":
+        raise UsageError(f"{subject} never trains the body, so it needs model.tune=head.")
+    if tune == "head" and (obstacle := client.needs_trained_body or _shares_only_body(server)):
+        raise UsageError(
+            f"{subject} cannot have model.tune=head: {obstacle}. Use model.tune=lora or all."
+        )
+
+
+def _shares_only_body(server: ServerHalf) -> str | None:
+    layout, body = server.layout, ("body.weight",)
+    unfrozen = replace(layout, body=body, names=body + layout.names, parameters=body + layout.names)
+    if not server.shared() and replace(server, layout=unfrozen).shared():
+        return "it shares only the body, so every client would train alone"
+    return None
 
 
 def _import_half(path: str, base: type[Half], side: str) -> type[Half]:

@@ -18,6 +18,7 @@ class MoonClient(FedAvgClient):
     temperature: Positive = 0.5
 
     copies_network = True
+    needs_trained_body = "its loss shapes the features, and without that it is FedAvg"
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         learner.load(received["model"])

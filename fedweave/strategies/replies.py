@@ -1,5 +1,7 @@
 """How a client half answers each of the server half's messages."""
 
+from collections.abc import Callable
+
 import torch
 from flwr.app import ConfigRecord, Message
 
@@ -24,14 +26,19 @@ def respond(
     data: ClientData,
     client: int,
     state: Bundle,
+    on_predictor: Callable[[Predictor], None] = lambda _: None,
 ) -> tuple[Message, Bundle]:
-    """The reply to a query, train or evaluate message, and the client's state after it."""
+    """The reply to a query, train or evaluate message, and the client's state after it.
+
+    `on_predictor` is shown what an evaluation scores.
+    """
     received, own = prepare(request, learner, data, client, state)
     match request.metadata.message_type:
         case protocol.HANDSHAKE:
             return _introduce(request, half, learner), own
         case protocol.EVALUATE:
             predictor = half.build_predictor(learner, received, own)
+            on_predictor(predictor)
             return _evaluate(request, predictor, learner, state.get(TRAINED, {})), state
         case _:
             return _train(request, learner, *half.train(learner, received, own))

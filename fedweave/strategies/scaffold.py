@@ -44,6 +44,8 @@ class ScaffoldClient(FedAvgClient):
     # Clipping bounds c_i, where one large gradient would push every step of the next round.
     max_grad_norm: Positive | None = 3.0
 
+    needs_sgd = "its control variates are read off the steps"
+
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         start, control = received["model"], received["control"]
         own: Tensors = state.get("control") or {n: torch.zeros_like(c) for n, c in control.items()}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedweave.kernels.stage import NativeStage, library_for, stage_in_c
 from fedweave.models.network import Network
-from fedweave.training.sgd import Sgd
+from fedweave.training.optimizers import Optimizer
 
 aten = torch.ops.aten
 MEAN, IGNORED_LABEL = 1, -100  # as `cross_entropy` has them by default
@@ -67,7 +67,7 @@ class SmallCnn:
 class DirectStep:
     """What `Step` does for cross-entropy on all parameters."""
 
-    def __init__(self, network: SmallCnn, optimizer: Sgd) -> None:
+    def __init__(self, network: SmallCnn, optimizer: Optimizer) -> None:
         self._network, self._optimizer = network, optimizer
         self.total_loss = torch.zeros(())
 

@@ -82,7 +82,7 @@ class Graphs:
     def graphed(self, step: Step, reused_for: Hashable | None) -> GraphedStep:
         """`reused_for` stands for the loss and its images' shape. None is for a single use."""
         trained = tuple(map(id, step.optimizer.parameters))
-        recipe = step.recipe.model_copy(update={"epochs": 1})
+        recipe = step.recipe.model_copy(update={"epochs": 1, "steps": None})
         key = step if reused_for is None else (reused_for, trained, recipe)
         if key in self._steps:
             self._steps[key].step.restart()

@@ -1,6 +1,6 @@
 """One client's network and data, for the length of one message."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from fedweave.datasets.examples import ClientData, Examples
+from fedweave.datasets.examples import Batch, ClientData, Examples
 from fedweave.kernels.swap import runs_natively
 from fedweave.models.copying import copy_of
 from fedweave.models.decision_rule import DecisionRule, WithRule
@@ -21,7 +21,8 @@ from fedweave.tensors import Tensors, pick
 from fedweave.training.accelerators import memory_format, name_of, seed_device
 from fedweave.training.direct import DirectStep, SmallCnn
 from fedweave.training.graphs import GraphedStep, Graphs
-from fedweave.training.sgd import Correction, Sgd
+from fedweave.training.optimizers import Correction, optimizer_for
+from fedweave.training.schedules import scheduled
 from fedweave.training.step import Loss as Loss
 from fedweave.training.step import Step, autocast
 from fedweave.training.streams import let_others_run
@@ -42,22 +43,23 @@ class Learner:
         *,
         graphs: Graphs | None = None,
         small_cnn: SmallCnn | None = None,
+        scoring_batch: int = SCORING_BATCH,
     ) -> None:
         self.device = next(network.head.parameters()).device
         self.network = network.to(memory_format=memory_format(self.device))
         if recipe.compile:
             network.body.compile()
         self.layout = Layout.of(network)
-        self.recipe = recipe
-        self._graphs, self._small_cnn = graphs, small_cnn
-        self._live: Tensors = dict(network.state_dict(keep_vars=True))  # a layer may set `.data`
+        self.recipe = self._unscheduled = recipe
+        self._graphs, self._small_cnn, self._scoring_batch = graphs, small_cnn, scoring_batch
+        self._live: Tensors = network.trained_state()  # a layer may set `.data`
         self._buffers = [
             (name, layer, key)
             for path, layer in network.named_modules()
             for key in layer._buffers
             if (name := f"{path}.{key}") in self._live
         ]
-        self._parameters: Tensors = dict(network.named_parameters())
+        self._parameters: Tensors = network.trained_parameters()
         self._layers = list(network.modules())
         self._batch_norms = [
             layer for layer in self._layers if isinstance(layer, nn.modules.batchnorm._BatchNorm)
@@ -71,6 +73,9 @@ class Learner:
         self.random: np.random.Generator = random_stream(seed, task, server_round, client)
         self.mean_loss = torch.zeros((), device=self.device)
         seed_device(self.device, derive_seed(seed, f"{task} dropout", server_round, client))
+        if self._unscheduled.schedule != "constant":
+            # Fine-tuning for an evaluation keeps the full rate, or it would fade to nothing.
+            self.recipe = scheduled(self._unscheduled, server_round if task == "train" else 1)
         self.load(self.initial)
 
     def to_device(self, tensors: Tensors) -> Tensors:
@@ -107,11 +112,14 @@ class Learner:
         examples: Examples | None = None,
         **recipe_changes: Any,
     ) -> int:
-        """Run SGD from zero momentum, and return the number of steps.
+        """Run the optimizer from a fresh state, and return the number of steps.
 
         By default it trains the whole network by cross-entropy on all training data, as the
-        recipe says. It never waits for the device: `mean_loss` stays there.
+        recipe says. `epochs`, if given, takes the place of the recipe's `steps`. It never waits
+        for the device: `mean_loss` stays there.
         """
+        if "epochs" in recipe_changes:
+            recipe_changes.setdefault("steps", None)
         recipe = self.recipe.model_copy(update=recipe_changes)
         examples = self.data.train if examples is None else examples
         if parameters is not None and not parameters:  # the phase of a body that is all frozen
@@ -119,15 +127,11 @@ class Learner:
         self._set_training_mode()
         step = self._step(loss, parameters, correction, recipe, examples)
         steps, seen = 0, 0
-        whole_batches = len(examples) // recipe.batch_size
-        per_epoch = whole_batches if recipe.drop_last and whole_batches else None
-        for _ in range(recipe.epochs):
-            batches = examples.batches(recipe.batch_size, self.random, recipe.augment)
-            for images, labels in islice(batches, per_epoch):
-                step(images, labels)
-                steps, seen = steps + 1, seen + len(labels)
-                if steps % STEPS_AT_A_TIME == 0:
-                    let_others_run()
+        for images, labels in islice(self._batches(examples, recipe), recipe.steps):
+            step(images, labels)
+            steps, seen = steps + 1, seen + len(labels)
+            if steps % STEPS_AT_A_TIME == 0:
+                let_others_run()
         self.mean_loss = step.total_loss / max(1, seen)
         return steps
 
@@ -145,20 +149,22 @@ class Learner:
         twin.load_state_dict(weights, strict=False)
         return twin.eval().requires_grad_(False).body
 
-    @torch.no_grad()
     def features(self) -> tuple[Tensor, Tensor]:
         """The body's output for every training example, and the labels."""
-        self.network.eval()
         examples = self.data.train
-        found = [self.network.body(images) for images, _ in examples.batches(SCORING_BATCH)]
-        none = torch.empty(0, self.layout.features, device=self.device)
-        return torch.cat([none, *found]), examples.labels[examples.rows]
+        return self.features_of(examples), examples.labels[examples.rows]
+
+    @torch.no_grad()
+    def features_of(self, examples: Examples) -> Tensor:
+        body = self.network.eval().body
+        found = [body(images) for images, _ in examples.batches(self._scoring_batch)]
+        return torch.cat([torch.empty(0, self.layout.features, device=self.device), *found])
 
     @torch.no_grad()
     def count_correct(self, examples: Examples, rule: DecisionRule | None = None) -> Tensor:
         classifier = (WithRule(self.network, rule) if rule else self.network).eval()
         correct = torch.zeros((), dtype=torch.int64, device=self.device)
-        for images, labels in examples.batches(SCORING_BATCH):
+        for images, labels in examples.batches(self._scoring_batch):
             best = classifier(images).max(dim=1)
             correct += ((best.indices == labels) & best.values.isfinite()).sum()
         return correct
@@ -180,6 +186,13 @@ class Learner:
         """For the part of a loss that bf16 must not round."""
         return autocast(self.recipe, self.device, enabled=False)
 
+    def _batches(self, examples: Examples, recipe: Recipe) -> Iterator[Batch]:
+        """Of all epochs. A fixed number of steps takes as many epochs as it needs."""
+        per_epoch = recipe.drop_last and len(examples) // recipe.batch_size
+        for _ in range(recipe.steps or recipe.epochs):
+            batches = examples.batches(recipe.batch_size, self.random, recipe.augment)
+            yield from islice(batches, per_epoch or None)
+
     def _follow_buffers(self) -> None:
         """A `forward` may assign a new tensor to a buffer, in place of changing it."""
         for name, layer, key in self._buffers:
@@ -200,11 +213,12 @@ class Learner:
         examples: Examples,
     ) -> Step | DirectStep | GraphedStep:
         """The quickest of three ways to the same bits."""
-        optimizer = Sgd(parameters or self._parameters, recipe, correction)
+        optimizer = optimizer_for(parameters or self._parameters, recipe, correction)
         if self._small_cnn and not (loss or parameters or recipe.max_grad_norm):
             return DirectStep(self._small_cnn, optimizer)
         unfrozen = [layer for layer in self._batch_norms if layer.training]
         step = Step(loss or self.cross_entropy, optimizer, unfrozen, self.device, self.network.taps)
         # A method's own loss or correction holds this client's tensors, and serves it alone.
-        reused_for = None if loss or correction else (self, examples.images.shape[1:])
+        inputs = examples.images if examples.features is None else examples.features
+        reused_for = None if loss or correction else (self, inputs.shape[1:])
         return self._graphs.graphed(step, reused_for) if self._graphs else step

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedweave.models.taps import Taps
 from fedweave.settings.run import Recipe
-from fedweave.training.sgd import Sgd
+from fedweave.training.optimizers import Optimizer
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From a batch's images and labels to a scalar."""
@@ -24,7 +24,7 @@ class Step:
     def __init__(
         self,
         loss: Loss,
-        optimizer: Sgd,
+        optimizer: Optimizer,
         batch_norms: Sequence[nn.Module],
         device: torch.device,
         taps: Taps | None = None,
@@ -44,7 +44,7 @@ class Step:
 
     def restart(self) -> None:
         self.total_loss.zero_()
-        self.optimizer.zero_momentum()
+        self.optimizer.restart()
 
     def _set_norm_mode(self, samples: int) -> bool:
         """Put BatchNorm on its running statistics if `samples` are too few, and tell if so."""

@@ -21,6 +21,7 @@ def child():
     return psutil.Process(int(Path("pid").read_text()))
 
 
+@pytest.mark.slow
 def test_what_a_killed_program_started_is_ended_even_if_it_ignores_signals():
     with running(["sh", "-c", f"{STUBBORN_CHILD}; sleep 3; kill -9 $$"], os.environ) as program:
         orphan = child()

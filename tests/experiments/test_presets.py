@@ -16,6 +16,7 @@ def cells(*overrides):
     return list(expand_grid(*parse_grid(overrides)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", read_presets())
 def test_each_preset_composes_and_is_in_the_manual(name):
     for cell in {cell.strategy: cell for cell in cells(f"preset={name}")}.values():

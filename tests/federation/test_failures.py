@@ -150,7 +150,8 @@ def test_a_client_that_cannot_be_scored_or_saved_is_named_and_leaves_no_older_mo
     assert summary("run")["unscored_clients"] == [1]
     assert summary("run")["selected_round"] <= 3
     assert "without clients [1]" in capsys.readouterr().out
-    assert sorted(saved_bits("run"))[:2] == ["client-0.safetensors", "client-2.safetensors"]
+    last = sorted(name for name in saved_bits("run") if "/" not in name)
+    assert last[:2] == ["client-0.safetensors", "client-2.safetensors"]
 
 
 class Renumbered(InProcess):

@@ -22,10 +22,11 @@ from fedweave.engines.identity import assign_id
 from fedweave.engines.local import FIRST_NODE_ID, LocalGrid
 from fedweave.engines.pool import InProcess
 from fedweave.engines.worker import handle
-from fedweave.errors import RunError
+from fedweave.errors import RunError, UsageError
 from fedweave.run_folder import RunFolder
 from fedweave.server_app.app import app, serve
 from fedweave.server_app.plan import create_run
+from tests.support.backbones import write_backbone
 from tests.support.prior import WITH_PRIOR
 from tests.support.processes import PROJECT
 from tests.support.runs import SMALL, STRATEGIES, metrics, refusal, run, summary
@@ -110,6 +111,7 @@ def _no_waiting(monkeypatch):
     monkeypatch.setattr("fedweave.federation.devices.NODE_PATIENCE_SECONDS", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_strategy_gives_on_devices_what_it_gives_in_simulation(sites, strategy):
     short = (f"strategy={strategy}", "rounds=2", "train.epochs=1")
@@ -124,6 +126,58 @@ def test_every_strategy_gives_on_devices_what_it_gives_in_simulation(sites, stra
     assert not list(Path("run").rglob("client*"))
 
 
+def bits_below(folder, pattern):
+    return {file.name: file.read_bytes() for file in Path(folder).glob(pattern)}
+
+
+def test_devices_keep_the_selected_models_stop_by_patience_and_give_their_names(sites):
+    words = ("strategy=fedper", "rounds=9", "train.lr=1e-7", "eval.patience=2")
+    simulated, fleet = run("simulated", *words, base=in_simulation(sites)), Fleet(sites)
+    fleet.configs[1]["name"] = "north"
+    real = deploy(fleet, *words)
+    assert records_of(real) == records_of(simulated)
+    assert (summary(real)["selected_round"], summary(real)["rounds"]) == (1, 3)
+    for models in ("models/*.*", "models/best/*"):
+        assert bits_below(".", f"device?/runs/latest/{models}") == bits_below(simulated, models)
+    assert summary(real)["client_names"] == ["0", "north", "2"]
+
+
+@pytest.mark.slow
+def test_devices_get_a_backbone_once_and_fine_tune_from_the_closed_form(sites):
+    model, _ = write_backbone("hf:vit", "weights")
+    fleet, base = Fleet(sites), in_simulation(sites)
+
+    def hide_the_servers_files(fleet, client, message):
+        if "pretrained" in message.content and Path("weights").exists():
+            Path("weights").rename("hidden")
+
+    first = ("strategy=closed_form", model)
+    second = ("strategy=fedper", "model.tune=lora", "rounds=2")
+    run("simulated", *first, base=base)
+    simulated = run("tuned", *second, "init=simulated", base=base)
+    fleet.before = hide_the_servers_files
+    deploy(fleet, *first).rename("first")
+    carriers = [client for client, message in fleet.asked if "pretrained" in message.content]
+    assert carriers == [0, 1, 2]
+    held = Path("device0/runs/latest").rglob("*.safetensors")
+    assert [file.name for file in held if "backbone.model" in " ".join(load_file(file))] == [
+        "frozen.safetensors"
+    ]
+    assert records_of(deploy(fleet, *second, "init=first")) == records_of(simulated)
+    assert model_on(1).read_bytes() == (simulated / "models/client-1.safetensors").read_bytes()
+    assert load_model("device1/runs/latest").image_shape == (24, 24, 1)
+
+
+def test_devices_go_on_from_their_own_state_and_only_with_the_same_strategy(sites):
+    base, fleet = in_simulation(sites), Fleet(sites)
+    run("simulated", "rounds=2", base=base)
+    simulated = run("second", "rounds=2", "init=simulated", base=base)
+    deploy(fleet, "rounds=2").rename("first")
+    assert records_of(deploy(fleet, "rounds=2", "init=first")) == records_of(simulated)
+    with pytest.raises(UsageError, match="left its models on the devices"):
+        deploy(fleet, "strategy=fedavg", "init=first", "out=other")
+
+
 def test_devices_are_scored_after_training_as_in_simulation(sites):
     overrides = ("strategy=fedavg", "rounds=2", "train.epochs=1", "eval.after_training=true")
     simulated, real = (
@@ -136,7 +190,7 @@ def test_devices_are_scored_after_training_as_in_simulation(sites):
 
 def test_a_round_is_one_message_and_a_device_keeps_two_states(sites):
     fleet = Fleet(sites)
-    deploy(fleet, "rounds=4")
+    deploy(fleet, "rounds=4", "train.lr=1e-7")  # so that the last round is not the selected one
     assert [kinds(message) for client, message in fleet.asked if client == 0] == [
         *([], ["query"], ["train"]),
         *[["evaluate", "train"]] * 3,
@@ -144,6 +198,16 @@ def test_a_round_is_one_message_and_a_device_keeps_two_states(sites):
     ]
     states = Path("device0/runs/latest").rglob("[0-9]*.safetensors")
     assert sorted(file.stem for file in states) == ["3", "4"]
+
+
+def test_one_more_message_keeps_the_last_round_if_it_is_the_best(sites):
+    fleet = Fleet(sites)
+    deploy(fleet, "rounds=1")
+    assert [kinds(message) for client, message in fleet.asked if client == 0][-2:] == [
+        ["evaluate", "evaluate.save_model"],
+        ["evaluate.save_model"],
+    ]
+    assert (model_on(0).parent / "best" / model_on(0).name).read_bytes() == model_on(0).read_bytes()
 
 
 def test_devices_agree_on_the_classes_however_they_spell_them_and_predict_with_them(sites, capsys):

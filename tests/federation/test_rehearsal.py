@@ -14,6 +14,7 @@ from tests.support.runs import metrics, outcome, run, summary
 FLIPPED = ["clients=10", "rounds=30", "partition=iid", "eval.every=5", "faults.corrupt=0.2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedmedian", "fedtrimmedavg", "multikrum"])
 def test_the_robust_rules_hold_with_a_fifth_of_the_signs_flipped(strategy):
     assert summary(run("run", f"strategy={strategy}", base=FLIPPED))["accuracy"] > 0.85

@@ -15,7 +15,7 @@ from fedweave.models.model import build_model
 from fedweave.settings.inputs import ModelSettings
 from fedweave.strategies import ClientData, Recipe
 from fedweave.strategies.fedavg import FedAvgClient
-from fedweave.training.sgd import pull_towards
+from fedweave.training.optimizers import pull_towards
 from tests.support.kernels import higher_derivatives, run_under_sanitizers
 from tests.support.learning import random_examples
 

@@ -30,6 +30,7 @@ def unbroken(tmp_path_factory):
     return outcome(run(tmp_path_factory.mktemp("unbroken"), *LONG))
 
 
+@pytest.mark.slow
 def test_sigkill_then_resume_gives_the_same_bits(unbroken):
     for command, kill_after in ((["run", *SMALL, *LONG, "out=run"], 3), (["resume", "run"], 11)):
         with started(*command) as process:
@@ -43,6 +44,7 @@ def test_sigkill_then_resume_gives_the_same_bits(unbroken):
     assert outcome("run") == unbroken
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_run_that_resumes(unbroken):
     with started("run", *SMALL, *LONG, "out=run", start_new_session=True) as process:
         wait_for_round(process, "run", 3)
@@ -62,6 +64,7 @@ def set_clock(patch, patience):
     patch.setattr("fedweave.server_app.checkpoint.LONGEST_GAP_SECONDS", patience)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("patience", "rounds"), [(0, 3), (math.inf, 4)])
 def test_a_kill_during_any_write_loses_nothing(monkeypatch, patience, rounds):
     """Before each rename, a file is written but not yet in place."""

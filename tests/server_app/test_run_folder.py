@@ -52,6 +52,7 @@ def test_test_data_never_selects_the_round():
     assert summary(run("no validation", "validation=0"))["selected_round"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "scored", "model"),
     [
@@ -79,7 +80,7 @@ def test_saved_models_in_stock_torchvision_give_the_reported_accuracy(strategy, 
     assert last["client_accuracy"] == [hits.mean() for hits in correct]
     assert summary(folder)["accuracy"] == sum(hits.sum() for hits in correct) / 80
     assert summary(folder)["scored"] == last["scored"] == scored
-    assert len(list((folder / "models").iterdir())) == (1 if scored == "global" else 5)
+    assert len(list(folder.glob("models/*.safetensors"))) == (1 if scored == "global" else 5)
 
 
 def test_a_range_of_participation_is_drawn_afresh_each_round():
@@ -89,6 +90,7 @@ def test_a_range_of_participation_is_drawn_afresh_each_round():
     assert len(sample_clients(range(20), 0.001, 0, 1)) == 1
 
 
+@pytest.mark.slow
 def test_nothing_piles_up_over_hundreds_of_rounds():
     objects = {}
 

@@ -15,6 +15,7 @@ def env(flower_env):
     return plain | {"WANDB_BASE_URL": unreachable, "WANDB_ERROR_REPORTING": "false"}
 
 
+@pytest.mark.slow
 def test_offline_mode_records_each_round_once_under_one_id_across_a_resume(env):
     assert fedweave("run", *SMALL, "wandb.mode=offline", "out=run", env=env).returncode == 0
     assert fedweave("resume", "run", "rounds=5", "engine.workers=0", env=env).returncode == 0
@@ -25,6 +26,7 @@ def test_offline_mode_records_each_round_once_under_one_id_across_a_resume(env):
     assert logged == [(record["round"], record["accuracy"]) for record in metrics("run")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [{}, {"WANDB_API_KEY": "0" * 40}], ids=["no key", "no network"])
 def test_online_mode_falls_back_and_the_run_finishes(env, key):
     done = fedweave(

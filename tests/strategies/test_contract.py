@@ -62,6 +62,7 @@ def observed(strategy, tmp_path_factory):
     return SimpleNamespace(folder=folder, travelled=travelled, states=states)
 
 
+@pytest.mark.slow
 def test_it_learns_the_digits_with_its_defaults(strategy):
     setting = ["clients=8", "rounds=30", "partition.alpha=0.5", "eval.every=30", "device=cpu"]
     folder = run("run", f"strategy={strategy}", base=setting)
@@ -69,6 +70,7 @@ def test_it_learns_the_digits_with_its_defaults(strategy):
     assert not any(record["failed"] for record in metrics(folder))
 
 
+@pytest.mark.slow
 def test_a_resume_gives_the_same_bits(strategy, observed):
     run("run", f"strategy={strategy}", *PARTIAL, "rounds=2")
     assert main(["resume", "run", "rounds=4"]) == 0
@@ -82,12 +84,18 @@ class Forgetful(InProcess):
         return super().submit(request, context)
 
 
+@pytest.mark.slow
 def test_a_fresh_client_for_each_message_gives_the_same_bits(strategy, observed):
     grid = TappedGrid(6, pool=Forgetful())
     folder = run_on(grid, "run", f"strategy={strategy}", *PARTIAL, "eval.every=4")
-    assert outcome(folder)[0] == outcome(observed.folder)[0]
+    ours, theirs = (outcome(each)[0] for each in (folder, observed.folder))
+    last = [
+        name for name in ours | theirs if not name.startswith("best/")
+    ]  # which eval.every picks
+    assert [ours[name] for name in last] == [theirs[name] for name in last]
 
 
+@pytest.mark.slow
 def test_nothing_private_is_in_a_message(strategy, observed):
     private = build_client_half(compose_settings([f"strategy={strategy}"]).strategy).private
     kept = [
@@ -135,6 +143,7 @@ class OwnClientApp(InProcess):
         return future
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bf16"])
 def test_it_runs_under_flowers_own_start_with_batchnorm(strategy, precision):
     network = tiny_network(norm=True)
@@ -143,7 +152,8 @@ def test_it_runs_under_flowers_own_start_with_batchnorm(strategy, precision):
     result = server.start(grid, ArrayRecord(initial), num_rounds=15)
     rounds = result.train_metrics_clientapp
     assert [record["failed"] for record in rounds.values()] == [0] * 15
-    assert rounds[15]["train_loss"] < rounds[2]["train_loss"]
+    early = 1 if strategy == "closed_form" else 2  # which has learnt all by round 2
+    assert rounds[15]["train_loss"] < rounds[early]["train_loss"]
     assert result.evaluate_metrics_clientapp[15]["accuracy"] > 0.7
     if result.arrays:
         final = result.arrays.to_torch_state_dict()
@@ -152,6 +162,7 @@ def test_it_runs_under_flowers_own_start_with_batchnorm(strategy, precision):
         }
 
 
+@pytest.mark.slow
 def test_the_client_half_stays_on_its_device_and_never_waits(strategy):
     learner = meta_learner("lenet5")
     server, client = halves(strategy, learner.layout, clients=2)
@@ -167,6 +178,7 @@ def test_the_client_half_stays_on_its_device_and_never_waits(strategy):
     assert all(tensor.is_meta for tensors in results for tensor in tensors.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["cnn4", "squeezenet", "resnet18"])
 def test_it_runs_with_every_model_or_refuses_beforehand(strategy, model, capsys):
     few = ["clients=2", "rounds=2", "dataset.train_limit=20", "dataset.test_limit=8"]

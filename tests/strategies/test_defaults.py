@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
+from fedweave.models.saved import read_model_file
 from tests.support.runs import STRATEGIES, run
 
 SETTING = ("clients=6", "partition.alpha=2", "rounds=4", "eval.every=4")
@@ -34,7 +34,8 @@ SWITCHES = {
 
 def model_of_client_0(folder, *overrides):
     models = run(folder, *SETTING, *overrides) / "models"
-    weights = load_file(min(models.iterdir()))  # client-0 if there is one, or else global
+    # Client 0's if there is one, or else the global one, with any frozen weights.
+    weights = read_model_file(min(models.glob("[cg]*.safetensors")))[0]
     return torch.cat([weights[name].flatten() for name in sorted(weights)])
 
 
@@ -50,12 +51,14 @@ def differ(first, second):
     return (first - second).abs().max() > 2e-7  # beyond rounding
 
 
+@pytest.mark.slow
 def test_no_two_strategies_are_the_same(by_default):
     pairs = itertools.combinations(by_default, 2)
     same = [pair for pair in pairs if not differ(*(by_default[name] for name in pair))]
     assert same == [("fedavg", "fedbn")]  # which warns, since LeNet-5 has no norm layers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "switch"), [(name, switch) for name in SWITCHES for switch in SWITCHES[name]]
 )

@@ -5,6 +5,7 @@ import shlex
 from concurrent.futures import Future
 from pathlib import Path
 
+import pytest
 from flwr.app import Context, RecordDict
 
 from fedweave.engines.local import LocalGrid
@@ -16,6 +17,7 @@ from tests.support.runs import metrics, refusal, run, summary
 PAGE = (PROJECT / "docs" / "own-strategy.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_strategy_in_the_users_own_module_runs_and_resumes():
     for name, content in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL):
         Path(name).parent.mkdir(parents=True, exist_ok=True)

@@ -22,8 +22,21 @@ class TappedGrid(LocalGrid):
         return [reply for reply in tapped if reply is not None]
 
 
-def run_on(grid, out, *overrides):
-    plan = create_run(compose_settings([*SMALL, *overrides, f"out={out}"]))
+def validating_as(*shares):
+    """A tap under which each round's validation accuracy is about its share in `shares`."""
+
+    def tap(request, reply):
+        if request.metadata.message_type == "evaluate":
+            counts = reply.content["metrics"]
+            share = shares[request.content["config"]["server-round"] - 1]
+            counts["validation-correct"] = int(share * counts["validation-examples"])
+        return reply
+
+    return tap
+
+
+def run_on(grid, out, *overrides, base=SMALL):
+    plan = create_run(compose_settings([*base, *overrides, f"out={out}"]))
     serve(grid, plan.folder, plan)
     return plan.folder.path
 

@@ -38,9 +38,14 @@ def summary(folder):
 
 
 def saved_bits(folder):
-    files = [*Path(folder, "models").iterdir(), *Path(folder).glob("mixing.npy")]
+    files = [*Path(folder, "models").rglob("*.*"), *Path(folder).glob("mixing.npy")]
     assert files
-    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+    return {
+        file.relative_to(folder).as_posix().removeprefix("models/"): hashlib.sha256(
+            file.read_bytes()
+        ).hexdigest()
+        for file in files
+    }
 
 
 def outcome(folder):

@@ -3,6 +3,7 @@ path: null
 train_limit: null
 test_limit: null
 size: null           # a side, or [height,width]; null keeps their size, or chooses one
+max_size: null  # without a size, larger images are brought down to this side; model.size
 channels: null       # 1 or 3; null takes 1 if all images are grey
 test_share: 0.2      # set aside if the source has no test images
 skip_corrupt: false

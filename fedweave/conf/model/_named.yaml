@@ -1,6 +1,9 @@
 # Stands in for a torchvision name or an import path, which have no file of their own.
 name: null
 pretrained: null
+size: null  # the side that the network sees
+tune: null  # all, head or lora; all, unless the strategy needs head
+rank: 4     # of LoRA
 mean: null
 std: null
 fold: true

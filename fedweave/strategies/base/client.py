@@ -23,6 +23,15 @@ class ClientHalf(ABC):
     needs_plain_head: ClassVar[bool] = False
     """Whether the method takes the scores to be `head.weight` · features + `head.bias`."""
 
+    needs_sgd: ClassVar[str | None] = None
+    """Why the method is wrong under Adam, if it is."""
+
+    needs_frozen_body: ClassVar[bool] = False
+    """Whether it works only under `model.tune=head`."""
+
+    needs_trained_body: ClassVar[str | None] = None
+    """Why the method has no point under `model.tune=head`, if it has none."""
+
     @abstractmethod
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         """The upload and the new state."""

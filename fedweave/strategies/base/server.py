@@ -105,6 +105,10 @@ class ServerHalf(Strategy):
         """Clients × clients: how much of each column's model goes into each row's."""
         return None
 
+    def is_complete(self) -> bool:
+        """Whether further rounds could change nothing, so that the run ends here."""
+        return False
+
     def figures(self) -> dict[str, float]:
         """Further metrics to log after a round."""
         return {}

@@ -1,0 +1,118 @@
+"""A Gaussian head on a frozen body, from sums that each client sends once.
+
+With the class means M and the pooled covariance Σ of the features, row c of the head is Σ⁻¹M_c and
+its bias is −½ M_cᵀΣ⁻¹M_c + log π_c. Each client takes the prior π from its own class counts. Sums
+do not depend on who holds which image, so this is the head that the pooled data would give.
+Fed3R (Fanì et al., 2024) does the same with ridge regression.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot
+
+from fedweave.settings.values import Positive, PositiveShare
+from fedweave.strategies.base.client import ClientHalf
+from fedweave.strategies.base.server import ServerHalf, Upload
+from fedweave.tensors import Bundle, Tensors
+from fedweave.training.learner import Learner
+
+UNSEEN_MARGIN = 100  # more than any prior can make up
+LEAST_VARIANCE = 1e-12
+
+
+@dataclass(kw_only=True, eq=False)
+class ClosedForm(ServerHalf):
+    shrinkage: PositiveShare = 0.1
+    smoothing: Positive = 0.1
+
+    obstacle_to_privacy = "its clients send sums over their images, and not a model"
+
+    def shared(self) -> tuple[str, ...]:
+        return self.layout.head
+
+    def initial_state(self) -> Bundle:
+        return self.upload_form() | {
+            "model": {name: torch.zeros_like(self.initial[name]) for name in self.shared()},
+            "server": {"counted": torch.zeros(self.clients, dtype=torch.bool)},
+        }
+
+    def upload_form(self) -> Bundle:
+        nothing = torch.zeros(0, self.layout.features), torch.zeros(0, dtype=torch.int64)
+        return {"sums": sums_of(*nothing, self.layout.classes)}
+
+    def send(self, client: int) -> Bundle:
+        return {"model": self.state["model"]}
+
+    def update(self, uploads: Sequence[Upload]) -> None:
+        sums, counted = self.state["sums"], self.state["server"]["counted"]
+        for upload in (each for each in uploads if not counted[each.client]):
+            theirs = upload.returned["sums"]
+            sums = {name: sums[name] + theirs[name] for name in sums}
+            counted[upload.client] = True
+        self.state |= {"sums": sums, "model": gaussian_head(sums, self.shrinkage)}
+
+    def is_complete(self) -> bool:
+        counted = self.state["server"]["counted"].tolist()
+        # A device that has not joined yet has no node.
+        holders = (each.train or each.node < 0 for each in self.members)
+        return all(done or not holds for done, holds in zip(counted, holders, strict=True))
+
+    def global_model(self) -> Tensors:
+        counts = self.state["sums"]["counts"]
+        return self.initial | with_prior(self.state["model"], counts, self.smoothing)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClosedFormClient(ClientHalf):
+    smoothing: Positive = 0.1
+
+    needs_plain_head = needs_frozen_body = True
+
+    def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
+        features, labels = learner.features()
+        learner.load(self.model(learner, received, state))
+        learner.mean_loss = cross_entropy(learner.network.head(features).detach(), labels)
+        if features.is_mps:  # which has no float64
+            features, labels = features.cpu(), labels.cpu()
+        return {"sums": sums_of(features, labels, learner.layout.classes)}, {}
+
+    def model(self, learner: Learner, received: Bundle, state: Bundle) -> Tensors:
+        own = learner.data.train
+        counts = one_hot(own.labels[own.rows], learner.layout.classes).sum(dim=0)
+        return with_prior(received["model"], counts, self.smoothing)
+
+
+def sums_of(features: Tensor, labels: Tensor, classes: int) -> Tensors:
+    """In float64, since the covariance is a small difference of two such sums."""
+    features, members = features.double(), one_hot(labels, classes).double()
+    return {
+        "counts": members.sum(dim=0),
+        "features": members.T @ features,
+        "products": features.T @ features,
+    }
+
+
+def gaussian_head(sums: Tensors, shrinkage: float) -> Tensors:
+    """Without a prior. Σ is shrunk towards its mean variance."""
+    counts = sums["counts"].clamp(min=0)
+    means = sums["features"] / counts.clamp(min=1)[:, None]
+    covariance = (sums["products"] - means.T @ sums["features"]) / counts.sum().clamp(min=1)
+    variance = covariance.diagonal().mean().clamp(min=LEAST_VARIANCE)
+    shrunk = (1 - shrinkage) * covariance + shrinkage * variance * torch.eye(len(covariance))
+    weight = torch.linalg.solve(shrunk, means.T).T
+    bias = -(weight * means).sum(dim=1) / 2
+    # A class that nobody holds scores far less than the mean of the others, so it never wins.
+    seen = counts > 0
+    shares = seen.double() / seen.sum().clamp(min=1)
+    return {
+        "head.weight": torch.where(seen[:, None], weight, shares @ weight).float().contiguous(),
+        "head.bias": torch.where(seen, bias, shares @ bias - UNSEEN_MARGIN).float(),
+    }
+
+
+def with_prior(head: Tensors, counts: Tensor, smoothing: float) -> Tensors:
+    smoothed = counts.float() + smoothing
+    return head | {"head.bias": head["head.bias"] + (smoothed / smoothed.sum()).log()}

@@ -1,0 +1,129 @@
+"""Fused SGD and Adam, and corrections to their gradients.
+
+They use torch's functional forms. Its classes would import the compiler, which costs every fresh
+client process seconds.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from fedweave.settings.run import Recipe
+from fedweave.tensors import Tensors
+
+Correction = Callable[[str, Tensor, Tensor], object]
+"""Given a parameter's name, value and gradient, changes the gradient in place."""
+
+ADAM_BETA2, ADAM_EPSILON = 0.999, 1e-8
+
+
+def pull_towards(anchor: Tensors, strength: float) -> Correction:
+    """Adds the gradient of strength/2 · ‖w − anchor‖²."""
+    return lambda name, value, gradient: gradient.add_(value - anchor[name], alpha=strength)
+
+
+def optimizer_for(
+    parameters: Tensors, recipe: Recipe, correction: Correction | None
+) -> "Optimizer":
+    return (Sgd if recipe.optimizer == "sgd" else Adam)(parameters, recipe, correction)
+
+
+class Optimizer(ABC):
+    def __init__(self, parameters: Tensors, recipe: Recipe, correction: Correction | None) -> None:
+        self._names = list(parameters)
+        self.parameters = list(parameters.values())
+        self.recipe = recipe
+        self._correction = correction
+        self._is_fused = self.parameters[0].device.type in ("cpu", "cuda")
+
+    def step(self, loss: Tensor) -> None:
+        # backward() lays each gradient out like its parameter, which the fused kernel relies on.
+        loss.backward(inputs=self.parameters)
+        with torch.no_grad():
+            if self.recipe.max_grad_norm:
+                torch.nn.utils.clip_grad_norm_(self.parameters, self.recipe.max_grad_norm)
+            gradients = [parameter.grad for parameter in self.parameters]
+            for parameter in self.parameters:
+                parameter.grad = None
+            self.apply(gradients)
+
+    @abstractmethod
+    def apply(self, gradients: Sequence[Tensor | None]) -> None:
+        """Correct them, and step along them. As in torch, one that is None brings no decay."""
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Zero its state in place, where a CUDA graph finds it again."""
+
+    def _correct(self, gradients: Sequence[Tensor | None]) -> None:
+        if self._correction:
+            for name, value, gradient in zip(self._names, self.parameters, gradients, strict=True):
+                if gradient is not None:
+                    self._correction(name, value, gradient)
+
+
+class Sgd(Optimizer):
+    def __init__(self, parameters: Tensors, recipe: Recipe, correction: Correction | None) -> None:
+        super().__init__(parameters, recipe, correction)
+        self._velocities: list[Tensor | None] = [None] * len(parameters)
+
+    def restart(self) -> None:
+        if velocities := [velocity for velocity in self._velocities if velocity is not None]:
+            torch._foreach_zero_(velocities)
+
+    def apply(self, gradients: Sequence[Tensor | None]) -> None:
+        pairs, decay = zip(self.parameters, gradients, strict=True), self.recipe.weight_decay
+        whole = [value * -decay if gradient is None else gradient for value, gradient in pairs]
+        self._correct(whole)
+        sgd(
+            self.parameters,
+            whole,
+            self._velocities,
+            fused=self._is_fused,
+            lr=self.recipe.lr,
+            momentum=self.recipe.momentum,
+            weight_decay=self.recipe.weight_decay,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+
+
+class Adam(Optimizer):
+    """Adam or AdamW, with `train.momentum` as β₁."""
+
+    def __init__(self, parameters: Tensors, recipe: Recipe, correction: Correction | None) -> None:
+        super().__init__(parameters, recipe, correction)
+        self._means = [torch.zeros_like(each) for each in self.parameters]
+        self._squares = [torch.zeros_like(each) for each in self.parameters]
+        counts_on = self.parameters[0].device if self._is_fused else "cpu"
+        self._counts = [torch.zeros((), device=counts_on) for _ in self.parameters]
+
+    def restart(self) -> None:
+        torch._foreach_zero_(self._means + self._squares + self._counts)
+
+    def apply(self, gradients: Sequence[Tensor | None]) -> None:
+        self._correct(gradients)
+        reached = [gradient is not None for gradient in gradients]
+        adam(
+            list(compress(self.parameters, reached)),
+            [gradient for gradient in gradients if gradient is not None],
+            list(compress(self._means, reached)),
+            list(compress(self._squares, reached)),
+            [],
+            list(compress(self._counts, reached)),
+            fused=self._is_fused,
+            decoupled_weight_decay=self.recipe.optimizer == "adamw",
+            amsgrad=False,
+            beta1=self.recipe.momentum,
+            beta2=ADAM_BETA2,
+            lr=self.recipe.lr,
+            weight_decay=self.recipe.weight_decay,
+            eps=ADAM_EPSILON,
+            maximize=False,
+        )

@@ -1,0 +1,155 @@
+"""`fedweave export`, and clients by name."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedweave import FedweaveError, load_model, open_run
+from fedweave.cli.main import main
+from tests.support.backbones import write_backbone
+from tests.support.federation import TappedGrid, run_on, validating_as
+from tests.support.prior import WITH_PRIOR
+from tests.support.runs import metrics, refusal, run, summary
+from tests.support.sites import in_simulation, write_sites
+
+SITES = ["Bonn & Nord", "São Paulo", "york"]
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    root = write_sites(tmp_path_factory.mktemp("sites"))
+    for number, name in enumerate(SITES):
+        (root / f"site{number}").rename(root / name)
+    return root
+
+
+@pytest.fixture(scope="module")
+def trained(sites, tmp_path_factory):
+    grid, out = TappedGrid(3, validating_as(0, 1, 0, 0, 0, 0)), tmp_path_factory.mktemp("run")
+    return run_on(grid, out, "strategy=fedper", "rounds=6", base=in_simulation(sites))
+
+
+def session_of(file):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(file))
+    return session, session.get_modelmeta().custom_metadata_map
+
+
+def probabilities(file, images):
+    return session_of(file)[0].run(["probabilities"], {"images": np.stack(images)})[0]
+
+
+def accuracy_on(file, site):
+    files = sorted(site.glob("test/*/*.png"))
+    best = probabilities(file, [np.asarray(Image.open(each))[..., None] for each in files]).argmax(
+        1
+    )
+    classes = json.loads(session_of(file)[1]["classes"])
+    return np.mean([classes[n] == each.parent.name for n, each in zip(best, files, strict=True)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fedavg", "fedper", "fedapa", "fedproto", "closed_form"])
+def test_the_file_scores_a_named_site_as_the_run_reported(strategy, sites, capsys):
+    folder = run("run", f"strategy={strategy}", "rounds=5", base=in_simulation(sites))
+    assert main(["export", "run", "--client", "São Paulo", "--out", "site.onnx"]) == 0
+    selected = summary(folder)["selected_round"]
+    assert f"round {selected} (the best by validation)" in capsys.readouterr().out
+    reported = metrics(folder)[selected - 1]["client_accuracy"][1]
+    assert accuracy_on("site.onnx", sites / "São Paulo") == reported
+
+
+@pytest.mark.slow
+def test_a_folder_gets_a_file_for_each_site_which_resizes_as_predict_does(sites, trained):
+    assert summary(trained)["selected_round"] == 2
+    assert main(["export", str(trained), "--round", "last", "--out", "onnx"]) == 0
+    files = sorted(Path("onnx").iterdir())
+    assert [file.name for file in files] == ["Bonn_Nord.onnx", "São_Paulo.onnx", "york.onnx"]
+    found = [accuracy_on(file, sites / name) for file, name in zip(files, SITES, strict=True)]
+    assert found == metrics(trained)[-1]["client_accuracy"]
+    assert session_of(files[2])[1].items() >= {"client": "york", "round": "6"}.items()
+    assert b"site-packages" not in files[2].read_bytes()
+    digits = map(Image.open, sorted(sites.glob("york/test/*/*.png")))
+    for size, digit in zip([(100, 61), (13, 40), (500, 500)], digits, strict=False):
+        image = [np.asarray(digit.resize(size, Image.Resampling.NEAREST))[..., None]]
+        wanted = load_model(trained, "york").probabilities(image)
+        np.testing.assert_allclose(probabilities(files[2], image), wanted, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [("hf:dinov2", 32), ("timm:test_resnet", 12)])
+def test_a_backbone_is_exported_with_its_size_and_its_adapters(name, size, sites):
+    words = (write_backbone(name, ".")[0], "model.tune=lora", f"model.size={size}", "rounds=2")
+    folder = run("run", "strategy=fedper", *words, base=in_simulation(sites))
+    assert main(["export", "run", "--client", "2", "--round", "last", "--out", "a.onnx"]) == 0
+    assert accuracy_on("a.onnx", sites / "york") == metrics(folder)[-1]["client_accuracy"][2]
+    assert b"lora" not in Path("a.onnx").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_decision_rule_is_exported_on_trust_and_without_validation_the_last_round(sites, capsys):
+    folder = run("run", *WITH_PRIOR, "rounds=2", "validation=0", base=in_simulation(sites))
+    words = ["export", "run", "--client", "york", "--out", "a.onnx"]
+    assert "--trust" in refusal(capsys, *words)
+    assert main([*words, "--trust", "tests.support.prior.with_prior"]) == 0
+    assert "client york, round 2 (the last)" in capsys.readouterr().out
+    assert accuracy_on("a.onnx", sites / "york") == metrics(folder)[-1]["client_accuracy"][2]
+
+
+@pytest.mark.slow
+def test_a_file_that_differs_from_torch_is_not_written(trained, monkeypatch, capsys):
+    def unnormalized(wrapper, pixels):
+        return wrapper.network(pixels).softmax(dim=1)
+
+    monkeypatch.setattr("fedweave.export._FromPixels.forward", unnormalized)
+    assert main(["export", str(trained), "--client", "0", "--out", "a.onnx"]) == 1
+    assert "differs from torch's" in capsys.readouterr().err
+    assert not Path("a.onnx").exists()
+
+
+def test_predict_takes_a_name_and_the_best_round(sites, trained, capsys):
+    assert summary(trained)["client_names"] == SITES
+    image = str(next(sites.glob("york/test/*/*.png")))
+
+    def printed(*words):
+        capsys.readouterr()
+        assert main(["predict", *map(str, words), image, "--top", "6"]) == 0
+        return capsys.readouterr().out
+
+    last = printed(trained / "models/client-2.safetensors")
+    best = printed(trained / "models/best/client-2.safetensors")
+    assert last != best
+    assert printed(trained, "--client", "York") == printed(trained, "--client", "2") == last
+    assert printed(trained, "--client", "york", "--round", "best") == best
+    assert "Did you mean york?" in refusal(capsys, "predict", trained, image, "--client", "yorck")
+    assert "--client" in refusal(capsys, "export", trained, "--out", "a.onnx")
+
+
+def test_digits_are_a_number_where_there_is_such_a_client(sites, capsys):
+    for name, digits in zip(SITES, ["1", "2", "2019"], strict=True):
+        shutil.copytree(sites / name, f"sites/{digits}")
+    folder = run("run", "strategy=local", "rounds=1", base=in_simulation(Path("sites").absolute()))
+    image = str(next(sites.glob("york/test/*/*.png")))
+    assert main(["predict", "run", image, "--client", "2019"]) == 0
+    assert main(["predict", "run", image, "--client", "2"]) == 0
+    printed = capsys.readouterr()
+    assert len(set(printed.out.splitlines()[-2:])) == 1
+    assert "is the site '2019'. The site '2' is client 1." in printed.err
+    by_name, by_number = (open_run(folder).model(c).probabilities([image]) for c in ("2", 1))
+    assert (by_name == by_number).all()
+
+
+def test_clients_without_names_go_by_their_numbers_and_a_partition_file_gives_names():
+    assert summary(run("plain", "rounds=1"))["client_names"] == ["0", "1", "2", "3"]
+    Path("rows.json").write_text('{"west": [0, 1, 2, 3], "east": [4, 5, 6, 7]}')
+    folder = run("run", "partition=file", "partition.path=rows.json", "rounds=1", base=())
+    Path("rows.json").unlink()
+    assert main(["resume", "run", "rounds=2"]) == 0
+    assert summary(folder)["client_names"] == ["west", "east"]
+    with pytest.raises(FedweaveError, match="It has west, east"):
+        load_model(folder, "north")
