@@ -16,7 +16,7 @@ from fedweave.datasets.decoding import Pixels
 from fedweave.errors import RunError, UsageError, describe_os_error, system_fault
 from fedweave.files import replacing
 from fedweave.models.named import described
-from fedweave.prediction import Classifier
+from fedweave.prediction import Classifier, scores_of
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -24,12 +24,12 @@ if TYPE_CHECKING:
 FORMAT = 1  # of the inputs, the outputs and the metadata
 OPSET = 18  # the first whose Resize can antialias
 INPUT, OUTPUT, RESIZED = "images", "probabilities", "resized"
-TOLERANCE = 1e-3  # in a probability
+TOLERANCE = 1e-3
 LARGEST_FILE = 2**31  # protobuf's limit
 
 
 def export_onnx(model: Classifier, out: Path, metadata: dict[str, str]) -> float:
-    """Returns the largest difference from torch in a probability. A wrong file is not written."""
+    """Returns the largest difference from torch. A wrong file is not written."""
     import onnx
 
     if sum(tensor.nbytes for tensor in model.network.state_dict().values()) >= LARGEST_FILE:
@@ -41,9 +41,9 @@ def export_onnx(model: Classifier, out: Path, metadata: dict[str, str]) -> float
     stated = {key: json.dumps(value, ensure_ascii=False) for key, value in facts.items()}
     onnx.helper.set_model_props(proto, {"fedweave_format": str(FORMAT)} | stated | metadata)
     onnx.checker.check_model(content := proto.SerializeToString())
-    if not (difference := _difference(content, model)) <= TOLERANCE:
+    if not (difference := _difference(proto, model)) <= TOLERANCE:
         raise RunError(
-            f"{out} is not written: under onnxruntime, a probability differs from torch's by "
+            f"{out} is not written: under onnxruntime, a score differs from torch's by "
             f"{difference:.2g}."
         )
     try:
@@ -117,14 +117,26 @@ def _take_bytes_of_any_size(proto: "ModelProto", model: Classifier) -> None:
     graph.input[0].CopyFrom(helper.make_tensor_value_info(INPUT, TensorProto.UINT8, shape))
 
 
-def _difference(content: bytes, model: Classifier) -> float:
+def _difference(proto: "ModelProto", model: Classifier) -> float:
+    """In a probability, or in a score as a share of the largest.
+
+    A confident model's probabilities are all 0 or 1, and would hide most faults.
+    """
+    import onnx
     import onnxruntime
 
+    before_softmax = next(node.input[0] for node in proto.graph.node if OUTPUT in node.output)
+    proto.graph.output.append(onnx.ValueInfoProto(name=before_softmax))
+    content, _ = proto.SerializeToString(), proto.graph.output.pop()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     differences = []
     for images in (_samples(model, count) for count in (1, 5)):
-        (found,) = session.run(None, {INPUT: images})
-        differences.append(np.abs(found - model.probabilities(list(images))).max())
+        probabilities, scores = session.run(None, {INPUT: images})
+        wanted = scores_of(model, images)
+        finite = wanted.isfinite().numpy()  # a decision rule may rule a class out
+        ours, theirs = scores[finite], wanted.numpy()[finite]
+        differences.append(np.abs(ours - theirs).max() / np.abs(theirs).max(initial=1))
+        differences.append(np.abs(probabilities - wanted.softmax(dim=1).numpy()).max())
     return float(np.max(differences))
 
 

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from fedweave.datasets.decoding import ImageLike, Pixels, UnreadableError, decode_image
 from fedweave.datasets.depth import Scale
@@ -54,9 +54,7 @@ class Classifier:
         read = (self._read(image, number, scale) for number, image in enumerate(images))
         scores = [torch.empty(0, len(self.classes))]
         while pixels := list(islice(read, BATCH)):
-            stacked, no_labels = torch.from_numpy(np.stack(pixels)), torch.zeros(len(pixels))
-            ((batch, _),) = Examples.of(stacked, no_labels, self.mean, self.std).batches(BATCH)
-            scores.append(self.network(batch))
+            scores.append(scores_of(self, np.stack(pixels)))
         _warn_of_other_range(scale)
         return torch.cat(scores).float().softmax(dim=1).numpy()
 
@@ -67,6 +65,15 @@ class Classifier:
         except UnreadableError as error:
             name = image if isinstance(image, str | Path) else f"Image {number}"
             raise UsageError(f"{name} {error}.") from error
+
+
+@torch.no_grad()
+def scores_of(model: Classifier, pixels: Pixels) -> Tensor:
+    """Of one batch that is in the model's shape, before the softmax."""
+    images, no_labels = torch.from_numpy(pixels), torch.zeros(len(pixels))
+    ((batch, _),) = Examples.of(images, no_labels, model.mean, model.std).batches(len(pixels))
+    scores: Tensor = model.network(batch)
+    return scores
 
 
 def _warn_of_other_range(scale: Scale) -> None:

@@ -103,10 +103,10 @@ def test_a_decision_rule_is_exported_on_trust_and_without_validation_the_last_ro
 
 @pytest.mark.slow
 def test_a_file_that_differs_from_torch_is_not_written(trained, monkeypatch, capsys):
-    def unnormalized(wrapper, pixels):
-        return wrapper.network(pixels).softmax(dim=1)
+    def shifted(wrapper, pixels):  # which leaves every probability as it is
+        return (wrapper.network(pixels * wrapper.scale + wrapper.shift) + 1).softmax(dim=1)
 
-    monkeypatch.setattr("fedweave.export._FromPixels.forward", unnormalized)
+    monkeypatch.setattr("fedweave.export._FromPixels.forward", shifted)
     assert main(["export", str(trained), "--client", "0", "--out", "a.onnx"]) == 1
     assert "differs from torch's" in capsys.readouterr().err
     assert not Path("a.onnx").exists()
