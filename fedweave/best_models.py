@@ -1,12 +1,13 @@
 """Keeps a model of each round that validation may yet select, and moves that one to models/best."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedweave.files import make_durable
 from fedweave.run_folder import RunFolder
-from fedweave.storage import is_intact, load_facts
+from fedweave.storage import is_intact, load_facts, prune_rounds
 
 
 @dataclass(frozen=True)
@@ -14,14 +15,15 @@ class Candidates:
     run: RunFolder
     last: Path  # where the same model of the last round goes
 
+    @property
+    def _folder(self) -> Path:
+        return self.run.candidates / self.last.stem
+
     def path(self, server_round: int) -> Path:
-        return self.run.candidates / self.last.stem / f"{server_round}.safetensors"
+        return self._folder / f"{server_round}.safetensors"
 
     def prune(self, server_round: int, still_needed: Collection[int]) -> None:
-        """Later rounds stay: this may be a late answer to a round that is long over."""
-        for file in self.path(0).parent.glob("[0-9]*.safetensors"):
-            if int(file.stem) < server_round and int(file.stem) not in still_needed:
-                file.unlink(missing_ok=True)
+        prune_rounds(self._folder, server_round, still_needed)
 
     def publish(self, selected: int) -> bool:
         """Tells whether models/best now has this model of that round. It never has another's."""
@@ -33,6 +35,5 @@ class Candidates:
         # A run that was given more rounds may have its model there already.
         if not (is_kept := is_intact(best) and load_facts(best)["round"] == selected):
             best.unlink(missing_ok=True)
-        for file in self.path(0).parent.glob("[0-9]*.safetensors"):
-            file.unlink(missing_ok=True)
+        prune_rounds(self._folder, math.inf)
         return is_kept

@@ -3,12 +3,11 @@
 import logging
 from pathlib import Path
 
+from fedweave.datasets.description import MOST_NAMES
 from fedweave.datasets.names import name_key, some_of
 from fedweave.errors import UsageError
 from fedweave.run_folder import RunFolder
 from fedweave.settings.values import suggest
-
-MOST_NAMES = 12
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from fedweave.files import (
     write_text,
 )
 from fedweave.settings.run import Settings
-from fedweave.storage import FORMAT, check_format
+from fedweave.storage import FORMAT, FROZEN_FILE, check_format
 
 RoundRecord = dict[str, Any]
 """One line of `metrics.jsonl`."""
@@ -44,7 +44,7 @@ class RunFolder:
         self.warnings = self.path / "warnings.log"
         self.flower_log = self.path / "flower.log"
         self.global_model = self.path / "models" / "global.safetensors"
-        self.frozen_weights = self.path / "models" / "frozen.safetensors"
+        self.frozen_weights = self.path / "models" / FROZEN_FILE
         self.best_models = self.path / "models" / "best"
         self.candidates = self.path / "checkpoint" / "candidates"
         self.checkpoint = self.path / "checkpoint" / "server.safetensors"

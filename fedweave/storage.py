@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 """The version of the run folder and of every file in it: checkpoints, client state and models."""
+
+FROZEN_FILE = "frozen.safetensors"
 
 SAFETENSORS_TYPES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
@@ -148,3 +150,11 @@ def load_bundle(path: Path, lazily: bool = False) -> tuple["Bundle", dict[str, A
         part, name = key.split("/", 1)
         bundle[part][name] = tensor
     return bundle, facts
+
+
+def prune_rounds(folder: Path, before: float, still_needed: Collection[int] = ()) -> None:
+    """Of files that are named by their round. Later ones stay: a client may be answering a round
+    that is long over."""
+    for file in folder.glob("[0-9]*.safetensors"):
+        if int(file.stem) < before and int(file.stem) not in still_needed:
+            file.unlink(missing_ok=True)

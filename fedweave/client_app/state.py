@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedweave.errors import DamagedFileError, RunError, describe_os_error
-from fedweave.storage import is_intact, load_bundle, save_bundle
+from fedweave.storage import is_intact, load_bundle, prune_rounds, save_bundle
 from fedweave.tensors import Bundle
 
 
@@ -44,10 +44,7 @@ class StateStore:
 
     @storing()
     def prune(self, server_round: int, still_needed: Collection[int]) -> None:
-        """Later versions stay: this may be a late answer to a round that is long over."""
-        for file in self._folder.glob("[0-9]*.safetensors"):
-            if int(file.stem) < server_round and int(file.stem) not in still_needed:
-                file.unlink(missing_ok=True)
+        prune_rounds(self._folder, server_round, still_needed)
 
     def _path(self, version: int) -> Path:
         return self._folder / f"{version}.safetensors"

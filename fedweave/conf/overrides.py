@@ -57,9 +57,8 @@ def separate_text(
             raise UsageError(f"{shorten(override)!a} holds a character that is not text.")
     texts = {key_of(each): _unquote(each) for each in overrides if key_of(each) in text_keys}
     others = [override for override in overrides if key_of(override) not in texts]
-    if (models := [each for each in others if key_of(each) == "model"]) and names_backbone(
-        models[-1]
-    ):
+    models = [each for each in others if key_of(each) == "model"]
+    if models and names_backbone(models[-1]):
         texts["model.name"] = _unquote(models[-1])
     return [BACKBONE_MODEL if names_backbone(each) else each for each in others], texts
 

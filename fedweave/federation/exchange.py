@@ -84,10 +84,8 @@ class Exchange(ABC, Generic[Outcome]):
                 protocol.COMMITTED_VERSION: self._run.committed_versions[client],
             }
         )
-        if self._run.start_versions:
-            content.config_records["config"][protocol.START_VERSION] = self._run.start_versions[
-                client
-            ]
+        if versions := self._run.start_versions:
+            content.config_records["config"][protocol.START_VERSION] = versions[client]
         node = self._registry.clients[client].node
         self._asked[node] = client
         return Message(content, node, self.kind, group_id=str(self.server_round))

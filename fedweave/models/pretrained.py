@@ -66,10 +66,8 @@ def load_pretrained(
     Tells whether running statistics were left over, as when BatchNorm weights meet GroupNorm, and
     what was chosen or left out.
     """
-    own, source = (
-        module.state_dict(),
-        pretrained.source or f"model.pretrained={settings.pretrained}",
-    )
+    own = module.state_dict()
+    source = pretrained.source or f"model.pretrained={settings.pretrained}"
     state_dicts = {key: _as_today(t, settings) for key, t in pretrained.state_dicts.items()}
     given, notes = choose_weights(state_dicts, own, heads, settings, pretrained.key, source)
     lost_statistics = any(name.endswith(RUNNING_STATISTICS) for name in given.keys() - own)

@@ -16,12 +16,10 @@ from fedweave.models.decision_rule import split_file_tensors
 from fedweave.models.tuning import digest_of, with_trained
 from fedweave.settings.inputs import LONGEST_SIDE, ModelSettings, PixelRange
 from fedweave.settings.values import Count
-from fedweave.storage import load_facts, load_tensors
+from fedweave.storage import FROZEN_FILE, load_facts, load_tensors
 from fedweave.tensors import Tensors, omit
 
 Side = Annotated[Count, Le(LONGEST_SIDE)]
-
-FROZEN_FILE = "frozen.safetensors"
 
 
 class ModelFacts(BaseModel):
