@@ -20,7 +20,7 @@ from fedweave.strategies import ClientData, Examples, Learner, Recipe
 from fedweave.strategies.fedavg import FedAvgClient
 from fedweave.transfers import HOST
 
-CASES = [("lenet5", 10), *((name, 64) for name in NATIVE_BY_MODEL)]
+CASES = [("lenet5", 10), ("cnn4", 10), *((name, 64) for name in NATIVE_BY_MODEL)]
 SHAPE, CLASSES = (32, 32, 3), tuple("0123456789")
 STEPS, TURNS = 4, 25
 

@@ -13,11 +13,11 @@ def is_float32_on_cpu(maps: Tensor) -> bool:
     return maps.is_cpu and maps.dtype == torch.float32 and not is_transformed
 
 
-def suit_c(maps: Tensor, *weights: Tensor) -> bool:
+def suit_c(maps: Tensor, *weights: Tensor, dimensions: int = 4) -> bool:
     """A user's strategy may use `torch.func` or forward-mode derivatives, which C cannot follow."""
     return (
         is_float32_on_cpu(maps)
-        and maps.dim() == 4
+        and maps.dim() == dimensions
         and maps.numel() > 0
         and all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
         and not torch._C._are_functorch_transforms_active()

@@ -9,6 +9,7 @@ from torch import nn
 
 from fedweave.kernels.compiler import compiler_obstacle, library_of
 from fedweave.kernels.convolution import NativeConv, NativeFoldedConv
+from fedweave.kernels.dense import NativeDense, is_tiled_dense
 from fedweave.kernels.folding import FoldedConv
 from fedweave.kernels.geometry import is_plain_conv
 from fedweave.kernels.pooling import NativePool
@@ -28,6 +29,7 @@ def speed_up(network: nn.Module, native: bool | str = False, winograd: bool = Tr
     for sequence in [module for module in network.modules() if type(module) is nn.Sequential]:
         if native:
             _fuse_stages(sequence)
+            _swap_dense(sequence)
         _pool_early(sequence)
     return _swapped(network, native == "all" and _can_build_all(), winograd)
 
@@ -61,6 +63,12 @@ def _fuse_stages(sequence: nn.Sequential) -> None:
         if is_plain_conv(conv) and is_stage(conv, pool, relu):
             sequence[at] = NativeStage(conv)
             sequence[at + 1] = sequence[at + 2] = nn.Identity()
+
+
+def _swap_dense(sequence: nn.Sequential) -> None:
+    for at, layer in enumerate(list(sequence)):
+        if isinstance(layer, nn.Linear) and is_tiled_dense(layer):
+            sequence[at] = NativeDense(layer)
 
 
 def _pool_early(sequence: nn.Sequential) -> None:

@@ -4,12 +4,15 @@ It calls the kernels that autograd would call, in the same order, and so gives t
 """
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from fedweave.kernels.autograd import Pullback
+from fedweave.kernels.dense import NativeDense, dense_in_c
 from fedweave.kernels.stage import NativeStage, library_for, stage_in_c
 from fedweave.models.network import Network
 from fedweave.training.optimizers import Optimizer
@@ -23,7 +26,7 @@ class SmallCnn:
     """Convolution stages in C, and then dense layers with a ReLU between each two."""
 
     stages: list[tuple[ctypes.CDLL, Tensor, Tensor]]
-    dense: list[tuple[Tensor, Tensor]]
+    dense: list[nn.Linear]
 
     @classmethod
     def of(cls, network: Network, height: int, width: int) -> Self | None:
@@ -35,25 +38,28 @@ class SmallCnn:
                 return None
             stages.append((library, stage.weight, stage.bias))
             height, width = ((side - stage.kernel_size[0] + 1) // 2 for side in (height, width))
-        dense = [(layer.weight, layer.bias) for layer in layers if isinstance(layer, nn.Linear)]
-        return cls(stages, list(dense)) if stages else None
+        for layer in (layer for layer in layers if isinstance(layer, NativeDense)):
+            layer.library_for((1, layer.in_features))  # so that it is compiled now as well
+        dense = [layer for layer in layers if isinstance(layer, nn.Linear)]
+        return cls(stages, dense) if stages else None
 
     def loss_and_gradients(self, images: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         maps, pullbacks = images, []
         for library, weight, bias in self.stages:
             maps, pullback = stage_in_c(library, maps, weight, bias)
             pullbacks.append(pullback)
-        inputs = [maps.flatten(1)]
-        for weight, bias in self.dense[:-1]:
-            inputs.append(torch.addmm(bias, inputs[-1], weight.T).relu_())
-        weight, bias = self.dense[-1]
-        loss, upstream = _cross_entropy(torch.addmm(bias, inputs[-1], weight.T), labels)
+        outputs, inputs = maps.flatten(1), list[Tensor]()
+        for layer in self.dense:
+            inputs.append(outputs.relu_() if inputs else outputs)
+            outputs, pullback = _dense(layer, inputs[-1])
+            pullbacks.append(pullback)
+        loss, upstream = _cross_entropy(outputs, labels)
 
         gradients: list[Tensor] = []
-        for weight, _ in reversed(self.dense):
+        while inputs:
             features = inputs.pop()
-            gradients = [upstream.T.mm(features), upstream.sum(dim=0), *gradients]
-            upstream = upstream.mm(weight)
+            upstream, *of_layer = pullbacks.pop()(upstream, (True, True, True))
+            gradients = of_layer + gradients
             if inputs:
                 upstream = aten.threshold_backward.default(upstream, features, 0)
         upstream = upstream.view(maps.shape)
@@ -76,6 +82,17 @@ class DirectStep:
         loss, gradients = self._network.loss_and_gradients(images, labels)
         self._optimizer.apply(gradients)
         self.total_loss.add_(loss, alpha=len(labels))
+
+
+def _dense(layer: nn.Linear, features: Tensor) -> tuple[Tensor, Pullback]:
+    weight, bias = layer.weight, layer.bias
+    if isinstance(layer, NativeDense) and (library := layer.library_for(features.shape)):
+        return dense_in_c(library, features, weight, bias)
+
+    def pullback(grads: Tensor, _wanted: Sequence[bool]) -> Sequence[Tensor]:
+        return grads.mm(weight), grads.T.mm(features), grads.sum(dim=0)
+
+    return torch.addmm(bias, features, weight.T), pullback
 
 
 def _cross_entropy(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
