@@ -28,7 +28,7 @@ NATIVE_BY_MODEL = {"lenet5": True, "cnn4": True, "resnet18": "all", "squeezenet"
 # The source is in vectors already, and GCC's vectorizer would push its sums out of the registers.
 FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-x", "c")
 SOURCE_FOLDER = Path(__file__).with_name("c")
-SOURCE_DIGEST = "3ea49b99d881dc50d1869d72"  # after an edit, a test gives the new one
+SOURCE_DIGEST = "17e613ff965afcfac41adfc3"  # after an edit, a test gives the new one
 NO_COMPILER = "train.native: %s. Until then torch's slower kernels run, with other last bits."
 TRIES = 3  # at a compiler that is killed
 KILLED = re.compile("Killed|signal terminated|with signal|out of memory|Cannot allocate")

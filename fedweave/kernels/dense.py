@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from fedweave.kernels.compiler import call, library_of
 from fedweave.kernels.operands import suit_c
 
 SIZE_MULTIPLE = 64  # floats in the widest row of sums
-MAX_BATCH = 16  # a larger one begins to repay torch's repacking of the weights
+MAX_BATCH = 16  # a BLAS spreads its repacking of the weights over a larger one
 
 
 class NativeDense(nn.Linear):
@@ -37,7 +38,7 @@ class NativeDense(nn.Linear):
         return library_of("dense", INPUTS=inputs, OUTPUTS=outputs)  # type: ignore[no-any-return]
 
 
-def is_tiled_dense(layer: nn.Linear) -> bool:
+def is_tiled_dense(layer: nn.Module) -> TypeGuard[nn.Linear]:
     """Whether this layer is what the C source computes."""
     return (
         type(layer) is nn.Linear

@@ -67,7 +67,7 @@ def _fuse_stages(sequence: nn.Sequential) -> None:
 
 def _swap_dense(sequence: nn.Sequential) -> None:
     for at, layer in enumerate(list(sequence)):
-        if isinstance(layer, nn.Linear) and is_tiled_dense(layer):
+        if is_tiled_dense(layer):
             sequence[at] = NativeDense(layer)
 
 

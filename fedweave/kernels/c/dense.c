@@ -1,4 +1,4 @@
-// A dense layer on a small batch. A BLAS spends most of such a product on repacking the weights,
+// A dense layer on a small batch. A BLAS spends much of such a product on repacking the weights,
 // whereas this reads them in place, once in each direction.
 //
 // The macros INPUTS and OUTPUTS are the layer's sizes, and multiples of 64.
