@@ -2,7 +2,8 @@
 
     prior     π_k ∝ the client's class counts + smoothing; it never leaves the client
     choice    of the groups' models w, the client takes the one with its least loss
-    training  CE(head(dropout(features)) + log π_k), the balanced softmax of FedRoD and FedLC
+    training  CE(head(dropout(features)) + log π_k), the balanced softmax of FedRoD and FedLC,
+              and in long runs + λ ‖the batch's mean features‖², DBE's pull but towards zero
     groups    one splits when its updates keep falling into two camps, as in clustered FL
     momentum  v ← β v + Δ and w ← w + Δ + β v, where Δ is the group's size-weighted mean update
               and β = momentum · √(the group's share of the round's images)
@@ -41,6 +42,8 @@ NEW_EVIDENCE = 0.3  # the weight of one round in the moving average of the contr
 MOST_COMPARED = 32  # of a group's updates in a round; the other clients follow by their choice
 IMAGES_FOR_CHOICE = 256
 DROPOUT_UNAUGMENTED = 0.5  # against overfitting; with augmentation it only slows the learning
+PENALTY_UNAUGMENTED = 1 / 64  # λ, against the overfitting that the dropout leaves
+PENALTY_DELAY = 50  # rounds without it, and as many to reach λ; it would slow a young model
 RAMP_ROUNDS = 4  # after which the average keeps half; young models improve too quickly for more
 
 
@@ -139,19 +142,21 @@ def two_camps(cosines: Tensor) -> tuple[Tensor, Tensor]:
 class FedAPAPriorClient(ClientHalf):
     smoothing: Positive | None = None  # or else each client fits it to its counts
     dropout: BelowOne | None = None
+    feature_penalty: NonNegative | None = None
 
     needs_plain_head = serves_newcomers_untrained = True
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         prior = self._prior(learner)
         group, model = _choose(learner, received, prior)
-        rate = self.dropout
-        if rate is None:
-            rate = 0.0 if learner.recipe.augment else DROPOUT_UNAUGMENTED
+        rate = _regularization(learner, self.dropout, DROPOUT_UNAUGMENTED)
+        penalty = _regularization(learner, self.feature_penalty, PENALTY_UNAUGMENTED)
+        penalty *= min(1, max(0, learner.server_round / PENALTY_DELAY - 1))
 
         def loss(images: Tensor, labels: Tensor) -> Tensor:
-            features = dropout(learner.network.body(images), rate)
-            return cross_entropy(learner.network.head(features) + prior, labels)
+            features = learner.network.body(images)
+            fit = cross_entropy(learner.network.head(dropout(features, rate)) + prior, labels)
+            return fit + penalty * features.float().mean(dim=0).square().sum() if penalty else fit
 
         learner.load(model)
         learner.fit(loss)
@@ -169,6 +174,12 @@ class FedAPAPriorClient(ClientHalf):
     def _prior(self, learner: Learner) -> Tensor:
         counts = learner.class_counts()
         return log_prior(counts, self.smoothing or fitting_smoothing(counts))
+
+
+def _regularization(learner: Learner, given: float | None, unaugmented: float) -> float:
+    if given is not None:
+        return given
+    return 0.0 if learner.recipe.augment else unaugmented
 
 
 def _choose(learner: Learner, received: Bundle, prior: Tensor) -> tuple[Tensor, Tensors]:

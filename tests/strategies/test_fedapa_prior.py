@@ -12,6 +12,7 @@ from tests.support.by_hand import (
     EXAMPLES,
     LABELS,
     descend,
+    features,
     moved,
     new_learner,
     predicted,
@@ -30,22 +31,47 @@ def upload(model, group=0):
     return {"model": model, "cluster": {"number": torch.tensor(group)}}
 
 
+def balanced_softmax(w):
+    odds = SHARES * scores(w).exp()
+    return -(odds[range(len(LABELS)), LABELS] / odds.sum(dim=1)).log().mean()
+
+
 def test_a_client_trains_the_balanced_softmax_and_sends_no_prior():
-    def loss(w):
-        odds = SHARES * scores(w).exp()
-        return -(odds[range(len(LABELS)), LABELS] / odds.sum(dim=1)).log().mean()
-
     client = FedAPAPriorClient(smoothing=0.5, dropout=0.0)
-    assert_close(train(client, {"model": START}), (upload(descend(loss, START)), {}))
+    expected = descend(balanced_softmax, START)
+    assert_close(train(client, {"model": START}), (upload(expected), {}))
 
 
-@pytest.mark.parametrize(("augment", "rate", "other"), [(False, 0.5, 0.0), (True, 0.0, 0.5)])
-def test_by_default_only_images_without_augmentation_get_dropout(augment, rate, other):
-    def trained(dropout):
-        sent, _ = train(FedAPAPriorClient(dropout=dropout), {"model": START}, augment=augment)
+@pytest.mark.parametrize(
+    ("given", "server_round", "weight"),
+    [
+        (None, 50, 0),
+        (None, 60, 1 / 320),
+        (None, 100, 1 / 64),
+        (None, 300, 1 / 64),
+        (0.0, 300, 0),
+        (0.4, 75, 0.2),
+    ],
+)
+def test_the_penalty_on_the_mean_features_is_phased_in(given, server_round, weight):
+    def loss(w):
+        return balanced_softmax(w) + weight * features(w).mean(dim=0).norm() ** 2
+
+    client = FedAPAPriorClient(smoothing=0.5, dropout=0.0, feature_penalty=given)
+    sent, _ = train(client, {"model": START}, server_round=server_round)
+    assert_close(sent, upload(descend(loss, START)))
+
+
+@pytest.mark.parametrize("augment", [False, True])
+@pytest.mark.parametrize(("key", "unaugmented"), [("dropout", 0.5), ("feature_penalty", 1 / 64)])
+def test_by_default_only_images_without_augmentation_are_regularized(key, unaugmented, augment):
+    def trained(value):
+        client = FedAPAPriorClient(**{key: value})
+        sent, _ = train(client, {"model": START}, augment=augment, server_round=100)
         return vector(sent["model"])
 
-    assert trained(None).equal(trained(rate))
+    default, other = (0.0, unaugmented) if augment else (unaugmented, 0.0)
+    assert trained(None).equal(trained(default))
     assert not trained(None).equal(trained(other))
 
 
