@@ -38,6 +38,11 @@ both_shifts: >
   dataset.train_limit=20000 partition.alpha=0.5 partition.groups=4 rounds=40 train.augment=false
   fedphp.ramp_turns=32 fedpac.head_lr=0.1
 
+# Each rival gets trials at a seed of its own. FedAPA Prior gets none, since its design had them.
+both_shifts_tuned: >
+  preset=both_shifts tune_seeds=[10] tune.train.lr=0.01,0.03 tune.train.weight_decay=0,0.003
+  fedphp.train.lr=0.01,0.03,0.06 fedapa_prior.train.lr=0.01 fedapa_prior.train.weight_decay=0
+
 # Each variant lacks one part. So large a smoothing makes the prior uniform.
 prior_ablations: >
   preset=label_skew seeds=[0]
