@@ -39,6 +39,10 @@ both_shifts: >
   fedphp.ramp_turns=32 fedpac.head_lr=0.1
 
 # Each rival gets trials at a seed of its own. FedAPA Prior gets none, since its design had them.
+small_clients_tuned: >
+  preset=small_clients tune_seeds=[10] tune.train.lr=0.01,0.02 tune.train.weight_decay=0,0.003
+  fedapa_prior.train.lr=0.01 fedapa_prior.train.weight_decay=0
+
 both_shifts_tuned: >
   preset=both_shifts tune_seeds=[10] tune.train.lr=0.01,0.03 tune.train.weight_decay=0,0.003
   fedphp.train.lr=0.01,0.03,0.06 fedapa_prior.train.lr=0.01 fedapa_prior.train.weight_decay=0
