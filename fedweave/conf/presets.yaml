@@ -38,7 +38,7 @@ both_shifts: >
   dataset.train_limit=20000 partition.alpha=0.5 partition.groups=4 rounds=40 train.augment=false
   fedphp.ramp_turns=32 fedpac.head_lr=0.1
 
-# Each rival gets trials at a seed of its own. FedAPA Prior gets none, since its design had them.
+# The rivals get trials, at a seed that no table uses. FedAPA Prior had its trials in its design.
 small_clients_tuned: >
   preset=small_clients tune_seeds=[10] tune.train.lr=0.01,0.02 tune.train.weight_decay=0,0.003
   fedapa_prior.train.lr=0.01 fedapa_prior.train.weight_decay=0
