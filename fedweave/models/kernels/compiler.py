@@ -30,6 +30,7 @@ SOURCE_DIGEST = "17e613ff965afcfac41adfc3"  # after an edit, a test gives the ne
 NO_COMPILER = "train.native: %s. Until then torch's slower kernels run, with other last bits."
 TRIES = 3  # at a compiler that is killed
 KILLED = re.compile("Killed|signal terminated|with signal|out of memory|Cannot allocate")
+INCLUDE = re.compile('#include "(.+)"')
 
 log = logging.getLogger(__name__)
 
@@ -78,13 +79,15 @@ def find_sources() -> dict[str, str] | None:
 
 
 def read_sources(folder: Path) -> dict[str, str]:
-    """Read each kernel's text, with the header in it. Empty if any file cannot be read."""
+    """Read each kernel's text, with what it includes in it. Empty if any file cannot be read."""
+
+    def text_of(file: Path) -> str:
+        return INCLUDE.sub(lambda line: text_of(folder / line[1]), file.read_text("utf-8"))
+
     try:
-        header = (folder / "vectors.h").read_text("utf-8")
-        texts = {file.stem: file.read_text("utf-8") for file in sorted(folder.glob("*.c"))}
+        return {file.stem: text_of(file) for file in sorted(folder.glob("*.c"))}
     except (OSError, UnicodeError):
         return {}
-    return {name: text.replace('#include "vectors.h"', header) for name, text in texts.items()}
 
 
 def digest(content: object) -> str:

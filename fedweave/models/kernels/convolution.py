@@ -5,9 +5,9 @@ from functools import cache, partial
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedweave.models.kernels.autograd import Kernel, run_kernel
+from fedweave.models.kernels.autograd import run_kernel
 from fedweave.models.kernels.folding import FoldedConv
-from fedweave.models.kernels.geometry import Geometry
+from fedweave.models.kernels.geometry import Geometry, Size
 from fedweave.models.kernels.operands import CHANNEL_MULTIPLE, suit_c
 from fedweave.models.kernels.products import ProductPlan, convolve
 from fedweave.models.kernels.small_maps import MAX_SIDE, SmallMapConv
@@ -22,44 +22,56 @@ class NativeConv(SmallMapConv):
         self.winograd = winograd
 
     def forward(self, maps: Tensor) -> Tensor:
-        if not _suit(maps, self.weight, self.in_channels):
+        if not (suit_c(maps, self.weight) and (plan := self.plan_for(maps.shape))):
             return super().forward(maps)
-        kernel: Kernel
-        if self._suits_winograd(maps):
-            kernel = by_winograd
-        elif plan := _plan(Geometry.of(self, maps.shape[2:])):
-            kernel = partial(convolve, plan)
-        else:
-            return super().forward(maps)
-        plain = partial(functional.conv2d, stride=self.stride, padding=self.padding)
-        return _biased(run_kernel(kernel, plain, maps, self.weight), self.bias)
+        kernel = by_winograd if self.suits_winograd(maps.shape) else partial(convolve, plan)
+        return _biased(run_kernel(kernel, self.by_torch, maps, self.kernels), self.bias)
 
-    def _suits_winograd(self, maps: Tensor) -> bool:
-        _, _, height, width = maps.shape
-        return self.winograd and height == width >= TILE and self._suits_products(maps, stride=1)
+    @property
+    def kernels(self) -> Tensor:
+        """The weight, as the products take it."""
+        return self.weight
+
+    def by_torch(self, maps: Tensor, kernels: Tensor) -> Tensor:
+        return functional.conv2d(maps, kernels, None, self.stride, self.padding)
+
+    def plan_for(self, shape: Size) -> ProductPlan | None:
+        """Plan the products for maps of this shape. None if C cannot take them."""
+        fits = _fits(shape, self.in_channels, self.out_channels)
+        return _plan(Geometry.of(self, shape[2:])) if fits else None
+
+    def suits_winograd(self, shape: Size) -> bool:
+        _, _, height, width = shape
+        return self.winograd and height == width >= TILE and self._suits_products(shape, stride=1)
 
 
 class NativeFoldedConv(FoldedConv):
-    """Runs a folded convolution in C."""
+    """Runs a folded convolution in C. Its methods are those of `NativeConv`."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        weight, geometry = self.weight, self.geometry
-        if not _suit(maps, weight, weight.shape[2]) or maps.shape[2:] != geometry.input_size:
+        if not (suit_c(maps, self.weight) and (plan := self.plan_for(maps.shape))):
             return super().forward(maps)
+        kernel = partial(convolve, plan)
+        return _biased(run_kernel(kernel, self.by_torch, maps, self.kernels), self.bias)
 
-        def plain(maps: Tensor, kernels: Tensor) -> Tensor:
-            return self.as_dense(maps, kernels[..., 0].mT, None)
+    @property
+    def kernels(self) -> Tensor:
+        return self.weight.mT[..., None]
 
-        kernel = partial(convolve, _folded_plan(geometry))
-        return _biased(run_kernel(kernel, plain, maps, weight.mT[..., None]), self.bias)
+    def by_torch(self, maps: Tensor, kernels: Tensor) -> Tensor:
+        return self.as_dense(maps, kernels[..., 0].mT, None)
+
+    def plan_for(self, shape: Size) -> ProductPlan | None:
+        filters, _, channels = self.weight.shape
+        fits = _fits(shape, channels, filters) and shape[2:] == self.geometry.input_size
+        return _folded_plan(self.geometry) if fits else None
 
 
-def _suit(maps: Tensor, weight: Tensor, channels: int) -> bool:
+def _fits(shape: Size, channels: int, filters: int) -> bool:
     return (
-        suit_c(maps, weight)
-        and maps.shape[1] == channels
-        and channels % CHANNEL_MULTIPLE == weight.shape[0] % CHANNEL_MULTIPLE == 0
-        and max(maps.shape[2:]) <= MAX_SIDE
+        shape[1] == channels
+        and channels % CHANNEL_MULTIPLE == filters % CHANNEL_MULTIPLE == 0
+        and max(shape[2:]) <= MAX_SIDE
     )
 
 

@@ -3,6 +3,7 @@
 No time goes into padding, which on a 3×3 map is two fifths of a convolution's work.
 """
 
+import ctypes
 from collections.abc import Sequence
 from functools import cache
 
@@ -35,7 +36,8 @@ class ProductPlan:
         self.sizes = sizes
         self.positions = [height * width if connections else 1 for height, width in sizes]
         self.terms = [_terms(connections or [(0, 0, 0)], role) for role in ROLES]
-        self.is_covered = [self.terms[role][:, 3].sum() == self.positions[role] for role in ROLES]
+        self.adding_terms = [terms * terms.new_tensor([1, 1, 1, 0]) for terms in self.terms]
+        self.is_covered = [int(self.terms[r][:, 3].sum()) == self.positions[r] for r in ROLES]
 
 
 def _terms(connections: Sequence[Sequence[int]], role: int) -> Tensor:
@@ -69,14 +71,32 @@ def _multiply(plan: ProductPlan, role: int, operands: Sequence[Tensor]) -> Tenso
     return result
 
 
+def product_for_c(
+    plan: ProductPlan, role: int, count: int, channels: int, filters: int, gap: int, adds: bool
+) -> tuple[int, ...]:
+    """Describe a multiplication that another kernel calls: the function and its first arguments.
+
+    The outputs have `gap` more channels, which are skipped. If it `adds`, it overwrites nothing.
+    The addresses stay valid, since `_shapes` keeps its plans and results.
+    """
+    pairs = (count, channels), (filters, channels), (count, filters)
+    left, right = ((*pairs[each], *plan.sizes[each]) for each, _ in FACTORS[role])
+    _, shape = _shapes(plan, role, left, right, gap)
+    terms = (plan.adding_terms if adds else plan.terms)[role]
+    function = ctypes.c_void_p.from_buffer(library_of("products").multiply).value or 0
+    return function, shape.data_ptr(), terms.data_ptr(), len(terms)
+
+
 @cache
 def _shapes(
-    plan: ProductPlan, role: int, left: torch.Size, right: torch.Size
+    plan: ProductPlan, role: int, left: Size, right: Size, gap: int = 0
 ) -> tuple[tuple[int, ...], Tensor]:
     """Work out the result's shape, and the C source's `Shape`."""
 
-    def matrices(role: int, shape: Sequence[int], transposed: bool) -> Tensor:
-        stack = torch.empty(shape, device="meta").view(-1, plan.positions[role], shape[1])
+    def matrices(role: int, shape: Size, transposed: bool) -> Tensor:
+        width = shape[1] + (gap if role == OUTPUTS else 0)
+        pixels = torch.empty(shape[0], *shape[2:], width, device="meta")
+        stack = pixels.view(-1, plan.positions[role], width)[..., : shape[1]]
         return stack.permute(1, 2, 0) if transposed else stack.permute(1, 0, 2)
 
     (left_role, flips_left), (right_role, flips_right) = FACTORS[role]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedweave.models.kernels.geometry import Size
 from fedweave.models.kernels.operands import is_float32_on_cpu
 
 LANES = 8  # floats in an AVX2 register, below which pooling is not vectorized
@@ -30,13 +31,13 @@ class SmallMapConv(StandInConv):
 
     def forward(self, maps: Tensor) -> Tensor:
         is_small = is_float32_on_cpu(maps) and max(maps.shape[2:]) <= MAX_SIDE
-        if is_small and self._suits_products(maps, stride=2):
+        if is_small and self._suits_products(maps.shape, stride=2):
             return self._by_patches(maps)
         return super().forward(maps)
 
-    def _suits_products(self, maps: Tensor, stride: int) -> bool:
+    def _suits_products(self, shape: Size, stride: int) -> bool:
         fits = (self.kernel_size, self.stride, self.padding) == ((3, 3), (stride, stride), (1, 1))
-        return fits and maps.shape[0] >= MIN_IMAGES and maps.shape[1] >= MIN_CHANNELS
+        return fits and shape[0] >= MIN_IMAGES and shape[1] >= MIN_CHANNELS
 
     def _by_patches(self, maps: Tensor) -> Tensor:
         count, channels, height, width = maps.shape
