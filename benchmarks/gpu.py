@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -24,6 +25,7 @@ from benchmarks.launches import count_round
 from benchmarks.plain_loop import time_plain_loop
 from benchmarks.workloads import WORKLOADS, Workload
 from fedweave.conf.compose import compose_settings
+from fedweave.errors import RunError
 from fedweave.training.accelerators import name_of, resolve_device
 from fedweave.training.threads import usable_cores
 
@@ -47,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--paths", nargs="+", choices=PATHS, default=list(PATHS))
+    parser.add_argument("--strategy", default="fedavg", help="the plain loop is always FedAvg")
     parser.add_argument("--no-checks", action="store_true", help="leave out `pytest -m cuda`")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-benchmark.jsonl"))
     options = parser.parse_args()
@@ -66,9 +69,15 @@ def main() -> None:
             if name in COUNTED:
                 whole = compose_settings(_overrides(WORKLOADS[name], Path(scratch, "all.npz")))
                 note(workload=name, path="graphs", **count_round(whole))
-            all_right &= _compare_paths(name, workload, options.paths, Path(scratch), note)
+            all_right &= _compare_paths(
+                workload,
+                options.strategy,
+                options.paths,
+                Path(scratch),
+                partial(note, workload=name),
+            )
     if not all_right:
-        raise SystemExit("A check failed, or a path changed the result.")
+        raise SystemExit("A check or a path failed, or a path changed the result.")
 
 
 def _run_checks(note: Note) -> bool:
@@ -80,27 +89,39 @@ def _run_checks(note: Note) -> bool:
 
 
 def _compare_paths(
-    name: str, workload: Workload, paths: Sequence[str], scratch: Path, note: Note
+    workload: Workload, strategy: str, paths: Sequence[str], scratch: Path, note: Note
 ) -> bool:
-    """Whether all paths in float32 end with the same bits."""
+    """Time each path. Tell whether all have run, and those in float32 to the same bits."""
     longer = replace(workload, rounds=workload.rounds + WARM_UP_ROUNDS - 1)
     overrides = _overrides(longer, scratch / "images.npz")
     settings = compose_settings(overrides)
     plain = median(time_plain_loop(settings, 1 + workload.rounds)[1:])
-    note(workload=name, path="plain loop", seconds=round(plain, 4))
-    results = set()
+    note(path="plain loop", seconds=round(plain, 4))
+    results, all_ran = set(), True
     for path in paths:
-        with redirect_stdout(io.StringIO()):
-            run = fedweave.run(*overrides, *PATHS[path].split(), f"out={scratch / path}")
-        if any(record["failed"] for record in run.metrics):
-            raise SystemExit(f"Clients failed, so the rounds of {path} were too short.")
+        words = [*overrides, f"strategy={strategy}", *PATHS[path].split(), f"out={scratch / path}"]
+        try:
+            with redirect_stdout(io.StringIO()):
+                run = fedweave.run(*words)
+            if any(record["failed"] for record in run.metrics):
+                raise RunError("Clients failed, so the rounds were too short.")
+        except RunError as error:  # the other paths are still worth timing
+            note(path=path, strategy=strategy, error=str(error))
+            all_ran = False
+            continue
         seconds = median(record["seconds"] for record in run.metrics[WARM_UP_ROUNDS:-1])
-        bits = hashlib.sha256((run.path / "models/global.safetensors").read_bytes()).hexdigest()[:8]
-        speed = round(plain / seconds, 1)
-        note(workload=name, path=path, seconds=round(seconds, 4), speed=speed, bits=bits)
+        bits, speed = _digest(run.path / "models"), round(plain / seconds, 1)
+        note(path=path, strategy=strategy, seconds=round(seconds, 4), speed=speed, bits=bits)
         if run.settings["train"]["precision"] == "float32":
             results.add(bits)
-    return len(results) <= 1
+    return all_ran and len(results) <= 1
+
+
+def _digest(models: Path) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(models.rglob("*.safetensors")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:8]
 
 
 def _overrides(workload: Workload, file: Path) -> list[str]:
@@ -110,9 +131,11 @@ def _overrides(workload: Workload, file: Path) -> list[str]:
 
 def _random_images(count: int, file: Path) -> Path:
     """In CIFAR-10's shape, since the time of a step does not depend on what an image shows."""
-    images = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
-    labels = np.arange(count) % 10
-    np.savez(file, x_train=images, y_train=labels, x_test=images[:100], y_test=labels[:100])
+    images = np.random.default_rng(0).integers(256, size=(count + 100, 32, 32, 3), dtype=np.uint8)
+    (x_test, x), (y_test, y) = (
+        np.split(each, [100]) for each in (images, np.arange(len(images)) % 10)
+    )
+    np.savez(file, x_train=x, y_train=y, x_test=x_test, y_test=y_test)
     return file
 
 

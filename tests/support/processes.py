@@ -19,7 +19,9 @@ PATIENCE = 300
 
 
 def python_path(*folders):
-    return {"PYTHONPATH": os.pathsep.join(map(str, [*folders, SITE]))}
+    """Put the folders first. The dependencies may be on the path that the tests were given."""
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, [*folders, SITE, *given]))}
 
 
 def flower_environment(home):
