@@ -18,7 +18,7 @@ from fedweave.models.architectures import ARCHITECTURES
 from fedweave.models.class_change import ClassChange
 from fedweave.models.copying import copy_of
 from fedweave.models.earlier_run import own_start
-from fedweave.models.kernels.swap import speed_up
+from fedweave.models.kernels.swap import runs_natively, speed_up
 from fedweave.models.model import Model
 from fedweave.store.best_models import ModelHistory, Write
 from fedweave.store.run_folder import RunFolder
@@ -185,7 +185,10 @@ def make_learner(
 ) -> Learner:
     settings = model.settings
     if settings.name in ARCHITECTURES and settings.tune == "all":
-        speed_up(model.network, recipe.native, recipe.winograd)
+        in_bf16 = recipe.precision == "bf16" and device.type == "cpu" and not recipe.compile
+        speed_up(model.network, recipe.native, recipe.winograd, in_bf16)
+        if in_bf16 and runs_natively(model.network):  # which rounds where it pays, without autocast
+            recipe = recipe.model_copy(update={"precision": "float32"})
     network, small_cnn = model.network.to(device), None
     is_plain = recipe.precision != "bf16" and not (recipe.compile or settings.size or model.frozen)
     if device.type == "cpu" and is_plain:

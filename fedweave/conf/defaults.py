@@ -11,7 +11,7 @@ from fedweave.core.settings.framing import LIBRARY, Framing
 from fedweave.core.settings.inputs import OWN_SOURCES
 from fedweave.core.settings.run import Settings
 from fedweave.errors import UsageError
-from fedweave.models.kernels.compiler import NATIVE_MODELS, build_failure
+from fedweave.models.kernels.compiler import NATIVE_MODELS, build_failure, has_amx
 
 EPOCHS, MIN_STEPS = 2, 20
 UNDER_INIT = {"init_round": "best", "init_head": "grow"}
@@ -111,8 +111,10 @@ def _framing(settings: Settings, given_keys: set[str]) -> str | None:
 
 def _suits_native_kernels(values: dict[str, Any]) -> bool:
     train, model = values["train"], values["model"]
-    if train.get("precision") == "bf16" or train.get("compile") or values.get("threads") != 1:
-        return False  # the C kernels are float32, and each runs on one thread
+    if train.get("compile") or values.get("threads") != 1:
+        return False  # each C kernel runs on one thread
+    if train.get("precision") == "bf16" and has_amx():
+        return False
     return model.get("name") in NATIVE_MODELS and model["tune"] == "all" and not build_failure()
 
 

@@ -19,7 +19,7 @@ from fedweave.datasets.batches.examples import Batch, ClientData, Examples
 from fedweave.errors import RefusalError
 from fedweave.models.copying import copy_of
 from fedweave.models.decision_rule import DecisionRule, WithRule
-from fedweave.models.kernels.swap import runs_natively
+from fedweave.models.kernels.swap import runs_natively, trains_in_bf16
 from fedweave.models.network import Layout, Network
 from fedweave.training.accelerators import memory_format, name_of, seed_device
 from fedweave.training.direct import DirectStep, SmallCnn
@@ -235,7 +235,7 @@ class Learner:
         elif self.recipe.compile:
             kernels = "torch.compile"
         elif self.device.type == "cpu" and precision == "float32" and runs_natively(self.network):
-            kernels = "C kernels"
+            precision, kernels = "bf16" if trains_in_bf16(self.network) else precision, "C kernels"
         return f"{name_of(self.device)} ({precision}, {kernels})"
 
     def in_float32(self) -> AbstractContextManager[Any]:

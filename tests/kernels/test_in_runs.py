@@ -3,11 +3,18 @@
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from fedweave.cli.main import main
+from fedweave.client_app.runtime import make_learner
 from fedweave.conf.compose import compose_settings
+from fedweave.core.transfers import HOST
+from fedweave.models.kernels.compiler import has_bf16
+from fedweave.models.model import build_model
+from fedweave.strategies.fedavg import FedAvgClient
+from fedweave.training.step import autocast
 from tests.support.runs import SMALL, outcome, run, summary
 
 
@@ -40,7 +47,8 @@ def test_resnet18_has_them_with_true_and_the_same_bits_on_workers():
         ("model=mobilenet_v2", "cc", False),
         ("train.native=all", "cc", True),
         ("threads=2", "cc", False),
-        ("train.precision=bf16", "cc", False),
+        ("train.precision=bf16", "cc -U__AMX_BF16__", True),
+        ("train.precision=bf16", "cc -D__AMX_BF16__", False),
         ("model=lenet5", "no-such-compiler", False),
         ("model=lenet5", "false", False),
     ],
@@ -48,6 +56,26 @@ def test_resnet18_has_them_with_true_and_the_same_bits_on_workers():
 def test_a_new_run_has_the_kernels_where_they_can_be_built(overrides, cc, native, monkeypatch):
     monkeypatch.setenv("CC", cc)
     assert compose_settings([overrides]).train.native is native
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cc", "said"),
+    [
+        ("model=squeezenet", "cc", "bf16, C kernels" if has_bf16() else "float32, C kernels"),
+        ("model=lenet5", "cc", "float32, C kernels"),
+        ("model=squeezenet train.native=false", "cc", "bf16, torch's kernels"),
+        ("model=mobilenet_v2", "cc", "bf16, torch's kernels"),
+        ("model=squeezenet", "cc -U__AVX512BF16__", "float32, C kernels"),
+    ],
+)
+def test_a_learner_in_bf16_names_what_runs(overrides, cc, said, monkeypatch):
+    monkeypatch.setenv("CC", cc)
+    settings = compose_settings(["train.precision=bf16", "train.native=true", *overrides.split()])
+    model = build_model(settings.model, (32, 32, 3), ("cat", "dog"), 0)
+    learner = make_learner(model, settings.train, FedAvgClient(), HOST)
+    assert learner.hardware() == f"CPU ({said})"
+    with autocast(learner.recipe, HOST):
+        assert torch.is_autocast_enabled("cpu") is ("torch" in said)
 
 
 def test_a_resume_without_the_compiler_says_that_the_kernels_change(monkeypatch):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from fedweave.models.kernels import compiler, convolution, swap, winograd
+from fedweave.models.kernels import compiler, convolution, products, swap, winograd
 from fedweave.models.kernels.folding import FoldedConv, folded
 from fedweave.models.kernels.small_maps import SmallMapConv
 from fedweave.models.kernels.swap import speed_up
@@ -21,6 +21,7 @@ from tests.support.networks import build
 
 WIDTHS = st.sampled_from([16, 32, 48, 112, 272])
 SIDES = st.integers(1, 8)
+needs_bf16 = pytest.mark.skipif(not compiler.has_bf16(), reason="needs a CPU with AVX-512 BF16")
 
 
 def in_c(layer):
@@ -60,6 +61,62 @@ def test_a_convolution_equals_torchs(shape, filters, form, stride, bias):
     assume(all(side + 2 * padding >= taps for side, taps in zip(shape[2:], kernel, strict=True)))
     plain = nn.Conv2d(shape[1], filters, kernel, stride, padding, bias=bias)
     assert_equals_float64(plain, torch.randn(shape))
+
+
+def rounded(tensor):
+    return tensor.detach().bfloat16().double()
+
+
+@needs_bf16
+@given(
+    st.tuples(st.integers(1, 19), WIDTHS, SIDES, SIDES),
+    WIDTHS,
+    st.sampled_from([1, 3]),
+    st.integers(1, 2),
+)
+def test_a_convolution_in_bf16_is_the_exact_one_of_its_rounded_factors(
+    shape, filters, taps, stride
+):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(shape[1], filters, taps, stride, taps // 2, bias=False)
+    fast, maps = speed_up(copy.deepcopy(plain), True, bf16=True), torch.randn(shape)
+    output = fast(maps.requires_grad_())
+    grads = torch.randn_like(output)
+    factors = [rounded(each).requires_grad_() for each in (maps, plain.weight)]
+    exact = nn.functional.conv2d(*factors, None, stride, taps // 2)
+    assert_near(
+        [output, *torch.autograd.grad(output, [maps, fast.weight], grads)],
+        [exact, *torch.autograd.grad(exact, factors, rounded(grads))],
+    )
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    ("side", "stride", "most"),
+    [(8, 1, 0.013), (2, 1, 0.003), (12, 2, 0.0035)],
+    ids=["winograd", "folded", "large maps"],
+)
+def test_bf16_rounds_a_little_in_training_and_not_in_scoring(side, stride, most):
+    torch.manual_seed(0)
+    plain = folded(nn.Conv2d(64, 48, 3, stride, 1, bias=False), (side, side))
+    fast = speed_up(copy.deepcopy(plain), True, bf16=True)
+    maps = torch.randn(25, 64, side, side)
+    found = output_and_gradients(fast, maps)
+    for ours, exact in zip(found, output_and_gradients(plain, maps), strict=True):
+        assert ours.dtype == torch.float32
+        assert 0.001 < (ours - exact).norm() / exact.norm() < most
+    assert torch.equal(fast.eval()(maps), in_c(plain)(maps))
+
+
+@pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=needs_bf16)])
+@pytest.mark.parametrize("filters", [1, 27, 147, 263])
+def test_the_gradients_products_take_any_number_of_filters(filters, bf16):
+    plan = products.ProductPlan([(1, 1)] * 3, bf16=bf16)
+    shapes = (19, 48), (filters, 48), (19, filters)
+    maps, kernels, grads = (torch.randint(9, shape).float() for shape in shapes)  # exact in bf16
+    operands = [each[..., None, None] for each in (maps, kernels, grads)]
+    for role, exact in [(products.INPUTS, grads @ kernels), (products.KERNELS, grads.T @ maps)]:
+        assert torch.equal(products._multiply(plan, role, operands).flatten(1), exact)
 
 
 @pytest.mark.parametrize(("count", "side"), [(24, 4), (25, 5), (29, 7), (67, 8)])
@@ -179,9 +236,9 @@ def test_narrower_vectors_give_the_same_results(monkeypatch):
 PRODUCTS = """
 int main(void) {
     const Term terms[] = {{1, 0, 1, 1}, {0, 1, 0, 1}, {1, 1, 1, 0}};
-    for (long m = 1; m <= 11; m += 5)
+    for (long m = 1; m <= 21; m += 10)
         for (long k = 1; k <= 263; k += 131)
-            for (long n = 16; n <= 112; n += 48)
+            for (long n = 16; n <= 112; n += 96)
                 for (int flip = 0; flip < 4; flip++) {
                     Strides left = flip & 1 ? (Strides){m, 1, 2 * m} : (Strides){k, 2 * k, 1};
                     Strides right = flip & 2 ? (Strides){k, 1, 2 * k} : (Strides){n, 2 * n, 1};
@@ -218,14 +275,15 @@ int main(void) {
 @pytest.mark.parametrize(
     ("name", "main", "macros"),
     [
-        ("products", PRODUCTS, {}),
+        ("products", PRODUCTS, {"BF16": 0}),
+        pytest.param("products", PRODUCTS, {"BF16": 1}, marks=needs_bf16),
         ("pooling", POOLING, {}),
         *(
             ("winograd", TRANSFORMS, {"MATRIX": "{1}", "SPAN": span, "PADDING": padding})
             for span, padding in [(6, 1), (4, 0), (3, 0)]
         ),
     ],
-    ids=["products", "pooling", "inputs", "outputs", "kernels"],
+    ids=["products", "bf16", "pooling", "inputs", "outputs", "kernels"],
 )
 def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(name, main, macros):
     run_under_sanitizers(name, main, **macros)

@@ -26,7 +26,7 @@ NATIVE_MODELS = ("lenet5", "cnn4", "resnet18", "squeezenet")
 # The source is in vectors already, and GCC's vectorizer would push its sums out of the registers.
 FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-x", "c")
 SOURCE_FOLDER = Path(__file__).with_name("c")
-SOURCE_DIGEST = "17e613ff965afcfac41adfc3"  # after an edit, a test gives the new one
+SOURCE_DIGEST = "92dd06e15b4503be1b0aa3a6"  # after an edit, a test gives the new one
 NO_COMPILER = "train.native: %s. Until then torch's slower kernels run, with other last bits."
 TRIES = 3  # at a compiler that is killed
 KILLED = re.compile("Killed|signal terminated|with signal|out of memory|Cannot allocate")
@@ -39,6 +39,16 @@ def build_failure() -> str | None:
     """Say why the kernels cannot be built here, with the remedy. None if they can."""
     found = _load("pooling", _command(), ())
     return found if isinstance(found, str) else None
+
+
+def has_bf16() -> bool:
+    """Whether the kernels can multiply in bf16 on this CPU."""
+    return _is_predefined("__AVX512BF16__")
+
+
+def has_amx() -> bool:
+    """Whether this CPU has matrix units for bf16, which torch uses and the kernels do not."""
+    return _is_predefined("__AMX_BF16__")
 
 
 def warn_if_unbuildable() -> None:
@@ -92,6 +102,10 @@ def read_sources(folder: Path) -> dict[str, str]:
 
 def digest(content: object) -> str:
     return hashlib.sha256(ascii(content).encode()).hexdigest()[:24]
+
+
+def _is_predefined(macro: str) -> bool:
+    return not build_failure() and f"#define {macro} 1" in _target(_command())
 
 
 def _command() -> tuple[str, ...]:

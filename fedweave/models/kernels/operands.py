@@ -1,4 +1,4 @@
-"""Which tensors the kernels take. GPUs, bf16 and `torch.compile` keep torch's own."""
+"""Which tensors the kernels take. GPUs, autocast and `torch.compile` keep torch's own."""
 
 import torch
 from torch import Tensor

@@ -6,6 +6,7 @@ No time goes into padding, which on a 3×3 map is two fifths of a convolution's 
 import ctypes
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,15 +30,23 @@ class ProductPlan:
     """The products to sum for each role, from a convolution's connections and its operands' sizes.
 
     A position is a matrix of images (or filters) × channels. Without `connections`, all positions
-    are treated alike, as by a 1×1 kernel, and all make one matrix.
+    are treated alike, as by a 1×1 kernel, and all make one matrix. With `bf16`, which needs
+    `has_bf16()`, the factors are rounded to it. Operands, sums and results stay float32.
     """
 
-    def __init__(self, sizes: Sequence[Size], connections: Sequence[Sequence[int]] = ()) -> None:
-        self.sizes = sizes
+    def __init__(
+        self, sizes: Sequence[Size], connections: Sequence[Sequence[int]] = (), bf16: bool = False
+    ) -> None:
+        self.sizes, self.bf16 = sizes, bf16
         self.positions = [height * width if connections else 1 for height, width in sizes]
         self.terms = [_terms(connections or [(0, 0, 0)], role) for role in ROLES]
         self.adding_terms = [terms * terms.new_tensor([1, 1, 1, 0]) for terms in self.terms]
         self.is_covered = [int(self.terms[r][:, 3].sum()) == self.positions[r] for r in ROLES]
+
+
+def products_in(bf16: bool) -> Any:
+    """Load the C library that multiplies in bf16, or else in float32."""
+    return library_of("products", BF16=int(bf16))
 
 
 def _terms(connections: Sequence[Sequence[int]], role: int) -> Tensor:
@@ -67,7 +76,7 @@ def _multiply(plan: ProductPlan, role: int, operands: Sequence[Tensor]) -> Tenso
     result, terms = empty_maps(*size), plan.terms[role]
     if not plan.is_covered[role]:
         result.zero_()
-    call(library_of("products").multiply, shape, terms, terms.shape[0], left, right, result)
+    call(products_in(plan.bf16).multiply, shape, terms, terms.shape[0], left, right, result)
     return result
 
 
@@ -83,7 +92,7 @@ def product_for_c(
     left, right = ((*pairs[each], *plan.sizes[each]) for each, _ in FACTORS[role])
     _, shape = _shapes(plan, role, left, right, gap)
     terms = (plan.adding_terms if adds else plan.terms)[role]
-    function = ctypes.c_void_p.from_buffer(library_of("products").multiply).value or 0
+    function = ctypes.c_void_p.from_buffer(products_in(plan.bf16).multiply).value or 0
     return function, shape.data_ptr(), terms.data_ptr(), len(terms)
 
 

@@ -7,13 +7,13 @@ from itertools import pairwise
 
 from torch import nn
 
-from fedweave.models.kernels.compiler import build_failure, library_of
+from fedweave.models.kernels.compiler import build_failure, has_bf16, library_of
 from fedweave.models.kernels.convolution import NativeConv, NativeFoldedConv
 from fedweave.models.kernels.dense import NativeDense, is_tiled_dense
 from fedweave.models.kernels.folding import FoldedConv
 from fedweave.models.kernels.geometry import is_plain_conv
 from fedweave.models.kernels.pooling import NativePool
-from fedweave.models.kernels.products import ROLES
+from fedweave.models.kernels.products import ROLES, products_in
 from fedweave.models.kernels.small_maps import PoolingConv, SmallMapConv
 from fedweave.models.kernels.stage import NativeStage, is_stage
 from fedweave.models.kernels.winograd import transforms_of
@@ -21,10 +21,13 @@ from fedweave.models.kernels.winograd import transforms_of
 IN_C = NativeStage, NativeConv, NativeFoldedConv, NativePool
 
 
-def speed_up(network: nn.Module, native: bool = False, winograd: bool = True) -> nn.Module:
+def speed_up(
+    network: nn.Module, native: bool = False, winograd: bool = True, bf16: bool = False
+) -> nn.Module:
     """Swap the layers of `network` in place and return it, or return a lone layer's stand-in.
 
     It is for networks that call their layers only as they are nested, in each `Sequential`'s order.
+    With `bf16`, the convolutions in C train in it, if this CPU can.
     """
     for sequence in [module for module in network.modules() if type(module) is nn.Sequential]:
         if native:
@@ -35,7 +38,8 @@ def speed_up(network: nn.Module, native: bool = False, winograd: bool = True) ->
     has_work = any(
         type(each) in (nn.Conv2d, FoldedConv, nn.MaxPool2d) for each in network.modules()
     )
-    return _swapped(network, native and has_work and _can_build_all(), winograd)
+    bf16 = bf16 and native and has_bf16()
+    return _swapped(network, native and has_work and _can_build_all(bf16), winograd, bf16)
 
 
 def runs_natively(network: nn.Module) -> bool:
@@ -43,17 +47,24 @@ def runs_natively(network: nn.Module) -> bool:
     return any(isinstance(layer, IN_C) for layer in network.modules()) and not build_failure()
 
 
-def _can_build_all() -> bool:
-    return all([library_of("products"), library_of("pooling"), *map(transforms_of, ROLES)])
+def trains_in_bf16(network: nn.Module) -> bool:
+    """Whether any layer of `network` rounds to bf16 by itself."""
+    kinds = NativeConv, NativeFoldedConv
+    return any(isinstance(layer, kinds) and layer.bf16 for layer in network.modules())
 
 
-def _swapped(layer: nn.Module, in_c: bool, winograd: bool) -> nn.Module:
+def _can_build_all(bf16: bool) -> bool:
+    products = map(products_in, {False, bf16})  # scoring is in float32
+    return all([*products, library_of("pooling"), *map(transforms_of, ROLES)])
+
+
+def _swapped(layer: nn.Module, in_c: bool, winograd: bool, bf16: bool) -> nn.Module:
     for name, child in layer.named_children():
-        layer.add_module(name, _swapped(child, in_c, winograd))
+        layer.add_module(name, _swapped(child, in_c, winograd, bf16))
     if is_plain_conv(layer):
-        return NativeConv(layer, winograd) if in_c else SmallMapConv(layer)
+        return NativeConv(layer, winograd, bf16) if in_c else SmallMapConv(layer)
     if in_c and type(layer) is FoldedConv:
-        return NativeFoldedConv(layer.geometry, layer.weight, layer.bias)
+        return NativeFoldedConv(layer, bf16)
     if in_c and type(layer) is nn.MaxPool2d:
         window = layer.kernel_size, layer.stride, layer.padding, layer.dilation
         return NativePool(*window, ceil_mode=layer.ceil_mode)

@@ -17,9 +17,8 @@ from fedweave.models.kernels.products import INPUTS, KERNELS, OUTPUTS, ProductPl
 
 TILE = 4
 SPAN = TILE + 2
-# Small and well apart, for the least rounding error. Infinity is one more.
-POINTS = (0, 1, -1, 2, -0.5)
-POINT_BY_POINT = ProductPlan([(SPAN, SPAN)] * 3, [(point,) * 3 for point in range(SPAN**2)])
+# For the least rounding error, which is 4.8 times a direct convolution's. Infinity is one more.
+POINTS = (0, 3 / 2, -3 / 2, 2 / 3, -2 / 3)
 
 
 def _one_axis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -35,11 +34,11 @@ def _one_axis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.linalg.inv(evaluation(SPAN)).T, evaluation(3), evaluation(TILE)
 
 
-def by_winograd(maps: Tensor, kernels: Tensor) -> tuple[Tensor, Pullback]:
+def by_winograd(maps: Tensor, kernels: Tensor, bf16: bool = False) -> tuple[Tensor, Pullback]:
     """Convolve square maps with 3×3 kernels in C, at a stride and a padding of 1."""
     side = maps.shape[2]
     products, of_products = convolve(
-        POINT_BY_POINT, _to_points(maps, INPUTS), _to_points(kernels, KERNELS)
+        _point_by_point(bf16), _to_points(maps, INPUTS), _to_points(kernels, KERNELS)
     )
 
     def pullback(grads: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -50,6 +49,11 @@ def by_winograd(maps: Tensor, kernels: Tensor) -> tuple[Tensor, Pullback]:
         ]
 
     return _from_points(products, OUTPUTS, side), pullback
+
+
+@cache
+def _point_by_point(bf16: bool) -> ProductPlan:
+    return ProductPlan([(SPAN, SPAN)] * 3, [(point,) * 3 for point in range(SPAN**2)], bf16)
 
 
 def _to_points(maps: Tensor, role: int) -> Tensor:

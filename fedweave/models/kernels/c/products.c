@@ -1,12 +1,17 @@
 // Sums of matrix products, of which a convolution and its gradients are made.
 //
 // Each result is summed in one fixed order, so the width of the CPU's vectors changes no bit.
+// A panel of the right factor stays in the cache, and meets the left factor a strip at a time. Both
+// are read as words. A word is a float. With BF16 it is two neighbours in the depth, rounded, and
+// one instruction adds both their products to a float.
 
 #include "vectors.h"
 
-#define MAX_ROWS 6  // × MAX_VECTORS sums, and a row of the panel, fill the registers
-#define PANEL_DEPTH 256
-#define LINE 16  // floats in a cache line
+#define LINE 16    // floats in a cache line
+#define STRIP 16   // rows
+#define WORDS 128  // in the depth of a panel and a strip, which then fit the first cache
+#define PER_WORD (BF16 ? 2 : 1)
+#define DEPTH (WORDS * PER_WORD)
 
 // Distances in floats: between an operand's matrices, their rows, and their columns.
 typedef struct {
@@ -15,7 +20,7 @@ typedef struct {
 
 typedef struct {
     int64_t rows, depth, columns;  // the last is a multiple of 16
-    Strides left, right, result;   // of which `left` alone may have any
+    Strides left, right, result;   // a factor may be transposed, and the result may not
 } Shape;
 
 // Adds the product of two matrices to one of the result's, which it overwrites if it `starts`.
@@ -23,77 +28,213 @@ typedef struct {
     int32_t left, right, result, starts;
 } Term;
 
-INLINE void multiply_tile(const float *left, Strides step, const Wide *panel, long depth,
-                          float *result, long result_row, int starts, const int rows,
-                          const int vectors) {
-    Wide sums[MAX_ROWS][MAX_VECTORS];
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int v = 0; v < vectors; v++)
-            sums[row][v] = starts ? (Wide){0} : WIDE(result + row * result_row + v * WIDE_LANES);
-    // The CPU does not foresee the next tile's rows.
-    UNROLLED for (int row = rows; row < 2 * rows; row++) {
-        UNROLLED for (int column = 0; column < vectors * WIDE_LANES; column += LINE)
-            __builtin_prefetch(result + row * result_row + column, 1);
-        if (step.column == 1)
-            for (int k = 0; k < MIN(depth, 4 * LINE); k += LINE)
-                __builtin_prefetch(left + row * step.row + k);
-    }
-    for (long k = 0; k < depth; k++, left += step.column, panel += vectors)
-        UNROLLED for (int row = 0; row < rows; row++)
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sums[row][v] += left[row * step.row] * panel[v];
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int v = 0; v < vectors; v++)
-            WIDE(result + row * result_row + v * WIDE_LANES) = sums[row][v];
+// A part of a matrix: `count` runs of `width` floats, which start `step` apart.
+typedef struct {
+    const float *start;
+    long step, count, width;
+} Runs;
+
+static __attribute__((noinline, cold)) Wide load_few(const float *from, long count) {
+    Wide values = {0};
+    memcpy(&values, from, count * sizeof(float));
+    return values;
 }
 
-// Copies a panel of a right-hand matrix into the cache, and uses it for all terms with that matrix.
-INLINE void multiply_panel(const Shape *shape, const Term *terms, long count, const float *left,
-                           const float *right, float *result, long depth, int is_first,
-                           const int vectors) {
-    Wide panel[PANEL_DEPTH * MAX_VECTORS] __attribute__((aligned(64)));
-    if (shape->right.column == 1)
-        for (long k = 0; k < depth; k++)
+// Fills up with zeros, if fewer floats are `left` than a vector holds.
+INLINE Wide load(const float *from, long left) {
+    return left >= WIDE_LANES ? WIDE(from) : left > 0 ? load_few(from, left) : (Wide){0};
+}
+
+#if BF16  // in assembly, since <immintrin.h> takes long to compile
+INLINE Wide add_product(Wide sum, const float *word, Wide words) {
+    Wide spread;
+    __asm__("vbroadcastss %1, %0" : "=v"(spread) : "m"(*word));
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(spread), "v"(words));
+    return sum;
+}
+
+INLINE Wide joined(Wide first, Wide second) {
+    __asm__("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
+    return first;
+}
+
+INLINE Wide interleaved(Wide first, Wide second) {
+    typedef int16_t Halves __attribute__((vector_size(64)));
+    const Halves order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                          8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    Wide words = joined(first, second);
+    __asm__("vpermw %0, %1, %0" : "+v"(words) : "v"(order));
+    return words;
+}
+#else
+#define add_product(sum, word, words) ((sum) + *(word) * (words))
+#define joined(first, second) (first)
+#define interleaved(first, second) (first)
+#endif
+
+// Makes words of runs that go along the depth. Each run gets the room of WORDS.
+INLINE void pack_along(Runs runs, float *to) {
+    for (const float *from = runs.start; runs.count--; from += runs.step, to += WORDS)
+        for (long k = 0; k < runs.width; k += WIDE_LANES * PER_WORD)
+            WIDE(to + k / PER_WORD) =
+                joined(load(from + k, runs.width - k),
+                       load(from + k + WIDE_LANES, runs.width - k - WIDE_LANES));
+}
+
+// Makes words of runs that go across the depth, in rows of `width`.
+INLINE void pack_across(Runs runs, float *to, long width) {
+    for (long k = 0; k < runs.count; k += PER_WORD, to += width)
+        for (long at = 0; at < width; at += WIDE_LANES) {
+            const float *from = runs.start + k * runs.step + at;
+            WIDE(to + at) =
+                interleaved(load(from, runs.width - at),
+                            load(from + runs.step, k + 1 < runs.count ? runs.width - at : 0));
+        }
+}
+
+// Runs that are needed next. The CPU does not foresee their strides, and to fetch them all at once
+// would stall it, so each step of a multiplication asks for one line.
+typedef struct {
+    Runs runs;
+    long at;
+} Ahead;
+
+INLINE void fetch_line(Ahead *ahead) {
+    Runs *runs = &ahead->runs;
+    if (!runs->count) return;
+    __builtin_prefetch(runs->start + ahead->at);
+    if ((ahead->at += LINE) >= runs->width) ahead->at = 0, runs->start += runs->step, runs->count--;
+}
+
+// A strip times a panel, and where it goes.
+typedef struct {
+    const float *strip, *panel;
+    float *result;
+    long strip_step, result_row, rows, words, starts;
+    Ahead left, right;
+} Block;
+
+// Sums `rows` from the `first` in registers, and keeps those that the block has.
+INLINE void multiply_tile(Block *block, long first, const int rows, const int vectors,
+                          const int is_across) {
+    long kept = block->rows - first, result_row = block->result_row;
+    if (kept <= 0) return;
+    long step = !BF16 ? block->strip_step : is_across ? STRIP : WORDS;  // a constant is quicker
+    long row_step = is_across ? 1 : step, word_step = is_across ? step : 1;
+    const float *strip = block->strip + first * row_step, *panel = block->panel;
+    float *result = block->result + first * result_row;
+    Wide sums[STRIP][MAX_VECTORS];
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            float *sum = result + row * result_row + v * WIDE_LANES;
+            sums[row][v] = block->starts || row >= kept ? (Wide){0} : WIDE(sum);
+            __builtin_prefetch(sum + STRIP * result_row, 1);
+        }
+    Ahead left = block->left, right = block->right;
+    for (long k = block->words; k--; strip += word_step, panel += vectors * WIDE_LANES) {
+        fetch_line(&left), fetch_line(&right);
+        UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int v = 0; v < vectors; v++)
-                panel[k * vectors + v] = WIDE(right + k * shape->right.row + v * WIDE_LANES);
-    else
-        transpose(right, shape->right.column, (float *)panel, vectors * WIDE_LANES,
-                  vectors * WIDE_LANES, depth);
-    for (const Term *term = terms; term < terms + count; term++) {
-        const float *from = left + term->left * shape->left.matrix;
-        float *to = result + term->result * shape->result.matrix;
-        long row = 0;
-#define TILES_OF(size)                                                                             \
-    for (; row + size <= shape->rows; row += size)                                                 \
-    multiply_tile(from + row * shape->left.row, shape->left, panel, depth,                         \
-                  to + row * shape->result.row, shape->result.row, is_first && term->starts, size, \
-                  vectors)
-        TILES_OF(MAX_ROWS);
-        TILES_OF(4);
-        TILES_OF(1);
+                sums[row][v] =
+                    add_product(sums[row][v], strip + row * row_step, WIDE(panel + v * WIDE_LANES));
     }
+    block->left = left, block->right = right;
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            if (row < kept) WIDE(result + row * result_row + v * WIDE_LANES) = sums[row][v];
+}
+
+// Cuts a block into tiles whose sums, with a row of the panel, fill the registers.
+INLINE void multiply_block(Block *block, long vectors, const int is_across) {
+#define TILES_OF(rows, vectors, first, end) \
+    for (long row = first; row < end; row += rows) multiply_tile(block, row, rows, vectors, is_across)
+    if (vectors == MAX_VECTORS || WIDE_LANES < 16) {  // those panels divide every multiple of 16
+        TILES_OF(6, MAX_VECTORS, 0, 12);
+        TILES_OF(4, MAX_VECTORS, 12, STRIP);
+    } else if (vectors == 2) {
+        TILES_OF(8, 2, 0, STRIP);
+    } else if (BF16 || is_across) {
+        TILES_OF(STRIP, 1, 0, STRIP);
+    } else {  // each row's address takes a register
+        TILES_OF(8, 1, 0, STRIP);
+    }
+}
+
+// A part of a right-hand matrix, and the terms with that matrix.
+typedef struct {
+    const Term *first, *end;
+    long k, column, depth, width;
+} Panel;
+
+static Panel panel_after(Panel panel, const Shape *shape, const Term *end) {
+    if ((panel.column += panel.width) == shape->columns) panel.column = 0, panel.k += DEPTH;
+    if (panel.k >= shape->depth) panel.k = 0, panel.first = panel.end;
+    while (panel.end < end && panel.end->right == panel.first->right) panel.end++;
+    panel.depth = MIN(DEPTH, shape->depth - panel.k);
+    panel.width = MAX_VECTORS * WIDE_LANES;
+    while (panel.width > shape->columns - panel.column) panel.width /= 2;
+    return panel;
+}
+
+INLINE Runs part_of(const float *stack, Strides step, long matrix, long row, long rows, long column,
+                    long columns) {
+    stack += matrix * step.matrix + row * step.row + column * step.column;
+    return step.column == 1 ? (Runs){stack, step.row, rows, columns}
+                            : (Runs){stack, step.column, columns, rows};
+}
+
+#define RIGHT_PART(panel) \
+    part_of(right, shape->right, panel.first->right, panel.k, panel.depth, panel.column, panel.width)
+#define LEFT_PART(panel, term, row) \
+    part_of(left, shape->left, (term)->left, row, MIN(STRIP, shape->rows - (row)), panel.k, panel.depth)
+
+static void pack_panel(Runs runs, int is_across, float *panel, float *scratch) {
+    if (is_across) return pack_across(runs, panel, runs.width);
+    for (long column = 0; column < runs.count; column += STRIP) {
+        long count = MIN(STRIP, runs.count), words = (runs.width + PER_WORD - 1) / PER_WORD;
+        pack_along((Runs){runs.start + column * runs.step, runs.step, count, runs.width}, scratch);
+        transpose(scratch, WORDS, panel + column, runs.count, count, words);
+    }
+}
+
+// A whole strip of floats is read where it is. Any other is copied.
+INLINE void multiply_strip(Block *block, Runs runs, int is_across, float *copy, long vectors) {
+    block->strip = runs.start, block->strip_step = runs.step;
+    if (BF16 || block->rows < STRIP) {
+        is_across ? pack_across(runs, copy, STRIP) : pack_along(runs, copy);
+        block->strip = copy, block->strip_step = is_across ? STRIP : WORDS;
+    }
+    is_across ? multiply_block(block, vectors, 1) : multiply_block(block, vectors, 0);
 }
 
 // The terms are in the order of their right-hand matrices.
 int multiply(const Shape *shape, const Term *terms, long count, const float *left,
              const float *right, float *result) {
-    for (long first = 0, end = 0; first < count; first = end) {
-        while (end < count && terms[end].right == terms[first].right) end++;
-        for (long k = 0; k < shape->depth; k += PANEL_DEPTH) {
-            const float *rows =
-                right + terms[first].right * shape->right.matrix + k * shape->right.row;
-            long column = 0;
-#define PANELS_OF(vectors)                                                                  \
-    for (; column + vectors * WIDE_LANES <= shape->columns; column += vectors * WIDE_LANES) \
-    multiply_panel(shape, terms + first, end - first, left + k * shape->left.column,        \
-                   rows + column * shape->right.column, result + column,                    \
-                   MIN(PANEL_DEPTH, shape->depth - k), k == 0, vectors)
-            PANELS_OF(MAX_VECTORS);
-            if (WIDE_LANES == 16) {  // narrower panels divide every multiple of 16
-                PANELS_OF(2);
-                PANELS_OF(1);
+    float words[WORDS * MAX_VECTORS * WIDE_LANES] __attribute__((aligned(64)));
+    float strip[WORDS * STRIP] __attribute__((aligned(64))) = {0};
+    const Term *end = terms + count;
+    Block block = {.panel = words, .result_row = shape->result.row};
+    Panel panel = panel_after((Panel){terms, terms}, shape, end), next;
+    for (; panel.first < end; panel = next) {
+        next = panel_after(panel, shape, end);
+        pack_panel(RIGHT_PART(panel), shape->right.column == 1, words, strip);
+        block.words = (panel.depth + PER_WORD - 1) / PER_WORD;
+        if (next.first < end) block.right = (Ahead){RIGHT_PART(next)};
+        for (const Term *term = panel.first; term < panel.end; term++)
+            for (long row = 0; row < shape->rows; row += STRIP) {
+                if (row + STRIP < shape->rows)
+                    block.left = (Ahead){LEFT_PART(panel, term, row + STRIP)};
+                else if (term + 1 < panel.end)
+                    block.left = (Ahead){LEFT_PART(panel, term + 1, 0)};
+                else if (next.first < end)
+                    block.left = (Ahead){LEFT_PART(next, next.first, 0)};
+                block.result = result + term->result * shape->result.matrix +
+                               row * shape->result.row + panel.column;
+                block.rows = MIN(STRIP, shape->rows - row);
+                block.starts = panel.k == 0 && term->starts;
+                multiply_strip(&block, LEFT_PART(panel, term, row), shape->left.column != 1, strip,
+                               panel.width / WIDE_LANES);
             }
-        }
     }
     return 0;
 }
