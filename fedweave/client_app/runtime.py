@@ -25,7 +25,6 @@ from fedweave.store.run_folder import RunFolder
 from fedweave.store.served_round import served_round
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.replies import Responder, to_host
-from fedweave.training.direct import SmallCnn
 from fedweave.training.graphs import Graphs
 from fedweave.training.learner import SCORING_BATCH, Learner
 from fedweave.training.predictors import Predictor
@@ -189,16 +188,10 @@ def make_learner(
         speed_up(model.network, recipe.native, recipe.winograd, in_bf16)
         if in_bf16 and runs_natively(model.network):  # which rounds where it pays, without autocast
             recipe = recipe.model_copy(update={"precision": "float32"})
-    network, small_cnn = model.network.to(device), None
-    is_plain = recipe.precision != "bf16" and not (recipe.compile or settings.size or model.frozen)
-    if device.type == "cpu" and is_plain:
-        small_cnn = SmallCnn.of(network, *model.image_shape[:2])  # compiles before any deadline
-    if not _is_ours(half):
-        small_cnn = None  # a user's own half may hook into the layers, or freeze some
-    batch = _scoring_batch(model)
-    return Learner(
-        network, recipe, model.initial, graphs=graphs, small_cnn=small_cnn, scoring_batch=batch
-    )
+    network, batch = model.network.to(device), _scoring_batch(model)
+    learner = Learner(network, recipe, model.initial, graphs=graphs, scoring_batch=batch)
+    learner.compile_kernels(model.image_shape, len(model.mean))
+    return learner
 
 
 def trains_on_features(model: Model, half: ClientHalf) -> bool:

@@ -19,10 +19,12 @@ from fedweave.datasets.batches.examples import Batch, ClientData, Examples
 from fedweave.errors import RefusalError
 from fedweave.models.copying import copy_of
 from fedweave.models.decision_rule import DecisionRule, WithRule
+from fedweave.models.kernels.chain import NativeChain
+from fedweave.models.kernels.pixels import prepared_in_c
 from fedweave.models.kernels.swap import runs_natively, trains_in_bf16
 from fedweave.models.network import Layout, Network
 from fedweave.training.accelerators import memory_format, name_of, seed_device
-from fedweave.training.direct import DirectStep, SmallCnn
+from fedweave.training.direct import DirectStep, suits_direct_step
 from fedweave.training.dp_sgd import DpSgd
 from fedweave.training.graphs import GraphedStep, Graphs
 from fedweave.training.mechanisms import GaussianSums
@@ -48,7 +50,6 @@ class Learner:
         initial: Tensors | None = None,
         *,
         graphs: Graphs | None = None,
-        small_cnn: SmallCnn | None = None,
         scoring_batch: int = SCORING_BATCH,
     ) -> None:
         self.device = next(network.head.parameters()).device
@@ -57,7 +58,8 @@ class Learner:
             network.body.compile()
         self.layout = Layout.of(network)
         self.recipe = self._unscheduled = recipe
-        self._graphs, self._small_cnn, self._scoring_batch = graphs, small_cnn, scoring_batch
+        self._graphs, self._scoring_batch = graphs, scoring_batch
+        self._prepare = prepared_in_c if recipe.native else None
         self._live: Tensors = network.trained_state()  # a layer may set `.data`
         self._buffers = [
             (name, layer, key)
@@ -76,6 +78,16 @@ class Learner:
         self.survivors = 1  # the fewest uploads that this one is sure to be summed with
         self.is_exposed = False  # whether a real device's upload travels unmasked
         self.initial = self.weights() if initial is None else self.to_device(initial)
+
+    def compile_kernels(self, image_shape: tuple[int, int, int], channels: int) -> None:
+        """Compile the C kernels that are built on first use, so that no deadline counts it."""
+        if not (self.recipe.native and self.device.type == "cpu"):
+            return
+        optimizer_for(self._parameters, self.recipe, None)
+        pixels, ones = torch.zeros(1, *image_shape, dtype=torch.uint8), [1.0] * channels
+        ((images, _),) = self._scoring_batches(Examples.of(pixels, torch.zeros(1), ones, ones))
+        if isinstance(self.network.body, NativeChain):
+            self.network.body(images)
 
     def begin(self, data: ClientData, client: int, seed: int, server_round: int, task: str) -> None:
         """Start on a message: back to the initial weights, with this task's random streams."""
@@ -215,7 +227,7 @@ class Learner:
     @torch.no_grad()
     def features_of(self, examples: Examples) -> Tensor:
         body = self.network.eval().body
-        found = [body(images) for images, _ in examples.batches(self._scoring_batch)]
+        found = [body(images) for images, _ in self._scoring_batches(examples)]
         return torch.cat([torch.empty(0, self.layout.features, device=self.device), *found])
 
     def count_correct(self, examples: Examples, rule: DecisionRule | None = None) -> Tensor:
@@ -223,7 +235,7 @@ class Learner:
 
     def tally(self, examples: Examples, rule: DecisionRule | None = None) -> Tensors:
         classifier = (WithRule(self.network, rule) if rule else self.network).eval()
-        return tally(classifier, examples, self._scoring_batch, self.layout.classes)
+        return tally(classifier, self._scoring_batches(examples), self.layout.classes, self.device)
 
     def hardware(self) -> str:
         """Name the device and the kernels, as in "NVIDIA H200 (float32, CUDA graphs)"."""
@@ -269,8 +281,13 @@ class Learner:
         """Yield the batches of all epochs. A fixed number of steps takes as many as it needs."""
         per_epoch = recipe.drop_last and len(examples) // recipe.batch_size
         for _ in range(recipe.steps or recipe.epochs):
-            batches = examples.batches(recipe.batch_size, self.random, recipe.augment)
+            batches = examples.batches(
+                recipe.batch_size, self.random, recipe.augment, self._prepare
+            )
             yield from islice(batches, per_epoch or None)
+
+    def _scoring_batches(self, examples: Examples) -> Iterator[Batch]:
+        return examples.batches(self._scoring_batch, prepare=self._prepare)
 
     def _follow_buffers(self) -> None:
         """Look the buffers up again, since a `forward` may have assigned new tensors to them."""
@@ -290,11 +307,11 @@ class Learner:
         correction: Correction | None,
         recipe: Recipe,
         examples: Examples,
-    ) -> Step | DirectStep | GraphedStep:
+    ) -> Step | GraphedStep:
         """Choose the quickest of three kinds of step, which all give the same bits."""
         optimizer = optimizer_for(parameters or self._parameters, recipe, correction)
-        if self._small_cnn and not (loss or parameters or recipe.max_grad_norm):
-            return DirectStep(self._small_cnn, optimizer)
+        if not loss and self.device.type == "cpu" and suits_direct_step(self.network, optimizer):
+            return DirectStep(self.cross_entropy, optimizer, (), self.device)
         unfrozen = [layer for layer in self._batch_norms if layer.training]
         step = Step(loss or self.cross_entropy, optimizer, unfrozen, self.device, self.network.taps)
         # A method's own loss or correction holds this client's tensors, and serves it alone.

@@ -16,11 +16,13 @@ from torch.optim.sgd import sgd
 
 from fedweave.core.settings.run import Recipe
 from fedweave.core.tensors import Tensors
+from fedweave.models.kernels.sgd import Descent
 
 Correction = Callable[[str, Tensor, Tensor], object]
 """Changes a gradient in place, given its parameter's name and value."""
 
 ADAM_BETA2, ADAM_EPSILON = 0.999, 1e-8
+CLIP_EPSILON = 1e-6  # as in torch's `clip_grad_norm_`
 
 
 def pull_towards(anchor: Tensors, strength: float) -> Correction:
@@ -31,7 +33,11 @@ def pull_towards(anchor: Tensors, strength: float) -> Correction:
 def optimizer_for(
     parameters: Tensors, recipe: Recipe, correction: Correction | None
 ) -> "Optimizer":
-    return (Sgd if recipe.optimizer == "sgd" else Adam)(parameters, recipe, correction)
+    if recipe.optimizer != "sgd":
+        return Adam(parameters, recipe, correction)
+    if recipe.native and (descent := Descent.of(list(parameters.values()), recipe.momentum)):
+        return NativeSgd(parameters, recipe, correction, descent)
+    return Sgd(parameters, recipe, correction)
 
 
 class Optimizer(ABC):
@@ -53,13 +59,19 @@ class Optimizer(ABC):
     def step(self, loss: Tensor) -> None:
         # backward() lays each gradient out like its parameter, which the fused kernel relies on.
         loss.backward(inputs=self.parameters)
+        gradients = [parameter.grad for parameter in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = None
         with torch.no_grad():
-            if self.recipe.max_grad_norm:
-                torch.nn.utils.clip_grad_norm_(self.parameters, self.recipe.max_grad_norm)
-            gradients = [parameter.grad for parameter in self.parameters]
-            for parameter in self.parameters:
-                parameter.grad = None
-            self.apply(gradients)
+            self.descend(gradients)
+
+    def descend(self, gradients: Sequence[Tensor | None]) -> None:
+        """Clip the gradients, and apply them."""
+        found = [gradient for gradient in gradients if gradient is not None]
+        if (most := self.recipe.max_grad_norm) and found:
+            norm = torch.nn.utils.get_total_norm(found)
+            torch._foreach_mul_(found, (most / (norm + CLIP_EPSILON)).clamp(max=1.0))
+        self.apply(gradients)
 
     @abstractmethod
     def apply(self, gradients: Sequence[Tensor | None]) -> None:
@@ -90,8 +102,7 @@ class Sgd(Optimizer):
         return [velocity for velocity in self._velocities if velocity is not None]
 
     def apply(self, gradients: Sequence[Tensor | None]) -> None:
-        pairs, decay = zip(self.parameters, gradients, strict=True), self.recipe.weight_decay
-        whole = [value * -decay if gradient is None else gradient for value, gradient in pairs]
+        whole = self._filled_in(gradients)
         self._correct(whole)
         sgd(
             self.parameters,
@@ -105,6 +116,41 @@ class Sgd(Optimizer):
             nesterov=False,
             maximize=False,
         )
+
+    def _filled_in(self, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+        """Replace each missing gradient by one that cancels the decay."""
+        pairs, decay = zip(self.parameters, gradients, strict=True), self.recipe.weight_decay
+        return [value * -decay if gradient is None else gradient for value, gradient in pairs]
+
+
+class NativeSgd(Sgd):
+    """SGD in C, which clips the gradients as it applies them."""
+
+    def __init__(
+        self, parameters: Tensors, recipe: Recipe, correction: Correction | None, descent: Descent
+    ) -> None:
+        super().__init__(parameters, recipe, correction)
+        self._descent = descent
+
+    def descend(self, gradients: Sequence[Tensor | None]) -> None:
+        if not (most := self.recipe.max_grad_norm):
+            return self.apply(gradients)
+        if len(found := [each for each in gradients if each is not None]) < len(gradients):
+            return super().descend(gradients)
+        # `min` keeps a NaN that comes first.
+        return self.apply(found, min(most / (self._descent.norm(found) + CLIP_EPSILON), 1.0))
+
+    def apply(self, gradients: Sequence[Tensor | None], scale: float = 1.0) -> None:
+        whole = self._filled_in(gradients)
+        if self._correction and scale != 1:  # a correction is not clipped
+            torch._foreach_mul_(whole, scale)
+            scale = 1.0
+        self._correct(whole)
+        self._descent.step(whole, scale, self._rate.item(), self.recipe.weight_decay)
+
+    def restart(self, lr: float) -> None:
+        super().restart(lr)
+        self._descent.is_at_rest = True
 
 
 class Adam(Optimizer):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedweave.core.tensors import Tensors
-from fedweave.datasets.batches.examples import Examples
+from fedweave.datasets.batches.examples import Batch
 
 CONFIDENCE_BINS = 10
 # Confidence is counted in whole parts of this, so that its sums do not depend on their order.
@@ -16,17 +16,19 @@ CERTAIN = 10_000
 
 
 @torch.no_grad()
-def tally(classifier: nn.Module, examples: Examples, batch: int, classes: int) -> Tensors:
+def tally(
+    classifier: nn.Module, batches: Iterable[Batch], classes: int, device: torch.device
+) -> Tensors:
     """Sum the cross-entropy, and count the right answers.
 
     `classes` has three counts for each class: its images, the answers that name it, and the right
     ones among those. `overconfidence` sums, in bins of equal width, each answer's probability less
     1 if it is right. The loss is NaN if some scores make no probabilities.
     """
-    loss = torch.zeros((), device=examples.labels.device)
+    loss = torch.zeros((), device=device)
     counts = torch.zeros(3, classes, dtype=torch.int64, device=loss.device)
     overconfidence = torch.zeros(CONFIDENCE_BINS, dtype=torch.int64, device=loss.device)
-    for images, labels in examples.batches(batch):
+    for images, labels in batches:
         scores = classifier(images)
         best, answers = scores.max(dim=1)
         has_answer = best.isfinite()

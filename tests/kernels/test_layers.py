@@ -158,7 +158,8 @@ def test_a_swap_keeps_the_parameters_the_old_layers_and_the_random_stream(name, 
     assert speed_up(network, native) is network
     for (key, ours), (old_key, old) in zip(network.named_parameters(), parameters, strict=True):
         assert (key, id(ours)) == (old_key, id(old))
-    assert nn.Conv2d not in map(type, network.modules())
+    is_chain = native and name == "lenet5"  # which keeps its plain layers
+    assert (nn.Conv2d in map(type, network.modules())) == is_chain
     assert kinds == {layer: type(layer) for layer in kinds}
     assert torch.equal(torch.get_rng_state(), random_state)
 

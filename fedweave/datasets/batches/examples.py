@@ -1,7 +1,7 @@
 """Makes batches from images that stay on the accelerator, by whole-tensor operations."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,6 +15,8 @@ from fedweave.core.transfers import move
 from fedweave.datasets.partitions.groups import Transform
 
 Batch = tuple[Tensor, Tensor]
+Prepare = Callable[["Examples", Tensor, Tensor | None], Tensor]
+"""Does what `Examples.prepared` does."""
 
 # Bytes of pixels prepared at a time. On a CPU, enough to spread the cost of a call and still in
 # cache. On a GPU, where each call is a launch, a whole epoch of most clients.
@@ -70,7 +72,11 @@ class Examples:
         return replace(self, rows=self.rows[chosen], features=features)
 
     def batches(
-        self, size: int, shuffle: np.random.Generator | None = None, augment: bool = False
+        self,
+        size: int,
+        shuffle: np.random.Generator | None = None,
+        augment: bool = False,
+        prepare: Prepare | None = None,
     ) -> Iterator[Batch]:
         """Yield one pass, whose last batch may be smaller. `shuffle` also draws the augmentation.
 
@@ -87,19 +93,27 @@ class Examples:
             rows, moves = rows[order], rest[0] if augment else None
             if features is not None:
                 features = None if augment else features[self._on_device(order)]
+        labels = self.labels.index_select(0, self._on_device(rows))
         if features is not None and len(self):
-            labels = self.labels.index_select(0, self._on_device(rows))
             yield from zip(features.split(size), labels.split(size), strict=True)
             return
         room = CPU_BLOCK_BYTES if self.labels.is_cpu else GPU_BLOCK_BYTES
         step = size * max(1, room // (size * self.images.shape[1:].numel()))
+        prepare = prepare or Examples.prepared
         for start in range(0, len(self), step):
             block = slice(start, start + step)
-            pixels = self.pixels(rows[block])
-            if moves is not None:
-                pixels = crop_and_flip(pixels, self._on_device(moves[block]))
-            labels = self.labels.index_select(0, self._on_device(rows[block]))
-            yield from zip(self._normalize(pixels).split(size), labels.split(size), strict=True)
+            images = prepare(self, rows[block], None if moves is None else moves[block])
+            if step == size:
+                yield images, labels[block]
+            else:
+                yield from zip(images.split(size), labels[block].split(size), strict=True)
+
+    def prepared(self, rows: Tensor, moves: Tensor | None) -> Tensor:
+        """Return these rows of the data set as a network takes them, after any `crop_and_flip`."""
+        pixels = self.pixels(rows)
+        if moves is not None:
+            pixels = crop_and_flip(pixels, self._on_device(moves))
+        return self._normalize(pixels)
 
     def pixels(self, rows: Tensor) -> Tensor:
         """Return these rows of the data set as the client sees them, in bytes on its device."""

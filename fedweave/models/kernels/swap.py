@@ -7,18 +7,17 @@ from itertools import pairwise
 
 from torch import nn
 
+from fedweave.models.kernels.chain import NativeChain, chained
 from fedweave.models.kernels.compiler import build_failure, has_bf16, library_of
 from fedweave.models.kernels.convolution import NativeConv, NativeFoldedConv
-from fedweave.models.kernels.dense import NativeDense, is_tiled_dense
 from fedweave.models.kernels.folding import FoldedConv
 from fedweave.models.kernels.geometry import is_plain_conv
 from fedweave.models.kernels.pooling import NativePool
 from fedweave.models.kernels.products import ROLES, products_in
 from fedweave.models.kernels.small_maps import PoolingConv, SmallMapConv
-from fedweave.models.kernels.stage import NativeStage, is_stage
 from fedweave.models.kernels.winograd import transforms_of
 
-IN_C = NativeStage, NativeConv, NativeFoldedConv, NativePool
+IN_C = NativeChain, NativeConv, NativeFoldedConv, NativePool
 
 
 def speed_up(
@@ -29,17 +28,12 @@ def speed_up(
     It is for networks that call their layers only as they are nested, in each `Sequential`'s order.
     With `bf16`, the convolutions in C train in it, if this CPU can.
     """
+    if native and (small := chained(network)):
+        return small
     for sequence in [module for module in network.modules() if type(module) is nn.Sequential]:
-        if native:
-            _fuse_stages(sequence)
-            _swap_dense(sequence)
         _pool_early(sequence)
-    # The stages may have taken every such layer, and then nothing more is compiled.
-    has_work = any(
-        type(each) in (nn.Conv2d, FoldedConv, nn.MaxPool2d) for each in network.modules()
-    )
     bf16 = bf16 and native and has_bf16()
-    return _swapped(network, native and has_work and _can_build_all(bf16), winograd, bf16)
+    return _swapped(network, native and _can_build_all(bf16), winograd, bf16)
 
 
 def runs_natively(network: nn.Module) -> bool:
@@ -71,20 +65,6 @@ def _swapped(layer: nn.Module, in_c: bool, winograd: bool, bf16: bool) -> nn.Mod
     if in_c and type(layer).__name__ == "ResNet":  # whose pooling commutes with its ReLU too
         layer.relu, layer.maxpool = layer.maxpool, layer.relu
     return layer
-
-
-def _fuse_stages(sequence: nn.Sequential) -> None:
-    layers = list(sequence)
-    for at, (conv, pool, relu) in enumerate(zip(layers, layers[1:], layers[2:], strict=False)):
-        if is_plain_conv(conv) and is_stage(conv, pool, relu):
-            sequence[at] = NativeStage(conv)
-            sequence[at + 1] = sequence[at + 2] = nn.Identity()
-
-
-def _swap_dense(sequence: nn.Sequential) -> None:
-    for at, layer in enumerate(list(sequence)):
-        if is_tiled_dense(layer):
-            sequence[at] = NativeDense(layer)
 
 
 def _pool_early(sequence: nn.Sequential) -> None:

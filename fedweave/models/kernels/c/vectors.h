@@ -67,3 +67,19 @@ static void transpose(const float *from, long from_step, float *to, long to_step
         for (long column = row < tiled_rows ? tiled_columns : 0; column < columns; column++)
             memcpy(to + column * to_step + row, from + row * from_step + column, sizeof(float));
 }
+
+// Interleaves half of the lanes of two wide vectors, starting at lane `from` of each.
+#define ZIP_1(at) at, at + WIDE_LANES
+#define ZIP_4(at) ZIP_1(at), ZIP_1(at + 1)
+#define ZIP_8(at) ZIP_4(at), ZIP_4(at + 2)
+#define ZIP_16(at) ZIP_8(at), ZIP_8(at + 4)
+#define ZIP_OF(lanes, at) ZIP_##lanes(at)
+#define ZIP_LANES(lanes, at) ZIP_OF(lanes, at)
+typedef int32_t WideInts __attribute__((vector_size(sizeof(Wide)), aligned(4), may_alias));
+#ifdef __clang__
+#define ZIP(a, b, from) __builtin_shufflevector(a, b, ZIP_LANES(WIDE_LANES, from))
+#else
+#define ZIP(a, b, from) __builtin_shuffle(a, b, (WideInts){ZIP_LANES(WIDE_LANES, from)})
+#endif
+
+#define PARTS(count, size) (((count) + (size) - 1) / (size))
