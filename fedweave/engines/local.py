@@ -1,9 +1,11 @@
 """Runs `engine=local`: the ServerApp in this process, and the ClientApp in a pool of workers."""
 
+import queue
 import secrets
 from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from contextlib import closing
+from functools import partial
 from itertools import islice
 
 from flwr.app import Context, Message, RecordDict
@@ -67,13 +69,25 @@ class LocalGrid(StreamingGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
-        self._pool.deadline = timeout
-        requests = iter(messages)
-        keys: list[str] = []
-        while keys := keys + self.push_messages(islice(requests, self._pool.capacity - len(keys))):
-            wait([self._pending[key] for key in keys], return_when=FIRST_COMPLETED)
-            yield from self.pull_messages(keys)
-            keys = [key for key in keys if key in self._pending]
+        self._pool.begin(timeout)
+        requests, unread, ready = iter(messages), 0, None
+        arrived: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+        def note(key: str, _: Future[Message]) -> None:
+            arrived.put(key)
+
+        while True:
+            # A worker gets its next request before its reply is read, and so works meanwhile.
+            for key in self.push_messages(islice(requests, self._pool.room(unread))):
+                self._pending[key].add_done_callback(partial(note, key))
+                unread += 1
+            if ready:
+                yield from self.pull_messages([ready])
+                ready, unread = None, unread - 1
+            elif unread:
+                ready = arrived.get()
+            else:
+                return
 
 
 def check_local(settings: Settings) -> None:

@@ -2,7 +2,10 @@
 
 import logging
 import threading
+import time
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakSet
 
 from flwr.app import Context, Message
@@ -14,76 +17,127 @@ from fedweave.federation.refusals import WORKER_FAILED, refusal, worker_failure
 
 TRIES = 2  # at a request that has a process to itself
 DIED = "its process ended; is memory short?"
+# While replies come this quickly, a worker is sent some requests ahead, and never waits for one.
+# A slow request is not sent ahead, since another worker may be free sooner.
+QUICK_SECONDS, AHEAD = 0.02, 2
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
+class _Call:
+    request: Message
+    context: Context
+    index: int  # of its worker
+    reply: Future[Message] = field(default_factory=Future)
+    failures: int = 0
+    timer: threading.Timer | None = None
+    is_late: bool = False
+
+
 class WorkerPool:
     def __init__(self, workers: int, gpus: list[str], streams: int = 1) -> None:
-        self._pool = ProcessPool(workers, gpus, streams)
+        self._pool, self._streams = ProcessPool(workers, gpus, streams), streams
         self._handshake: tuple[Message, Context] | None = None
         self._warm: WeakSet[Worker] = WeakSet()
-        self.capacity = workers * (streams + 1)
-        """The requests to have submitted at a time, so that no worker waits for its next."""
-        self.deadline: float | None = None
-        """Seconds for each request from when a worker takes it, as if each client had a device."""
+        self._calls: list[set[_Call]] = [set() for _ in range(workers)]
+        self._busy_since = [0.0] * workers  # with the oldest of its calls
+        self._is_quick = False
+        self._deadline: float | None = None
+
+    def begin(self, deadline: float | None) -> None:
+        """Start on requests of one kind, which come largest first.
+
+        The deadline counts from when a worker takes a request, as if each client had a device.
+        """
+        self._deadline, self._is_quick = deadline, False
+
+    def room(self, unread: int) -> int:
+        """Count the requests to submit now, if the replies to so many have yet to be read."""
+        workers, running = len(self._calls), sum(map(len, self._calls))
+        places = workers * (self._streams + (AHEAD if self._is_quick else 0))
+        if not unread:  # whatever still runs was given up
+            return places
+        return max(0, min(places - running, places + workers - unread))
 
     def submit(self, request: Message, context: Context) -> Future[Message]:
         if request.metadata.message_type == protocol.HANDSHAKE and self._handshake is None:
             self._handshake = request, context
-        return self._pool.submit(self._call_with_retries, request, context)
+        loads = list(map(len, self._calls))
+        call = _Call(request, context, loads.index(min(loads)))
+        if not loads[call.index]:
+            self._busy_since[call.index] = time.monotonic()
+        self._calls[call.index].add(call)
+        self._start(call)
+        return call.reply
 
     def close(self) -> None:
         self._pool.close()
 
-    def _call_with_retries(self, worker: Worker, request: Message, context: Context) -> Message:
-        failures = 0
-        while True:
-            reply, is_late = self._call_by_deadline(worker, request, context)
-            if is_late or self._pool.closed:
-                self._pool.replace(worker)
-                return refusal(request, protocol.TOO_LATE)
-            cause = DIED if reply is None else worker_failure(reply)
-            if reply is not None and cause is None:
-                return reply
-            failures += worker.streams == 1
-            if failures == TRIES:
-                return refusal(request, f"{WORKER_FAILED}{cause}")
-            is_first = self._pool.replace(worker)
-            failed, worker = worker, self._pool.workers[worker.index]
-            if is_first:
-                fewer = f", with cuda.streams={worker.streams}" if failed.streams > 1 else ""
-                log.warning("A worker died, and its work is redone%s: %s", fewer, cause)
+    def _start(self, call: _Call) -> None:
+        worker = self._pool.workers[call.index]
+        if self._deadline is not None:
+            if self._handshake and worker not in self._warm:
+                worker.call(handle, *self._handshake)  # loading the data is not the client's time
+                self._warm.add(worker)
+            # Not a timeout on the reply: a worker that hangs may also block the sending.
+            call.timer = threading.Timer(self._deadline, _expire, (call, worker))
+            call.timer.daemon = True
+            call.timer.start()
+        worker.start(partial(self._on_reply, call, worker), handle, call.request, call.context)
 
-    def _call_by_deadline(
-        self, worker: Worker, request: Message, context: Context
-    ) -> tuple[Message | None, bool]:
-        """Return the reply if there was one, and whether the worker was killed for being late."""
-        if self.deadline is None:
-            return worker.call(handle, request, context), False
-        if self._handshake and worker not in self._warm:
-            worker.call(handle, *self._handshake)  # loading the data is not the client's time
-            self._warm.add(worker)
-        late = threading.Event()
+    def _on_reply(self, call: _Call, worker: Worker, reply: Message | None) -> None:
+        """Finish the call, or start it again. This runs in the thread that reads the worker."""
+        try:
+            reply = self._final_reply(call, worker, reply)
+            if reply is None:
+                self._start(call)
+                return
+        except Exception as error:  # no new worker could be started
+            self._calls[call.index].discard(call)
+            call.reply.set_exception(error)
+            return
+        since, self._busy_since[call.index] = self._busy_since[call.index], time.monotonic()
+        took = self._busy_since[call.index] - since
+        self._is_quick = took < QUICK_SECONDS and self._deadline is None and self._streams == 1
+        self._calls[call.index].discard(call)
+        call.reply.set_result(reply)
 
-        def expire() -> None:
-            late.set()
-            worker.kill()
+    def _final_reply(self, call: _Call, worker: Worker, reply: Message | None) -> Message | None:
+        """Replace a worker that failed. Return None if its call is to be made again."""
+        if call.timer:
+            call.timer.cancel()
+            call.timer.join()
+        if call.is_late or self._pool.closed:
+            self._pool.replace(worker)
+            return refusal(call.request, protocol.TOO_LATE)
+        cause = DIED if reply is None else worker_failure(reply)
+        if cause is None:
+            return reply
+        if not self._pool.replace(worker):  # it died of an earlier call
+            return None
+        call.failures += worker.streams == 1
+        if call.failures == TRIES:
+            return refusal(call.request, f"{WORKER_FAILED}{cause}")
+        streams = self._pool.workers[call.index].streams
+        fewer = f", with cuda.streams={streams}" if worker.streams > 1 else ""
+        log.warning("A worker died, and its work is redone%s: %s", fewer, cause)
+        return None
 
-        # Not a timeout on the reply: a worker that hangs may also block the sending.
-        timer = threading.Timer(self.deadline, expire)
-        timer.start()
-        reply = worker.call(handle, request, context)
-        timer.cancel()
-        timer.join()
-        return reply, late.is_set()
+
+def _expire(call: _Call, worker: Worker) -> None:
+    call.is_late = True
+    worker.kill()
 
 
 class InProcess:
     """Stands in for the pool at `engine.workers=0`, where a debugger can reach the clients."""
 
-    capacity = 1
-    deadline: float | None = None  # cannot be kept
+    def begin(self, deadline: float | None) -> None:
+        """Do nothing, since no deadline can be kept."""
+
+    def room(self, unread: int) -> int:
+        return int(not unread)
 
     def submit(self, request: Message, context: Context) -> Future[Message]:
         future: Future[Message] = Future()

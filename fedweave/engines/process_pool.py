@@ -35,19 +35,29 @@ class Worker:
         self._process, self._stdin, self._stdout = fork_server.fork(variables)
         self._sender, self._sending = Sender(self._stdin), threading.Lock()
         self._call_ids = itertools.count()
-        self._pending: dict[int, Future[Any]] = {}
+        self._pending: dict[int, Callable[[Any], None]] = {}
         threading.Thread(target=self._receive, daemon=True).start()
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result | None:
         """Call an importable function in the worker. Returns None if the worker died."""
         result: Future[Result | None] = Future()
-        with self._sending:
-            if self._stdin.closed:
-                return None
-            self._pending[call_id := next(self._call_ids)] = result
-            with suppress(OSError):  # `_receive` finds the process gone too
-                self._sender.send((call_id, function, arguments))
+        self.start(result.set_result, function, *arguments)
         return result.result()
+
+    def start(
+        self, then: Callable[[Any], None], function: Callable[..., object], *arguments: object
+    ) -> None:
+        """Send a call, and have `then` take its result, or None if the worker dies.
+
+        No further result is read until `then` returns, so it must not call this worker.
+        """
+        with self._sending:
+            if not self._stdin.closed:
+                self._pending[call_id := next(self._call_ids)] = then
+                with suppress(OSError):  # `_receive` finds the process gone too
+                    self._sender.send((call_id, function, arguments))
+                return
+        then(None)
 
     def kill(self) -> None:
         with suppress(psutil.NoSuchProcess):
@@ -68,15 +78,15 @@ class Worker:
                     self._resolve(*pickle.load(self._stdout))
         finally:
             self.kill()
-            for result in self._pending.values():
-                result.set_result(None)
+            for call_id in list(self._pending):
+                self._resolve(call_id, None)
 
     def _resolve(self, call_id: int, result: object) -> None:
-        self._pending.pop(call_id).set_result(result)
+        self._pending.pop(call_id)(result)
 
 
 class ProcessPool:
-    """Workers that take the GPUs in turn, and a thread to wait on each of their streams."""
+    """Holds workers that take the GPUs in turn."""
 
     def __init__(self, size: int, gpus: list[str], streams: int = 1) -> None:
         self.workers = [
@@ -85,13 +95,13 @@ class ProcessPool:
         ]
         self.closed = False
         self._locks = [threading.Lock() for _ in self.workers]
-        self._threads = ThreadPoolExecutor(size * streams)
+        self._threads = ThreadPoolExecutor(size)
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for index in [*range(size)] * streams:
+        for index in range(size):
             self._idle.put(index)
 
     def submit(self, task: Callable[..., Result], *arguments: object) -> Future[Result]:
-        """Run `task(worker, *arguments)` in a thread, once some worker has a free stream."""
+        """Run `task(worker, *arguments)` in a thread, once some worker has no other task."""
         return self._threads.submit(self._run, task, arguments)
 
     def replace(self, failed: Worker) -> bool:

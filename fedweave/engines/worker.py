@@ -3,11 +3,14 @@
 import os
 import pickle
 import queue
+import select
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
+from typing import NoReturn
 
 from flwr.app import Context, Message
 
@@ -16,6 +19,9 @@ from fedweave.federation.refusals import refusal
 from fedweave.training.streams import Job, interleave
 
 STREAMS_VARIABLE = "FEDWEAVE_WORKER_STREAMS"
+
+Call = tuple[int, Callable[..., object], tuple[object, ...]]
+Result = tuple[int, object]
 
 
 def handle(request: Message, context: Context) -> Message:
@@ -31,34 +37,58 @@ def serve() -> None:
     """Make the calls that arrive on standard input, and send their results to standard output."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a stray print must not enter the pipe
-    jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-    results: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
 
-    def call(call_id: int, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
-        results.put((call_id, function(*arguments)))
+    def receive() -> Call:
+        call: Call = pickle.load(sys.stdin.buffer)
+        return call
 
-    def receive() -> None:
-        jobs.put(partial(call, *pickle.load(sys.stdin.buffer)))
-
-    def send() -> None:
-        pickle.dump(results.get(), replies, pickle.HIGHEST_PROTOCOL)
+    def send(result: Result) -> None:
+        pickle.dump(result, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 
-    for task in (receive, send):
-        threading.Thread(target=_until_parent_ends, args=(task,), daemon=True).start()
     if (streams := int(os.environ.pop(STREAMS_VARIABLE, 1))) > 1:
-        interleave(jobs, streams)
+        _serve_streams(receive, send, streams)
     else:
-        while job := jobs.get():
-            job()
+        # One thread does it all, since waking another costs much of a small call.
+        threading.Thread(target=_end_with_parent, daemon=True).start()
+        _until_parent_ends(lambda: send(_make(receive())))
 
 
-def _until_parent_ends(task: Callable[[], None]) -> None:
-    """Repeat `task` beside the work, and end the process the moment that a pipe closes."""
+def _serve_streams(
+    receive: Callable[[], Call], send: Callable[[Result], None], streams: int
+) -> None:
+    """Make several calls at a time, while other threads read and write the pipes."""
+    jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    results: queue.SimpleQueue[Result] = queue.SimpleQueue()
+
+    def job(call: Call) -> None:
+        results.put(_make(call))
+
+    for task in (lambda: jobs.put(partial(job, receive())), lambda: send(results.get())):
+        threading.Thread(target=_until_parent_ends, args=(task,), daemon=True).start()
+    interleave(jobs, streams)
+
+
+def _make(call: Call) -> Result:
+    call_id, function, arguments = call
+    return call_id, function(*arguments)
+
+
+def _end_with_parent() -> NoReturn:
+    """End the process when its input closes, even in the middle of a call."""
+    hang_up = select.poll()
+    hang_up.register(sys.stdin, select.POLLHUP)
+    while not hang_up.poll():
+        time.sleep(0.1)
+    os._exit(0)
+
+
+def _until_parent_ends(task: Callable[[], None]) -> NoReturn:
+    """Repeat `task`, and end the process the moment that a pipe closes."""
     try:
         while True:
             task()
-    except (EOFError, OSError, pickle.UnpicklingError):
+    except (EOFError, ConnectionError, pickle.UnpicklingError):
         pass
     except Exception:
         traceback.print_exc()
