@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from unittest.mock import patch
 
 import httpx
-from flwr.app import Message
-from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.app import Array, ArrayRecord, Message
+from flwr.common.constant import SUPERLINK_NODE_ID, SType
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
 from flwr.supercore.inflatable import inflatable_utils
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
@@ -32,6 +32,19 @@ def assume_identity(run_id: int, node: int = SUPERLINK_NODE_ID) -> None:
 def assign_id(message: Message, message_id: str | None = None) -> str:
     message.metadata.__dict__["_message_id"] = message_id or uuid.uuid4().hex
     return message.metadata.message_id
+
+
+def record_of(arrays: Mapping[str, tuple[str, tuple[int, ...], bytes]]) -> ArrayRecord:
+    """Make a record from each array's type, shape and .npy bytes.
+
+    This skips Flower's checks of its arguments, which take longer than copying a small model.
+    """
+    record = ArrayRecord()
+    held = vars(record)["_data"]
+    for name, (dtype, shape, data) in arrays.items():
+        held[name] = array = object.__new__(Array)
+        vars(array).update(dtype=dtype, shape=shape, stype=SType.NUMPY, data=data)
+    return record
 
 
 def pull_promptly() -> None:

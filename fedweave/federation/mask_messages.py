@@ -73,10 +73,11 @@ class MaskOrder(Section):
 
     @classmethod
     def of(cls, request: Message) -> Self | None:
-        if "order" not in request.content.config_records.get(MASKS, ()):
+        masks = request.content.get(MASKS)
+        if not (isinstance(masks, ConfigRecord) and "order" in masks):
             return None
         try:
-            return cls.model_validate_json(str(request.content[MASKS].get("order")))
+            return cls.model_validate_json(str(masks["order"]))
         except ValidationError as error:
             raise RefusalError("it cannot read the request for a masked upload") from error
 

@@ -8,15 +8,15 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.common.constant import SType
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedweave.core.flower_internals import record_of
 from fedweave.core.tensors import Bundle, Tensors
 from fedweave.federation.refusals import printable
 
@@ -51,14 +51,12 @@ class BadReplyError(Exception):
 
 
 def to_record(tensors: Tensors) -> ArrayRecord:
-    record = ArrayRecord()  # given the arrays, it would make each of them again
-    record.update({name: _encode(tensor) for name, tensor in tensors.items()})
-    return record
+    return record_of({name: _encode(tensor) for name, tensor in tensors.items()})
 
 
 def from_record(record: ArrayRecord) -> Tensors:
     # Sorted and copied, so that no result depends on a transport's order or alignment.
-    return {name: _decode(record[name]) for name in sorted(record)}
+    return {name: _decode(array) for name, array in sorted(record.items())}
 
 
 def narrow(tensors: Tensors, transfer: object) -> Tensors:
@@ -97,30 +95,48 @@ def _array_records(message: Message) -> dict[str, ArrayRecord]:
     return {key: each for key, each in message.content.items() if type(each) is ArrayRecord}
 
 
-def _encode(tensor: Tensor) -> Array:
+class _Encoding(NamedTuple):
+    """Holds what is the same for all arrays of one type and shape."""
+
+    dtype: np.dtype
+    header: bytes  # of the .npy format
+    size: int  # in bytes, with the header
+
+
+def _encode(tensor: Tensor) -> tuple[str, tuple[int, ...], bytes]:
     """Encode as `Array(tensor)` does, with one copy and without writing the .npy header anew."""
-    values = tensor.detach().cpu().contiguous().numpy()
-    dtype, header = _npy_header(values.dtype, values.shape)
-    return Array(dtype, values.shape, SType.NUMPY, b"".join([header, values.data]))
+    values = tensor.contiguous().numpy(force=True)
+    dtype, shape = _type_name(values.dtype), values.shape
+    return dtype, shape, b"".join([_encoding(dtype, shape).header, values.data])
 
 
 def _decode(array: Array) -> Tensor:
     values = _view(array)
     tensor = torch.empty(values.shape, dtype=_torch_type(values.dtype))
-    np.copyto(tensor.numpy(), values)
+    tensor.numpy()[...] = values
     return tensor
 
 
 def _view(array: Array) -> NDArray[Any]:
     """Return an array's values for reading, where they lie if that can be done."""
-    dtype = np.dtype(array.dtype)
-    header = _npy_header(dtype, tuple(array.shape))[1]
-    if array.data.startswith(header):
-        return np.frombuffer(array.data, dtype, offset=len(header)).reshape(array.shape)
+    shape, data = tuple(array.shape), array.data
+    dtype, header, size = _encoding(array.dtype, shape)
+    if len(data) == size and data.startswith(header):
+        return np.ndarray(shape, dtype, data, len(header))
     values = array.numpy().copy(order="C")  # another app's, perhaps in column order
-    if (values.dtype, values.shape) != (dtype, tuple(array.shape)):
+    if (values.dtype, values.shape) != (dtype, shape) or data.startswith(header):
         raise ValueError("an array is not of the type and shape that it states")
     return values
+
+
+@lru_cache(maxsize=1024)
+def _encoding(type_name: str, shape: tuple[int, ...]) -> _Encoding:
+    dtype, header = np.dtype(type_name), io.BytesIO()
+    if dtype.hasobject:  # its bytes would be taken for addresses
+        raise ValueError("an array holds objects")
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return _Encoding(dtype, header.getvalue(), header.tell() + math.prod(shape) * dtype.itemsize)
 
 
 @lru_cache(maxsize=64)
@@ -128,12 +144,9 @@ def _torch_type(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
-@lru_cache(maxsize=1024)
-def _npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[str, bytes]:
-    header = io.BytesIO()
-    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(header, fields)
-    return dtype.name, header.getvalue()
+@lru_cache(maxsize=64)
+def _type_name(dtype: np.dtype) -> str:
+    return dtype.name  # which numpy works out anew each time
 
 
 def read_bundle(message: Message, transfer: object = None) -> Bundle:
@@ -199,7 +212,7 @@ def view_bundle(reply: Message, schema: Bundle, transfer: object = None) -> Valu
             bundle = read_bundle(reply, transfer)
         else:
             records = _array_records(reply).items()
-            bundle = {part: {name: _view(each[name]) for name in each} for part, each in records}
+            bundle = {part: {n: _view(a) for n, a in each.items()} for part, each in records}
         _check_schema(bundle, schema)
     return bundle
 
@@ -215,9 +228,10 @@ def _decoding() -> Iterator[None]:
 def _check_schema(bundle: Values, schema: Bundle) -> None:
     for part in sorted(schema.keys() | bundle.keys()):
         expected, found = schema.get(part, {}), bundle.get(part, {})
-        if odd := sorted(expected.keys() ^ found.keys()):
+        if expected.keys() != found.keys():
+            odd = min(expected.keys() ^ found.keys())
             raise BadReplyError(
-                f"{printable(odd[0])} is {'missing' if odd[0] in expected else 'unexpected'}"
+                f"{printable(odd)} is {'missing' if odd in expected else 'unexpected'}"
             )
         for name, like in expected.items():
             values = found[name]

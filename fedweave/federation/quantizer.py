@@ -12,6 +12,7 @@ A trainable weight takes one word, which resolves the mean to 2⁻³⁵. A ring 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from fedweave.federation.protocol import BadReplyError, Values
 
 RING_BITS = 48
 CHUNK = 2**15  # values at a time, which then stay in the processor's cache
+SMALL = 2**16  # values; neighbours up to this size are joined, which saves calls into numpy
 HEADER = 2  # values before the tensors: the weight, and the weighted loss
 
 Integers = NDArray[np.int64]
@@ -55,8 +57,16 @@ class Contribution:
     loss: float = 0.0  # their mean
 
 
+class _Array(NamedTuple):
+    part: str
+    name: str
+    values: NDArray[Any]  # flat
+    format: Format
+    is_signed: bool
+
+
 class _Term(NamedTuple):
-    """Holds a tensor that has been checked."""
+    """Holds a tensor that has been checked, or several end to end."""
 
     values: NDArray[Any]
     factor: float
@@ -100,14 +110,16 @@ class Quantizer(Section):
         """Return the power of two by which each word exceeds the value that it stands for."""
         # One bit is the sign, and one is room for the clients' rounding.
         first = 2.0 ** (RING_BITS - 2 - math.frexp(self.weight)[1]) / form.limit
-        return [first * self._gain**word for word in range(form.words)]
+        gain = self._gain
+        return [first * gain**word for word in range(form.words)]
 
     def words(self, contribution: Contribution) -> Iterator[tuple[slice, Floats]]:
         """Yield the words in chunks, each with its place. Those left out are 0.
 
         All is checked before the first chunk. A chunk is overwritten by the next.
         """
-        terms, start = self._checked_terms(contribution), 0
+        terms, start = self._checked_terms(contribution), HEADER * UNBOUNDED.words
+        yield slice(start), self._header(contribution)
         buffers = np.empty((2, CHUNK))
         for values, factor, largest, form in terms:
             scales = self.scales(form)
@@ -129,24 +141,54 @@ class Quantizer(Section):
         """Return the factor between words, at which all clients' remainders just fit the ring."""
         return 2.0 ** (RING_BITS - self.clients.bit_length())
 
+    def _header(self, contribution: Contribution) -> Floats:
+        """Return the words of the weight and the weighted loss, which are too few for numpy."""
+        weight = contribution.weight * self.scales(UNBOUNDED)[0]
+        loss, gain, words = contribution.loss * weight, self._gain, list[int]()
+        for _ in range(UNBOUNDED.words):
+            words += round(weight), round(loss)
+            weight, loss = (weight - words[-2]) * gain, (loss - words[-1]) * gain
+        return np.array(words, np.float64)
+
     def _checked_terms(self, contribution: Contribution) -> list[_Term]:
         weight, loss = contribution.weight, contribution.loss
         if not 0 <= weight <= self.weight:
             raise OutOfRangeError(f"it counts {weight} examples, more than all said they had")
         if not abs(loss) <= (self.largest_loss or UNBOUNDED.limit):
             raise OutOfRangeError(f"its train-loss is {loss:.3g}{protocol.DIVERGED}")
-        header = np.array([1.0, loss])
-        terms = [_Term(header, weight, max(1.0, abs(loss)), UNBOUNDED)]
-        for part, name, form in self.formats(contribution.tensors):
-            tensors, weighting = contribution.tensors[part], self.weighting.get(part, "examples")
-            values = _as_array(tensors[name])
-            if weighting == "counts" and name != "counts":
-                values = (values.T * _as_array(tensors["counts"]).astype(np.float64)).T
-            factor, room = (weight, 1) if weighting == "examples" else (1, max(1, weight))
-            is_signed = not name.endswith("running_var") and (weighting, name) != ("counts",) * 2
-            largest = _largest(name, values, form.limit * room, is_signed)
-            terms.append(_Term(values.reshape(-1), factor, largest, form))
+        terms = []
+        for (part, form, is_signed, _), run in groupby(self._arrays(contribution), _what_joins):
+            is_by_examples = self.weighting.get(part, "examples") == "examples"
+            factor, room = (weight, 1) if is_by_examples else (1, max(1, weight))
+            values, largest = _joined(list(run), form.limit * room, is_signed)
+            terms.append(_Term(values, factor, largest, form))
         return terms
+
+    def _arrays(self, contribution: Contribution) -> Iterator[_Array]:
+        for part, name, form in self.formats(contribution.tensors):
+            tensors, is_by_counts = contribution.tensors[part], self.weighting.get(part) == "counts"
+            values = _as_array(tensors[name])
+            if is_by_counts and name != "counts":
+                values = (values.T * _as_array(tensors["counts"]).astype(np.float64)).T
+            is_unsigned = name.endswith("running_var") or (is_by_counts and name == "counts")
+            yield _Array(part, name, values.ravel(), form, not is_unsigned)
+
+
+def _what_joins(array: _Array) -> tuple[str, Format, bool, str | None]:
+    """Return a key that neighbours share if their words are those of one long tensor."""
+    may_join = array.format.words == 1 and len(array.values) <= SMALL
+    return array.part, array.format, array.is_signed, None if may_join else array.name
+
+
+def _joined(run: list[_Array], limit: float, is_signed: bool) -> tuple[NDArray[Any], float]:
+    """Return the arrays' values and their largest magnitude, unless some must be refused."""
+    values = run[0].values if len(run) == 1 else np.concatenate([each.values for each in run])
+    try:
+        return values, _largest(run[0].name, values, limit, is_signed)
+    except OutOfRangeError:
+        for each in run:  # to name the one
+            _largest(each.name, each.values, limit, is_signed)
+        raise
 
 
 def _as_array(values: Tensor | NDArray[Any]) -> NDArray[Any]:
