@@ -23,7 +23,18 @@ print(bool(library_of("pooling")))
 
 def test_the_digest_is_that_of_the_sources():
     sources = compiler.read_sources(compiler.SOURCE_FOLDER)
-    assert sorted(sources) == ["dense", "pooling", "products", "stage", "winograd"]
+    assert sorted(sources) == [
+        "dense",
+        "fire",
+        "norm",
+        "pixels",
+        "pooling",
+        "products",
+        "sgd",
+        "stage",
+        "stem",
+        "winograd",
+    ]
     found = compiler.digest(sources)
     assert found == compiler.SOURCE_DIGEST, f'In compiler.py, set SOURCE_DIGEST = "{found}"'
 

@@ -28,6 +28,7 @@ def run_under_sanitizers(name, main, **macros):
         "-o",
         "checked",
         "-",
+        "-lm",
     ]
     subprocess.run(build, input=f'#include "{name}.c"{FILLED}{main}', text=True, check=True)
     subprocess.run("./checked", env={"ASAN_OPTIONS": "detect_leaks=0"}, check=True)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from fedweave.models.kernels.autograd import Pullback, run_kernel
 from fedweave.models.kernels.compiler import call, library_of
+from fedweave.models.kernels.geometry import Size
 from fedweave.models.kernels.operands import CHANNEL_MULTIPLE, channels_last, empty_maps, suit_c
 
 
@@ -15,14 +16,17 @@ class NativePool(nn.MaxPool2d):
     """Runs a 3×3 max-pooling at stride 2 in C."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        window, plain = (self.kernel_size, self.stride, self.dilation), super().forward
-        if window == (3, 2, 1) and suit_c(maps) and maps.shape[1] % CHANNEL_MULTIPLE == 0:
+        plain = super().forward
+        if self.has_usual_window() and suit_c(maps) and maps.shape[1] % CHANNEL_MULTIPLE == 0:
             return run_kernel(self._in_c, plain, maps)
         return plain(maps)  # type: ignore[no-any-return]
 
+    def has_usual_window(self) -> bool:
+        return (self.kernel_size, self.stride, self.dilation) == (3, 2, 1)
+
     def _in_c(self, maps: Tensor) -> tuple[Tensor, Pullback]:
         size = maps.shape
-        shape = _shape(size, self.padding, self.ceil_mode)
+        shape = pooling_shape(size, self.padding, self.ceil_mode)
         count, channels, _, _, rows, columns, _ = shape.tolist()
         pooled = empty_maps(count, channels, rows, columns)
         argmax = torch.empty_like(pooled, dtype=torch.int32)
@@ -37,7 +41,7 @@ class NativePool(nn.MaxPool2d):
 
 
 @cache
-def _shape(size: torch.Size, padding: int, ceil_mode: bool) -> Tensor:
+def pooling_shape(size: Size, padding: int, ceil_mode: bool) -> Tensor:
     """Build the C source's `Shape`. Torch works out the pooled size, or refuses the maps."""
     pooled = functional.max_pool2d(torch.zeros(1, *size[2:]), 3, 2, padding, 1, ceil_mode)
     return torch.tensor([*size, *pooled.shape[1:], padding], device="cpu")

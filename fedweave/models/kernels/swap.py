@@ -3,21 +3,27 @@
 Outputs and gradients are those of the plain layers, within float tolerance.
 """
 
+from collections import OrderedDict
 from itertools import pairwise
 
 from torch import nn
 
+from fedweave.models.kernels.autograd import are_unhooked
 from fedweave.models.kernels.chain import NativeChain, chained
 from fedweave.models.kernels.compiler import build_failure, has_bf16, library_of
 from fedweave.models.kernels.convolution import NativeConv, NativeFoldedConv
+from fedweave.models.kernels.fire import NativeFire
 from fedweave.models.kernels.folding import FoldedConv
 from fedweave.models.kernels.geometry import is_plain_conv
+from fedweave.models.kernels.norm import NativeBlock, NativeNorm
+from fedweave.models.kernels.operands import CHANNEL_MULTIPLE
 from fedweave.models.kernels.pooling import NativePool
 from fedweave.models.kernels.products import ROLES, products_in
 from fedweave.models.kernels.small_maps import PoolingConv, SmallMapConv
+from fedweave.models.kernels.stem import NativeStem, StemFirst
 from fedweave.models.kernels.winograd import transforms_of
 
-IN_C = NativeChain, NativeConv, NativeFoldedConv, NativePool
+IN_C = NativeChain, NativeConv, NativeFoldedConv, NativePool, NativeStem, NativeNorm
 
 
 def speed_up(
@@ -49,12 +55,15 @@ def trains_in_bf16(network: nn.Module) -> bool:
 
 def _can_build_all(bf16: bool) -> bool:
     products = map(products_in, {False, bf16})  # scoring is in float32
-    return all([*products, library_of("pooling"), *map(transforms_of, ROLES)])
+    others = map(library_of, ("pooling", "stem", "fire", "norm"))
+    return all([*products, *others, *map(transforms_of, ROLES)])
 
 
 def _swapped(layer: nn.Module, in_c: bool, winograd: bool, bf16: bool) -> nn.Module:
     for name, child in layer.named_children():
         layer.add_module(name, _swapped(child, in_c, winograd, bf16))
+    if in_c and is_plain_conv(layer) and layer.in_channels < CHANNEL_MULTIPLE:
+        return NativeStem(layer, bf16)
     if is_plain_conv(layer):
         return NativeConv(layer, winograd, bf16) if in_c else SmallMapConv(layer)
     if in_c and type(layer) is FoldedConv:
@@ -64,6 +73,22 @@ def _swapped(layer: nn.Module, in_c: bool, winograd: bool, bf16: bool) -> nn.Mod
         return NativePool(*window, ceil_mode=layer.ceil_mode)
     if in_c and type(layer).__name__ == "ResNet":  # whose pooling commutes with its ReLU too
         layer.relu, layer.maxpool = layer.maxpool, layer.relu
+    return _fused(layer) if in_c else layer
+
+
+def _fused(layer: nn.Module) -> nn.Module:
+    """Return a stand-in that runs several layers or passes at once, if there is one."""
+    kind = type(layer).__name__  # torchvision takes a second to import
+    if not are_unhooked(layer):
+        return layer
+    if type(layer) is nn.BatchNorm2d:
+        return NativeNorm(layer)
+    if type(layer) is nn.Sequential and type(next(iter(layer), None)) is NativeStem:
+        return StemFirst(OrderedDict(layer._modules))
+    if kind == "Fire":
+        return NativeFire(layer)
+    if kind == "BasicBlock":
+        return NativeBlock(layer)
     return layer
 
 

@@ -9,31 +9,36 @@ typedef struct {
     int64_t count, channels, height, width, rows, columns, padding;  // channels: a multiple of 16
 } Shape;
 
-#define FOR_EACH_OUTPUT                                                                       \
-    for (long top = -shape.padding; top < 2 * shape.rows - shape.padding; top += 2)           \
-        for (long left = -shape.padding; left < 2 * shape.columns - shape.padding; left += 2) \
-            for (long channel = 0; channel < shape.channels;                                  \
-                 channel += WIDE_LANES, pooled += WIDE_LANES, argmax += WIDE_LANES)
-#define FOR_EACH_POSITION                                           \
-    for (long y = MAX(top, 0); y < MIN(top + 3, shape.height); y++) \
-        for (int32_t at = y * shape.width + MAX(left, 0);           \
-             at < y * shape.width + MIN(left + 3, shape.width); at++)
-#define PIXEL WIDE(maps + at * shape.channels + channel)
+#define FOR_EACH_WINDOW                                                                    \
+    for (long top = -shape.padding; top < 2 * shape.rows - shape.padding; top += 2)        \
+        for (long left = -shape.padding; left < 2 * shape.columns - shape.padding;         \
+             left += 2, pooled += shape.channels, argmax += shape.channels)
+#define FOR_EACH_VECTOR for (long c = 0; c < shape.channels; c += WIDE_LANES)
+#define PIXEL WIDE(maps + at * shape.channels + c)
+
+INLINE long clamped(long at, long size) { return MIN(MAX(at, 0), size - 1); }
 
 // `argmax` gets the position in its map of each maximum.
 int forward(const Shape *given, const float *maps, float *pooled, int32_t *argmax) {
     for (Shape shape = *given; shape.count--; maps += shape.height * shape.width * shape.channels)
-        FOR_EACH_OUTPUT {
-            Wide best = (Wide){0} - __builtin_inff();
-            Marks winner = (Marks){0} + (int32_t)(MAX(top, 0) * shape.width + MAX(left, 0));
-            FOR_EACH_POSITION {
-                const Wide value = PIXEL;
-                const Marks wins = (value > best) | (value != value);
-                best = (Wide)((wins & (Marks)value) | (~wins & (Marks)best));
-                winner = (wins & at) | (~wins & winner);
+        FOR_EACH_WINDOW {
+            int32_t window[9];  // at an edge it repeats positions, which changes no winner
+            UNROLLED for (int i = 0; i < 9; i++)
+                window[i] = clamped(top + i / 3, shape.height) * shape.width +
+                            clamped(left + i % 3, shape.width);
+            FOR_EACH_VECTOR {
+                Wide best = WIDE(maps + window[0] * shape.channels + c);
+                Marks winner = (Marks){0} + window[0];
+                UNROLLED for (int i = 1; i < 9; i++) {
+                    const int32_t at = window[i];
+                    const Wide value = PIXEL;
+                    const Marks wins = (value > best) | (value != value);
+                    best = (Wide)((wins & (Marks)value) | (~wins & (Marks)best));
+                    winner = (wins & at) | (~wins & winner);
+                }
+                WIDE(pooled + c) = best;
+                MARKS(argmax + c) = winner;
             }
-            WIDE(pooled) = best;
-            MARKS(argmax) = winner;
         }
     return 0;
 }
@@ -42,10 +47,11 @@ int forward(const Shape *given, const float *maps, float *pooled, int32_t *argma
 int backward(const Shape *given, const float *pooled, const int32_t *argmax, float *maps) {
     for (Shape shape = *given; shape.count--; maps += shape.height * shape.width * shape.channels) {
         memset(maps, 0, shape.height * shape.width * shape.channels * sizeof(float));
-        FOR_EACH_OUTPUT {
-            const Marks grad = MARKS(pooled), winner = MARKS(argmax);
-            FOR_EACH_POSITION PIXEL += (Wide)((winner == at) & grad);
-        }
+        FOR_EACH_WINDOW
+        for (long y = MAX(top, 0); y < MIN(top + 3, shape.height); y++)
+            for (int32_t at = y * shape.width + MAX(left, 0);
+                 at < y * shape.width + MIN(left + 3, shape.width); at++)
+                FOR_EACH_VECTOR PIXEL += (Wide)((MARKS(argmax + c) == at) & MARKS(pooled + c));
     }
     return 0;
 }

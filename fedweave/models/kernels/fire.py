@@ -1,0 +1,126 @@
+"""SqueezeNet's Fire module as one function in C."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedweave.models.kernels.autograd import Pullback, are_unhooked, run_kernel
+from fedweave.models.kernels.compiler import call, library_of
+from fedweave.models.kernels.convolution import NativeConv, NativeFoldedConv
+from fedweave.models.kernels.operands import channels_last, empty_maps, suit_c
+from fedweave.models.kernels.products import (
+    INPUTS,
+    KERNELS,
+    OUTPUTS,
+    ROLES,
+    ProductPlan,
+    product_for_c,
+)
+
+LAYERS = [{NativeConv, NativeFoldedConv}, {nn.ReLU}] * 3
+
+
+class FirePlan(NamedTuple):
+    for_c: Tensor
+    inner_shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
+    has_unused_taps: bool
+
+
+class NativeFire(nn.Module):
+    """Takes over the layers of torchvision's `Fire`, and runs them all at once where C can."""
+
+    def __init__(self, fire: nn.Module) -> None:
+        super().__init__()
+        for name, layer in fire.named_children():
+            self.add_module(name, layer)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        layers: list[Any] = list(self._modules.values())
+        if _are_stock(layers) and are_unhooked(*layers):
+            convs = layers[::2]
+            parameters = [each for conv in convs for each in (conv.weight, conv.bias)]
+            if plan := _plan_for(convs, maps, parameters):
+                ways = partial(_in_c, plan), partial(_by_torch, convs)
+                return run_kernel(*ways, maps, *parameters, reads_output=True)
+        inner = self._activated("squeeze", maps)
+        return torch.cat([self._activated(name, inner) for name in ("expand1x1", "expand3x3")], 1)
+
+    def _activated(self, name: str, maps: Tensor) -> Any:
+        return getattr(self, f"{name}_activation")(getattr(self, name)(maps))
+
+
+def _are_stock(layers: Sequence[nn.Module]) -> bool:
+    return len(layers) == len(LAYERS) and all(map(set.__contains__, LAYERS, map(type, layers)))
+
+
+def _plan_for(convs: Sequence[Any], maps: Tensor, parameters: Sequence[Any]) -> FirePlan | None:
+    """Plan the module for these operands. None if it has to run layer by layer."""
+    weights, biases = parameters[::2], parameters[1::2]
+    if any(bias is None for bias in biases) or not suit_c(maps, *parameters):
+        return None
+    inner, half, other_half = filters = [weight.shape[0] for weight in weights]
+    if half != other_half or [bias.shape for bias in biases] != [(each,) for each in filters]:
+        return None
+    (squeeze, narrow, wide), shape = convs, maps.shape
+    squeezed = shape[0], inner, *shape[2:]
+    if type(wide) is NativeConv and wide.suits_winograd(squeezed):
+        return None
+    plans = squeeze.plan_for(shape), narrow.plan_for(squeezed), wide.plan_for(squeezed)
+    return _plan(plans, shape, inner, half) if all(plans) else None
+
+
+@cache
+def _plan(
+    plans: tuple[ProductPlan, ...], shape: torch.Size, inner: int, half: int
+) -> FirePlan | None:
+    (count, channels, *size), (squeeze, narrow, wide) = shape, plans
+    if any(list(plan.sizes[OUTPUTS]) != size for plan in plans):
+        return None
+    products = [
+        *(product_for_c(squeeze, role, count, channels, inner, 0, False) for role in ROLES),
+        *(product_for_c(narrow, role, count, inner, half, half, False) for role in ROLES),
+        *(product_for_c(wide, role, count, inner, half, half, role == INPUTS) for role in ROLES),
+    ]
+    numbers = [count * prod(size), inner, half, *(each for one in products for each in one)]
+    return FirePlan(
+        torch.tensor(numbers, device="cpu"),
+        (count, inner, *size),
+        (count, 2 * half, *size),
+        has_unused_taps=not all(plan.is_covered[KERNELS] for plan in plans),
+    )
+
+
+def _in_c(plan: FirePlan, *given: Tensor) -> tuple[Tensor, Pullback]:
+    # A folded weight has its channels last as it is.
+    inputs = [channels_last(each) if each.dim() == 4 else each.contiguous() for each in given]
+    inner, outputs = empty_maps(*plan.inner_shape), empty_maps(*plan.output_shape)
+    call(library_of("fire").forward, plan.for_c, *inputs, inner, outputs)
+
+    def pullback(grads: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        new_like = torch.zeros_like if plan.has_unused_taps else torch.empty_like
+        results = [
+            new_like(each) if is_wanted or each.dim() == 1 else None
+            for each, is_wanted in zip(inputs, wanted, strict=True)
+        ]
+        operands = inputs[0], *inputs[1::2], inner, outputs, channels_last(grads)
+        call(library_of("fire").backward, plan.for_c, *operands, *results)
+        return results
+
+    return outputs, pullback
+
+
+def _by_torch(convs: Sequence[Any], maps: Tensor, *parameters: Tensor) -> Tensor:
+    def activated(at: int, maps: Tensor) -> Tensor:
+        conv, (weight, bias) = convs[at], parameters[2 * at : 2 * at + 2]
+        if type(conv) is NativeFoldedConv:
+            return conv.as_dense(maps, weight, bias).relu()
+        return functional.conv2d(maps, weight, bias, conv.stride, conv.padding).relu()
+
+    inner = activated(0, maps)
+    return torch.cat([activated(1, inner), activated(2, inner)], 1)

@@ -1,0 +1,263 @@
+"""Fire modules, stems and BatchNorm in C, held against torch in float64."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torchvision.models.resnet import BasicBlock
+from torchvision.models.squeezenet import Fire
+
+from fedweave.models.kernels.folding import fold
+from tests.kernels.test_layers import assert_near, in_c
+from tests.support.kernels import higher_derivatives, run_under_sanitizers
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def fire(size=(3, 3), folds=False):
+    module = Fire(32, 48, 16, 16)
+    if folds:
+        fold(module, torch.zeros(1, 32, *size))
+    return module.train()
+
+
+def stem():
+    return nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.MaxPool2d(3, 2, ceil_mode=True))
+
+
+def block(stride=1):
+    down = nn.Sequential(nn.Conv2d(32, 32, 1, 2, bias=False), nn.BatchNorm2d(32))
+    module = BasicBlock(32, 32, stride, down if stride == 2 else None)
+    for layer in module.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            nn.init.normal_(layer.weight)
+            nn.init.normal_(layer.bias)
+    return module
+
+
+FUSED = {
+    "fire": (fire, (5, 32, 3, 3)),
+    "stem": (stem, (5, 3, 9, 9)),
+    "block": (block, (5, 32, 3, 3)),
+}
+each_kind = pytest.mark.parametrize(("make", "shape"), FUSED.values(), ids=FUSED)
+
+
+def results(module, maps, then=lambda output: output):
+    """The output, all gradients, and the running statistics. Images get no gradient."""
+    maps = maps.clone().requires_grad_(maps.shape[1] > 3)
+    output = then(module(maps))
+    grads = torch.arange(output.numel()).view(output.shape).sin().to(output)
+    trained = [each for each in (maps, *module.parameters()) if each.requires_grad]
+    statistics = [
+        each for name, each in module.named_buffers() if "running" in name or "num" in name
+    ]
+    return [output, *torch.autograd.grad(output, trained, grads), *statistics]
+
+
+def assert_fused_and_exact(plain, maps):
+    found = results(in_c(plain), maps)
+    assert found[0].grad_fn.name() == "CFunctionBackward"
+    assert_near(found, results(plain.double(), maps.double()))
+
+
+@pytest.mark.parametrize("folds", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (7, 1, 1), (5, 2, 2), (3, 1, 4), (13, 3, 3), (2, 7, 8)]
+)
+def test_a_fire_module_equals_torchs(shape, folds):
+    count, *size = shape
+    assert_fused_and_exact(fire(size, folds), torch.randn(count, 32, *size))
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 5, 5), (3, 3, 32, 32), (2, 3, 13, 30)])
+def test_squeezenets_stem_equals_torchs(shape):
+    assert_fused_and_exact(stem(), torch.randn(shape))
+
+
+@pytest.mark.parametrize(("channels", "window"), [(3, (7, 2, 3)), (3, (3, 1, 1)), (1, (5, 3, 0))])
+def test_a_stem_without_pooling_equals_torchs(channels, window):
+    plain = nn.Conv2d(channels, 48, *window, bias=False)
+    assert_fused_and_exact(plain, torch.randn(3, channels, 17, 12))
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 1, 1), (17, 48, 1, 1), (9, 32, 5, 7)])
+def test_batchnorm_equals_torchs_far_from_a_mean_of_zero(shape):
+    plain = nn.BatchNorm2d(shape[1], eps=0.3, momentum=0.25)
+    nn.init.normal_(plain.weight)
+    assert_fused_and_exact(plain, torch.randn(shape) + 50)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_residual_block_equals_torchs(stride):
+    assert_fused_and_exact(block(stride), torch.randn(6, 32, 4, 5))
+
+
+def test_batchnorm_on_running_statistics_leaves_them_alone():
+    plain, maps = block(), torch.randn(5, 32, 3, 3)
+    assert_near(results(in_c(plain).eval(), maps), results(plain.double().eval(), maps.double()))
+
+
+@pytest.mark.parametrize(
+    "options", [{"momentum": None}, {"affine": False}, {"track_running_stats": False}]
+)
+def test_other_kinds_of_batchnorm_are_left_to_torch(options):
+    plain, maps = nn.BatchNorm2d(16, **options), torch.randn(4, 16, 2, 2)
+    assert_close(results(in_c(plain), maps), results(plain, maps), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("frozen", range(6))
+def test_a_frozen_tensor_changes_no_other_gradient(frozen):
+    plain = fire()
+    list(plain.parameters())[frozen].requires_grad_(False)
+    assert_fused_and_exact(plain, torch.randn(5, 32, 3, 3))
+
+
+@each_kind
+def test_a_nan_gets_through_the_relus(make, shape):
+    plain, maps = make(), torch.randn(shape)
+    maps[0, 0, 0, 0] = torch.nan
+    assert torch.equal(in_c(plain)(maps).isnan(), plain(maps).isnan())
+
+
+@each_kind
+def test_a_hook_on_any_layer_takes_effect(make, shape):
+    maps = torch.randn(shape)
+    for name in ("squeeze", "expand3x3_activation", "0", "bn1", "relu"):
+        if hasattr(plain := make(), name):
+            fast = in_c(plain)
+            for module in (plain, fast):
+                getattr(module, name).register_forward_hook(lambda _, __, output: output.cos())
+            assert_near(results(fast, maps), results(plain.double(), maps.double()))
+
+
+@pytest.mark.parametrize(("make", "shape"), [FUSED["fire"], FUSED["stem"]])
+def test_an_output_may_be_changed_in_place(make, shape):
+    plain, maps = make(), torch.randn(shape)
+    expected = results(copy.deepcopy(plain).double(), maps.double(), torch.neg)
+    assert_near(results(in_c(plain), maps, torch.neg_), expected)
+
+
+@pytest.mark.parametrize("folds", [False, True])
+def test_higher_derivatives_of_a_stem_and_a_fire_module(folds):
+    plain, images = stem().append(fire((2, 2), folds)), torch.randn(3, 3, 11, 11)
+    found = higher_derivatives(in_c(plain), images)
+    assert_near(found, higher_derivatives(plain.double(), images.double()))
+
+
+@each_kind
+def test_a_second_derivative_by_the_weights_updates_statistics_once(make, shape):
+    def second(module, maps):
+        weights = list(module.parameters())
+        first = torch.autograd.grad(module(maps).sin().mean(), weights, create_graph=True)
+        total = sum(grads.square().sum() for grads in first)
+        return [*torch.autograd.grad(total, weights), *module.buffers()]
+
+    plain, maps = make(), torch.randn(shape)
+    assert_near(second(in_c(plain), maps), second(plain.double(), maps.double()))
+
+
+@each_kind
+def test_a_retained_graph_gives_the_same_gradients_again(make, shape):
+    fast = in_c(make())
+    loss, weights = fast(torch.randn(shape)).square().sum(), list(fast.parameters())
+    first = torch.autograd.grad(loss, weights, retain_graph=True)
+    assert_close(torch.autograd.grad(loss, weights), first, rtol=0, atol=0)
+
+
+@each_kind
+def test_an_unused_output_is_freed_without_the_collector(make, shape):
+    fast = in_c(make())
+    gc.disable()
+    try:
+        storage = weakref.ref(fast(torch.randn(shape)).untyped_storage())
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
+@each_kind
+def test_a_weight_of_a_wrong_shape_gets_torchs_error(make, shape):
+    fast = in_c(make())
+    for name, tensor in fast.named_parameters():
+        with pytest.raises(RuntimeError):
+            torch.func.functional_call(fast, {name: tensor[:3]}, torch.randn(shape))
+
+
+# It stands in for a product, and touches the last float of each operand.
+TOUCHING = """
+static int touch(const void *sizes, const void *terms, long count, const float *left,
+                 const float *right, float *result) {
+    const long *floats = sizes;
+    result[floats[2] - 1] = left[floats[0] - 1] + right[floats[1] - 1];
+    return 0;
+}
+#define PRODUCT(...) {touch, (long[]){__VA_ARGS__}, 0, 0}
+#define CONV(inputs, kernels, outputs) \\
+    {PRODUCT(outputs, kernels, inputs), PRODUCT(outputs, inputs, kernels), \\
+     PRODUCT(inputs, kernels, outputs)}
+"""
+FIRE = """
+int main(void) {
+    for (long n = 1; n <= 19; n += 9) {
+        const long maps = 32 * n, inner = 48 * n, outputs = 32 * n;
+        Plan plan = {n, 48, 16, CONV(maps, 1536, inner), CONV(inner, 768, outputs - 16),
+                     CONV(inner, 6912, outputs - 16)};
+        forward(&plan, filled(maps), filled(1536), filled(48), filled(768), filled(16),
+                filled(6912), filled(16), filled(inner), filled(outputs));
+        backward(&plan, filled(maps), filled(1536), filled(768), filled(6912), filled(inner),
+                 filled(outputs), filled(outputs), n > 1 ? filled(maps) : 0, filled(1536),
+                 filled(48), filled(768), filled(16), filled(6912), filled(16));
+    }
+}
+"""
+STEM = """
+int main(void) {
+    for (long side = 3; side <= 7; side += 2)
+        for (long size = 11; size <= 14; size++)
+            for (long padding = 0; padding <= 3; padding += 3) {
+                const long rows = (size + 2 * padding - side) / 2 + 1, patch = 3 * side * side;
+                const long pixels = rows * rows, images = 6 * size * size;
+                Plan plan = {3, size, size, side, 2, padding, 16, rows, rows,
+                             PRODUCT(pixels * patch, patch * 16, pixels * 16),
+                             PRODUCT(pixels * patch, pixels * 16, patch * 16)};
+                Shape pooling = {1, 16, rows, rows, rows / 2, rows / 2, 0};
+                const Shape *pool = size % 2 ? &pooling : 0;
+                const long outputs = 32 * (pool ? rows / 2 * (rows / 2) : pixels);
+                int32_t *argmax = (int32_t *)filled(outputs);
+                convolve(&plan, pool, 2, filled(images), filled(patch * 16), filled(16),
+                         filled(outputs), argmax);
+                differentiate(&plan, pool, 2, filled(images), filled(outputs), argmax,
+                              filled(outputs), filled(patch * 16), filled(16));
+            }
+}
+"""
+NORM = """
+int main(void) {
+    for (long n = 2; n <= 34; n += 8)
+        for (int relu = 0; relu < 2; relu++)
+            for (int adds = 0; adds < 2; adds++) {
+                int64_t batches = 0;
+                forward(n, 32, relu, &(Settings){0.1f, 1e-5f}, filled(32 * n), filled(32),
+                        filled(32), adds ? filled(32 * n) : 0, filled(32), filled(32), &batches,
+                        filled(64), filled(32 * n));
+                backward(n, 32, filled(32 * n), filled(32), filled(64), relu ? filled(32 * n) : 0,
+                         filled(32 * n), filled(32 * n), filled(32), filled(32),
+                         adds ? filled(32 * n) : 0);
+            }
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "main"), [("fire", FIRE), ("stem", STEM), ("norm", NORM)], ids=["fire", "stem", "norm"]
+)
+def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(name, main):
+    run_under_sanitizers(name, TOUCHING + main)
