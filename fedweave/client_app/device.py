@@ -184,6 +184,7 @@ class Device:
             run,
             durable=True,
             data_digest=images.digest,
+            feature_cache=self._folder.features,
             earlier=RunFolder(self._folder.runs / assignment.init) if assignment.init else None,
         )
 

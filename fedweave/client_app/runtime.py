@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from flwr.app import Message
 
-from fedweave.client_app.features import with_features
+from fedweave.client_app.features.finder import FeatureFinder
 from fedweave.client_app.state import StateError, StateStore, storing
 from fedweave.core.settings.run import OWN_HALVES, Recipe
 from fedweave.core.tensors import Bundle
@@ -51,12 +51,14 @@ class ClientRuntime:
         *,
         durable: bool,
         data_digest: str,
+        feature_cache: Path,
         earlier: RunFolder | None,  # the folder of the run that this one starts from
         graphs: Callable[[], Graphs | None] = lambda: None,
     ) -> None:
         self.model, self.half, self.data_of = model, half, data_of
         self.folder, self.durable, self.earlier = folder, durable, earlier
         self._recipe, self._graphs, self._data_digest = recipe, graphs, data_digest
+        self._features = FeatureFinder(model, feature_cache)
         self._first = make_learner(model, recipe, half, device, graphs())
         self._learners, self.initial = {stream_number(): self._first}, self._first.initial
 
@@ -74,12 +76,11 @@ class ClientRuntime:
 
     def inputs_of(self, client: int, learner: Learner) -> ClientData:
         """Return the client's data, with a frozen body's features if it trains on those."""
-        data, model = self.data_of(client), self.model
-        if not trains_on_features(model, self.half):
+        data = self.data_of(client)
+        if not trains_on_features(self.model, self.half):
             return data
-        source = f"{self._data_digest} {model.frozen} {model.settings.framing}"
         file = self.folder.client_features(client)
-        return with_features(data, learner, file, source)
+        return self._features.with_kept_features(data, learner, file, self._data_digest)
 
 
 class StoredClient(Responder):

@@ -11,6 +11,7 @@ from fedweave.client_app import faults
 from fedweave.client_app.masking import Masker
 from fedweave.client_app.newcomer import AsNewcomer
 from fedweave.client_app.runtime import ClientRuntime, StoredClient
+from fedweave.core.files import cache_root
 from fedweave.core.settings.run import Settings
 from fedweave.core.tensors import Bundle
 from fedweave.datasets.batches.examples import ClientData, Examples
@@ -58,6 +59,7 @@ class Simulation:
             folder,
             durable=False,
             data_digest=images.digest,
+            feature_cache=cache_root() / "features",
             earlier=init_folder(settings) if settings.init else None,
             graphs=self._graphs,
         )

@@ -1,17 +1,23 @@
 """Builds the model that a run starts from, and keeps in the run's folder what that takes."""
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from fedweave.core.settings.run import Settings
+from fedweave.core.tensors import omit
 from fedweave.datasets.metadata import DataMetadata
+from fedweave.errors import DamagedFileError
 from fedweave.models.earlier_run import EarlierRun
 from fedweave.models.libraries.base import Backbone
 from fedweave.models.model import Model, build_model
 from fedweave.models.pretrained import Pretrained, with_metadata
 from fedweave.store.run_folder import RunFolder
-from fedweave.store.tensor_files import is_intact, load_metadata, load_tensors
+from fedweave.store.sharing import share_with_other_runs
+from fedweave.store.tensor_files import is_intact, load_metadata, load_tensors, save_tensors
+
+FROZEN_ONLY = "frozen_only"  # in a file's metadata: the start of what is trained has its own file
 
 
 def starting_model(settings: Settings, data: DataMetadata) -> Model:
@@ -19,8 +25,10 @@ def starting_model(settings: Settings, data: DataMetadata) -> Model:
     if settings.init and (start := EarlierRun.of(settings).shared_start(settings.model)):
         start = replace(start, grows_head=settings.init_head == "grow")
     elif settings.model.is_backbone and settings.out:
-        start = _kept_weights(settings)
-        backbone = None if start else _backbone_so_far(RunFolder(settings.out))
+        if _are_kept(folder := RunFolder(settings.out), settings):
+            start = load_kept_weights(folder, settings)
+        else:
+            backbone = _backbone_so_far(folder)
     model = build_model(settings.model, data.shape, data.classes, settings.seed, start, backbone)
     return replace(model, pixel_range=data.pixel_range)
 
@@ -33,21 +41,42 @@ def keep_init(settings: Settings) -> None:
 
 def keep_weights(settings: Settings, model: Model) -> None:
     """Store the frozen weights or a backbone's, so that the run no longer needs their source."""
-    is_needed = model.frozen or (model.backbone and not settings.init)
-    if is_needed and not is_intact(file := _weights_file(settings)):
-        model.save_starting_weights(file)
+    if not (model.frozen or (model.backbone and not settings.init)):
+        return
+    file = _weights_file(folder := RunFolder(settings.out), settings)
+    if not _are_kept(folder, settings):
+        if model.frozen:
+            _save_apart(folder, model)
+        else:
+            model.save_starting_weights(file)
+    share_with_other_runs(file)
 
 
-def _weights_file(settings: Settings) -> Path:
-    folder = RunFolder(settings.out)
+def load_kept_weights(folder: RunFolder, settings: Settings) -> Pretrained:
+    """Read what `keep_weights` stored."""
+    weights, metadata = load_tensors(file := _weights_file(folder, settings))
+    if metadata.get(FROZEN_ONLY):
+        weights |= load_tensors(folder.starting_weights)[0]
+    return replace(with_metadata({"": weights}, {"kind": "weights"} | metadata), source=str(file))
+
+
+def _save_apart(folder: RunFolder, model: Model) -> None:
+    """Keep what is trained out of the frozen file, which is then the same for every seed."""
+    trained = model.stock_weights({})
+    save_tensors(folder.starting_weights, trained, {"kind": "weights"})
+    metadata = model.backbone_metadata() | {"kind": "weights", FROZEN_ONLY: True}
+    save_tensors(folder.frozen_weights, omit(model.starting_weights(), trained), metadata)
+
+
+def _weights_file(folder: RunFolder, settings: Settings) -> Path:
     return folder.starting_weights if settings.model.tune == "all" else folder.frozen_weights
 
 
-def _kept_weights(settings: Settings) -> Pretrained | None:
-    if not is_intact(file := _weights_file(settings)):
-        return None
-    weights, metadata = load_tensors(file)
-    return replace(with_metadata({"": weights}, metadata), source=str(file))
+def _are_kept(folder: RunFolder, settings: Settings) -> bool:
+    with suppress(DamagedFileError):
+        metadata = load_metadata(_weights_file(folder, settings))
+        return is_intact(folder.starting_weights) if metadata.get(FROZEN_ONLY) else bool(metadata)
+    return False
 
 
 def _backbone_so_far(folder: RunFolder) -> Backbone | None:

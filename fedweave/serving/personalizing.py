@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import astuple, dataclass, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedweave.client_app.features import with_features
+from fedweave.client_app.features.finder import FeatureFinder
 from fedweave.client_app.runtime import make_learner, trains_on_features
 from fedweave.core.seeding import random_stream
 from fedweave.core.settings.run import Recipe
@@ -136,5 +134,4 @@ class Newcomer:
         own = ClientData(train, train.select(np.empty(0, np.int64)), test)
         if not trains_on_features(model, self._half):
             return own
-        with TemporaryDirectory() as scratch:
-            return with_features(own, self._learner, Path(scratch, "features"), "")
+        return FeatureFinder(model).with_features(own, self._learner)

@@ -16,12 +16,13 @@ from fedweave.federation.registry import ClientInfo
 from fedweave.models.libraries.base import Backbone
 from fedweave.models.model import Model, build_model
 from fedweave.models.network import Layout
-from fedweave.models.pretrained import Pretrained, with_metadata
+from fedweave.models.pretrained import with_metadata
 from fedweave.models.saved import ModelMetadata
+from fedweave.models.start import load_kept_weights
 from fedweave.store.formats import SETTINGS
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.served_round import served_round
-from fedweave.store.tensor_files import load_bundle, load_metadata, load_tensors, save_bundle
+from fedweave.store.tensor_files import load_bundle, load_metadata, save_bundle
 from fedweave.strategies.loading import build_server_half
 
 START = "starting weights"  # a part of the file, beside the strategy's
@@ -106,7 +107,8 @@ class SharedParts:
         metadata = self.metadata
         if metadata.model.pretrained or (metadata.model.is_backbone and not metadata.backbone):
             raise UsageError("The shared parts lack their weights, and none are ever fetched.")
-        start = replace(_pretrained(self.start, {}), backbone=metadata.backbone)
+        start = with_metadata({"": self.start}, {"kind": "weights"})
+        start = replace(start, backbone=metadata.backbone)
         is_pretrained = self.start or metadata.backbone
         model = build_model(
             metadata.model,
@@ -130,12 +132,8 @@ def _starting_model(folder: RunFolder, settings: Settings) -> Model:
         shape = (*dataset.height_and_width, dataset.channels)
     else:
         raise UsageError(f"{folder.path} has no models in its models/ folder.")
-    file = folder.starting_weights if model.tune == "all" else folder.frozen_weights
-    start = _pretrained(*load_tensors(file)) if model.tune != "all" or file.exists() else None
+    has_kept = model.tune != "all" or folder.starting_weights.exists()
+    start = load_kept_weights(folder, settings) if has_kept else None
     classes = tuple(folder.read_holdings()[0])
     built = build_model(model, shape, classes, settings.seed, start, backbone)
     return replace(built, pixel_range=pixel_range)
-
-
-def _pretrained(weights: Tensors, metadata: dict[str, object]) -> Pretrained:
-    return with_metadata({"": weights}, {"kind": "weights", **metadata})

@@ -50,6 +50,10 @@ class DeviceFolder:
         return self.path / "runs"
 
     @property
+    def features(self) -> Path:
+        return self.path / "features"
+
+    @property
     def flower_home(self) -> Path:
         return self.path / "flower"
 

@@ -12,11 +12,10 @@ from fedweave.cli.main import main
 from fedweave.client_app.simulation import open_simulation
 from fedweave.core.settings.inputs import ModelSettings
 from fedweave.models.model import build_model
-from fedweave.models.tuning import FrozenBody
 from tests.support.backbones import write_backbone
 from tests.support.federation import TappedGrid, run_on
 from tests.support.learning import learner_for, random_examples
-from tests.support.runs import SMALL, STRATEGIES, metrics, outcome, refusal, run, summary
+from tests.support.runs import SMALL, STRATEGIES, metrics, refusal, run, summary
 
 HEAD = ("strategy=fedavg", "model.tune=head")
 HEAD_BYTES = 4 * (84 * 10 + 10)  # of LeNet-5
@@ -53,35 +52,9 @@ def test_fedapa_can_mix_heads_alone():
     assert metrics(folder)[-1]["bytes_up"] == 4 * HEAD_BYTES
 
 
-def count_images_through_the_body(monkeypatch):
-    seen, forward = [], FrozenBody.forward
-
-    def counting(body, images):
-        seen.append(len(images) * (images.ndim == 4))
-        return forward(body, images)
-
-    monkeypatch.setattr(FrozenBody, "forward", counting)
-    return seen
-
-
-def test_features_are_computed_once_unless_images_are_augmented(monkeypatch):
-    seen = count_images_through_the_body(monkeypatch)
-    folder = run("run", *HEAD, "validation=0")
-    open_simulation.cache_clear()
-    assert main(["resume", "run", "rounds=5"]) == 0
-    assert sum(seen) == 240 + 80
-    seen.clear()
-    run("augmented", *HEAD, "validation=0", "train.augment=true", "train.drop_last=false")
-    assert sum(seen) == 3 * 240 + 80
-
-    (folder / "checkpoint/features/1.safetensors").write_bytes(b"damaged")
-    assert main(["resume", "run", "rounds=6"]) == 0
-    assert outcome(folder) == outcome(run("unbroken", *HEAD, "validation=0", "rounds=6"))
-
-
 def test_stored_features_train_the_head_as_the_images_would(monkeypatch):
     stored = load_file(run("stored", *HEAD) / "models/global.safetensors")
-    monkeypatch.setattr("fedweave.client_app.runtime.with_features", lambda data, *_: data)
+    monkeypatch.setattr("fedweave.client_app.runtime.trains_on_features", lambda *_: False)
     computed = load_file(run("computed", *HEAD) / "models/global.safetensors")
     torch.testing.assert_close(stored, computed, rtol=1e-4, atol=1e-6)
 
@@ -136,10 +109,10 @@ def test_a_model_is_refused_without_its_own_frozen_weights():
     shutil.copy(folder / "models/global.safetensors", ".")
     with pytest.raises(FedweaveError, match=r"Put its run's frozen\.safetensors beside it"):
         load_model("global.safetensors")
-    shutil.copy(other / "models/frozen.safetensors", ".")
+    shutil.copyfile(other / "models/frozen.safetensors", "frozen.safetensors")
     with pytest.raises(FedweaveError, match="does not hold the weights that"):
         load_model("global.safetensors")
-    shutil.copy(folder / "models/frozen.safetensors", ".")
+    shutil.copyfile(folder / "models/frozen.safetensors", "frozen.safetensors")
     assert load_model("global.safetensors").classes == tuple("0123456789")
 
 

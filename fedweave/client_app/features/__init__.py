@@ -1,0 +1,1 @@
+"""Computes a frozen body's features once, and finds them again by content."""
