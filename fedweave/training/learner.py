@@ -311,7 +311,7 @@ class Learner:
         """Choose the quickest of three kinds of step, which all give the same bits."""
         optimizer = optimizer_for(parameters or self._parameters, recipe, correction)
         if not loss and self.device.type == "cpu" and suits_direct_step(self.network, optimizer):
-            return DirectStep(self.cross_entropy, optimizer, (), self.device)
+            return DirectStep(self.cross_entropy, optimizer)
         unfrozen = [layer for layer in self._batch_norms if layer.training]
         step = Step(loss or self.cross_entropy, optimizer, unfrozen, self.device, self.network.taps)
         # A method's own loss or correction holds this client's tensors, and serves it alone.

@@ -5,10 +5,10 @@ On so small a network, torch's bookkeeping for each layer costs more than the ar
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from fedweave.models.kernels.compiler import library_of
 from fedweave.models.kernels.geometry import is_plain_conv
 from fedweave.models.kernels.operands import CHANNEL_MULTIPLE, channels_last, empty_maps, suit_c
 
-_Function = Any
 _FORWARD = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_long, *[ctypes.c_void_p] * 5)
 _BACKWARD = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_long, *[ctypes.c_void_p] * 7)
 
@@ -35,8 +34,8 @@ class NativeChain(nn.Sequential):
 
     def forward(self, maps: Tensor) -> Tensor:
         weights = self.weights()
-        if weights and suit_c(maps, *weights) and (kernels := kernels_for(maps, weights)):
-            return run_kernel(kernels, _by_torch, maps, *weights)
+        if links := links_for(maps, weights):
+            return run_kernel(partial(_in_c, links), _by_torch, maps, *weights)
         return super().forward(maps)  # type: ignore[no-any-return]
 
     def weights(self) -> list[Tensor]:
@@ -74,71 +73,78 @@ def has_hooks(*layers: nn.Module) -> bool:
 
 
 @dataclass(frozen=True)
-class _Link:
-    forward: _Function
-    backward: _Function
-    start: int  # of its results among an image's, in bytes
-    size: int  # of its outputs for an image, in bytes; it keeps as many for the backward pass
+class Link:
+    """One layer's kernels, and the shape of its output for an image."""
+
+    forward: Callable[..., int]
+    backward: Callable[..., int]
+    shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Kernels:
-    """Computes a chain on maps and weights of the shapes that it was compiled for."""
+class Pass:
+    """Holds the memory of a chain's two passes over `count` images, and may be used again.
 
-    links: tuple[_Link, ...]
-    shape: tuple[int, ...]  # of an image's output
+    It follows changes in place to those weights that are laid out for it.
+    """
 
-    def __call__(self, maps: Tensor, *weights: Tensor) -> tuple[Tensor, Pullback]:
-        count, last = maps.shape[0], self.links[-1]
-        maps, *laid_out = (
-            channels_last(each) if each.dim() == 4 else each.contiguous()
-            for each in (maps, *weights)
-        )
-        # One allocation holds all that passes between the layers, which go by its addresses.
-        results = maps.new_empty(count * (last.start + last.size) // maps.itemsize)
-        shape = count, *self.shape
+    def __init__(self, links: Sequence[Link], count: int, weights: Sequence[Tensor]) -> None:
+        self._links, self._count = links, count
+        self._weights = [_laid_out(each) for each in weights]
+        self._sizes = [count * math.prod(link.shape) for link in links]
+        # A layer keeps as much for its backward pass as it puts out.
+        self._memory, at = self._allocate(self._sizes + self._sizes[:-1])
+        self._kept, self._between = at[: len(links)], at[len(links) :]
+        self._addresses = [each.data_ptr() for each in self._weights]
+
+    def forward(self, maps: Tensor) -> Tensor:
+        self._maps, own = channels_last(maps), self._addresses
+        shape = self._count, *self._links[-1].shape
         output = maps.new_empty(shape) if len(shape) == 2 else empty_maps(*shape)
-        kept = [results.data_ptr() + count * link.start for link in self.links]
-        inputs = [maps.data_ptr()]
-        inputs += [at + count * link.size for at, link in zip(kept, self.links, strict=True)]
-        inputs[-1] = output.data_ptr()
-        for at, link in enumerate(self.links):
-            weight, bias = laid_out[2 * at].data_ptr(), laid_out[2 * at + 1].data_ptr()
-            _check(link.forward(count, inputs[at], weight, bias, inputs[at + 1], kept[at]))
+        flow = [self._maps.data_ptr(), *self._between, output.data_ptr()]
+        for at, link in enumerate(self._links):
+            weight, bias, kept = own[2 * at], own[2 * at + 1], self._kept[at]
+            _check(link.forward(self._count, flow[at], weight, bias, flow[at + 1], kept))
+        return output
 
-        def pullback(grads: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-            grads = grads.contiguous() if len(shape) == 2 else channels_last(grads)
-            grad_maps = torch.empty_like(maps) if wanted[0] else None
-            found = [torch.empty_like(each) for each in laid_out]
-            between = torch.empty_like(results)
-            moved = between.data_ptr() - results.data_ptr()
-            flows = [None if grad_maps is None else grad_maps.data_ptr()]
-            flows += [*(each + moved for each in inputs[1:-1]), grads.data_ptr()]
-            for at in reversed(range(len(self.links))):
-                known = inputs[at], laid_out[2 * at].data_ptr(), kept[at], flows[at + 1]
-                own = found[2 * at].data_ptr(), found[2 * at + 1].data_ptr()
-                _check(self.links[at].backward(count, *known, flows[at], *own))
-            return grad_maps, *found
+    def backward(self, grads: Tensor, found: list[Tensor], grad_maps: Tensor | None = None) -> None:
+        """Given the output's gradient, fill in those of the weights, and that of the maps."""
+        _memory, between = self._allocate(self._sizes[:-1])
+        grads, own = _laid_out(grads), [each.data_ptr() for each in found]
+        first = None if grad_maps is None else grad_maps.data_ptr()
+        flow, back = [self._maps.data_ptr(), *self._between], [first, *between, grads.data_ptr()]
+        for at in reversed(range(len(self._links))):
+            known = flow[at], self._addresses[2 * at], self._kept[at], back[at + 1]
+            results = back[at], own[2 * at], own[2 * at + 1]
+            _check(self._links[at].backward(self._count, *known, *results))
 
-        return output, pullback
+    def empty_gradients(self) -> list[Tensor]:
+        return [torch.empty_like(each) for each in self._weights]
+
+    def _allocate(self, sizes: list[int]) -> tuple[Tensor, list[int]]:
+        """Make room for so many floats in each part, and return it with the parts' addresses."""
+        *starts, total = accumulate((size + -size % CHANNEL_MULTIPLE for size in sizes), initial=0)
+        memory = self._weights[0].new_empty(total)
+        address = memory.data_ptr()
+        return memory, [address + 4 * start for start in starts]
 
 
-def kernels_for(maps: Tensor, weights: Sequence[Tensor]) -> Kernels | None:
-    """Load the kernels for these shapes. None if torch has to do the work, or to refuse them."""
-    return _compiled(maps.shape[1:], *(each.shape for each in weights))
+def links_for(maps: Tensor, weights: Sequence[Tensor]) -> tuple[Link, ...]:
+    """Load the kernels for these shapes. Empty if torch has to do the work, or to refuse them."""
+    suit = weights and suit_c(maps, *weights)
+    return _compiled(maps.shape[1:], *(each.shape for each in weights)) if suit else ()
 
 
 @cache
-def _compiled(shape: tuple[int, ...], *weights: tuple[int, ...]) -> Kernels | None:
-    links, start = [], 0
+def _compiled(shape: tuple[int, ...], *weights: tuple[int, ...]) -> tuple[Link, ...]:
+    links = []
     for at in range(0, len(weights), 2):
         (outputs, inputs, *window), bias = weights[at : at + 2]
         if inputs != shape[0] or bias != (outputs,):
-            return None
+            return ()
         if window:
             (_, height, width), side = shape, window[0]
             if min(height, width) <= side or window != [side, side]:
-                return None
+                return ()
             is_flat = at + 2 < len(weights) and len(weights[at + 2]) == 2
             sizes = {"CHANNELS": inputs, "HEIGHT": height, "WIDTH": width, "FILTERS": outputs}
             library = library_of("stage", **sizes, SIDE=side, FLAT=int(is_flat))
@@ -147,14 +153,32 @@ def _compiled(shape: tuple[int, ...], *weights: tuple[int, ...]) -> Kernels | No
         elif min(inputs, outputs) >= CHANNEL_MULTIPLE:
             library, shape = library_of("dense", INPUTS=inputs, OUTPUTS=outputs), (outputs,)
         else:
-            return None
+            return ()
         if not library:
-            return None
-        size = 4 * math.prod(shape)
+            return ()
         functions = _FORWARD(("forward", library)), _BACKWARD(("backward", library))
-        links.append(_Link(*functions, start, size))
-        start += 2 * size
-    return Kernels(tuple(links), shape)
+        links.append(Link(*functions, shape))
+    return tuple(links)
+
+
+def _in_c(links: Sequence[Link], maps: Tensor, *weights: Tensor) -> tuple[Tensor, Pullback]:
+    passes = Pass(links, maps.shape[0], weights)
+
+    def pullback(grads: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        found, grad_maps = passes.empty_gradients(), empty_maps(*maps.shape) if wanted[0] else None
+        passes.backward(grads, found, grad_maps)
+        return grad_maps, *found
+
+    return passes.forward(maps), pullback
+
+
+def is_laid_out(tensor: Tensor) -> bool:
+    """Tell whether the kernels take this tensor as it is, and not a copy."""
+    return _laid_out(tensor) is tensor
+
+
+def _laid_out(tensor: Tensor) -> Tensor:
+    return channels_last(tensor) if tensor.dim() == 4 else tensor.contiguous()
 
 
 def _check(failed: int) -> None:

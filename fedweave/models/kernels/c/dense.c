@@ -6,37 +6,30 @@
 
 #include "vectors.h"
 
-#define TILE_ROWS 5  // × MAX_VECTORS sums, and their factors, fill the registers
-
 // Calls `tile` with a constant number of rows, so that its sums stay in registers.
-#define IN_TILES(count, tile, ...)                                                      \
-    do {                                                                                \
-        long first = 0;                                                                 \
-        for (; first + TILE_ROWS <= count; first += TILE_ROWS)                          \
-            tile(first, TILE_ROWS, __VA_ARGS__);                                        \
-        for (; first + 2 <= count; first += 2) tile(first, 2, __VA_ARGS__);             \
-        if (first < count) tile(first, 1, __VA_ARGS__);                                 \
+#define IN_TILES(count, most, tile, ...)                                             \
+    do {                                                                             \
+        long first = 0;                                                              \
+        for (; first + most <= count; first += most) tile(first, most, __VA_ARGS__); \
+        for (; first + 2 <= count; first += 2) tile(first, 2, __VA_ARGS__);          \
+        if (first < count) tile(first, 1, __VA_ARGS__);                              \
     } while (0)
 
-#define FOLD(a, b) (ZIP(a, b, 0) + ZIP(a, b, WIDE_LANES / 2))
-
-// Sums the lanes of each of MAX_VECTORS vectors, into the first lanes of the result.
-INLINE Wide totals(const Wide *sums) {
-    Wide all = MAX_VECTORS == 2 ? FOLD(sums[0], sums[1])
-                                : FOLD(FOLD(sums[0], sums[MAX_VECTORS - 2]),
-                                       FOLD(sums[1], sums[MAX_VECTORS - 1]));
-    UNROLLED for (int left = WIDE_LANES / 2; left >= MAX_VECTORS; left /= 2) {
-        Wide upper = {0};
-        memcpy(&upper, (float *)&all + left, left * 4);
-        all += upper;
+// Sums the lanes of each of WIDE_LANES vectors into one lane of the first.
+INLINE void add_up(Wide *sums) {
+    UNROLLED for (int round = 1; round <= 4; round++) {
+        const int left = WIDE_LANES >> round;
+        UNROLLED for (int i = 0; i < left; i++)
+            sums[i] = ZIP(sums[i], sums[i + left], 0) + ZIP(sums[i], sums[i + left], WIDE_LANES / 2);
     }
-    return all;
 }
+
+#define DOT_ROWS 4
 
 // MAX_VECTORS outputs for each of some rows of features.
 INLINE void dot_tile(long first, const int rows, const float *features, const float *weights,
-                     const float *biases, float *outputs, const WideInts *unseen) {
-    Wide sums[TILE_ROWS][MAX_VECTORS] = {0};
+                     Wide bias, float *outputs, WideInts unseen) {
+    Wide sums[DOT_ROWS * MAX_VECTORS] = {0};
     features += first * INPUTS;
     for (long k = 0; k + WIDE_LANES <= INPUTS; k += WIDE_LANES) {
         Wide factors[MAX_VECTORS];
@@ -47,20 +40,25 @@ INLINE void dot_tile(long first, const int rows, const float *features, const fl
         }
         UNROLLED for (int row = 0; row < rows; row++) {
             const Wide values = *(const volatile Wide *)(features + row * INPUTS + k);
-            UNROLLED for (int v = 0; v < MAX_VECTORS; v++) sums[row][v] += values * factors[v];
+            UNROLLED for (int v = 0; v < MAX_VECTORS; v++)
+                sums[row * MAX_VECTORS + v] += values * factors[v];
         }
     }
-    Wide bias = {0};
-    memcpy(&bias, biases, MAX_VECTORS * 4);
     UNROLLED for (int row = 0; row < rows; row++) {
+        if (INPUTS % WIDE_LANES == 0) break;
         const long k = INPUTS - WIDE_LANES;
-        const Wide last = (Wide)(*unseen & (WideInts)WIDE(features + row * INPUTS + k));
-        if (INPUTS % WIDE_LANES)
-            UNROLLED for (int v = 0; v < MAX_VECTORS; v++)
-                sums[row][v] += last * WIDE(weights + v * INPUTS + k);
-        const Wide sum = totals(sums[row]) + bias, alive = (Wide)(~(sum <= 0) & (WideInts)sum);
-        memcpy(outputs + (first + row) * OUTPUTS, &alive, MAX_VECTORS * 4);
+        const Wide last = (Wide)(unseen & (WideInts)WIDE(features + row * INPUTS + k));
+        UNROLLED for (int v = 0; v < MAX_VECTORS; v++)
+            sums[row * MAX_VECTORS + v] += last * WIDE(weights + v * INPUTS + k);
     }
+    float alive[DOT_ROWS * MAX_VECTORS];
+    UNROLLED for (int at = 0; at < rows * MAX_VECTORS; at += WIDE_LANES) {
+        add_up(sums + at);
+        const Wide sum = sums[at] + bias;
+        WIDE(alive + at) = (Wide)(~(sum <= 0) & (WideInts)sum);
+    }
+    UNROLLED for (int row = 0; row < rows; row++)
+        memcpy(outputs + (first + row) * OUTPUTS, alive + row * MAX_VECTORS, MAX_VECTORS * 4);
 }
 
 // `kept` gets a copy of the outputs, for `backward`. Returns 0.
@@ -71,13 +69,17 @@ int forward(long count, const float *features, const float *weights, const float
         unseen[lane] = -(lane >= WIDE_LANES - INPUTS % WIDE_LANES);
     for (long next = 0; next < OUTPUTS; next += MAX_VECTORS) {
         const long at = MIN(next, OUTPUTS - MAX_VECTORS);
-        IN_TILES(count, dot_tile, features, weights + at * INPUTS, biases + at, outputs + at,
-                 &unseen);
+        Wide bias;
+        UNROLLED for (int lane = 0; lane < WIDE_LANES; lane++)
+            bias[lane] = biases[at + lane % MAX_VECTORS];
+        IN_TILES(count, DOT_ROWS, dot_tile, features, weights + at * INPUTS, bias, outputs + at,
+                 unseen);
     }
     memcpy(kept, outputs, count * OUTPUTS * 4);
     return 0;
 }
 
+#define TILE_ROWS 5  // × TILE_VECTORS sums, and their factors, fill the registers
 #define FITTING(vectors) (INPUTS % ((vectors) * WIDE_LANES) == 0)
 #define TILE_VECTORS \
     (MAX_VECTORS == 4 && FITTING(5) && !FITTING(4) ? 5 : MIN(MAX_VECTORS, INPUTS / WIDE_LANES))
@@ -118,7 +120,7 @@ int backward(long count, const float *features, const float *weights, const floa
     for (long band = 0; band < OUTPUTS; band += BAND)
         for (long next = 0; next < INPUTS; next += TILE) {
             const long k = MIN(next, INPUTS - TILE), at = band * INPUTS + k;
-            IN_TILES(count, weigh_tile, live + band, OUTPUTS, 1, BAND, weights + at,
+            IN_TILES(count, TILE_ROWS, weigh_tile, live + band, OUTPUTS, 1, BAND, weights + at,
                      grad_features + k, band == 0);
             for (long row = 0; row < BAND; row += 4)
                 weigh_tile(MIN(row, BAND - 4), 4, live + band, 1, OUTPUTS, count, features + k,

@@ -120,14 +120,22 @@ INLINE void pool_tile(const float *planes, WideInts corners, const float *kernel
         for (int channel = 0; channel < CHANNELS; channel++) {
             const float *plane = planes + (row * PLANES + channel) * PITCH;
             const float *weights = kernels + row * SPAN + channel;
-            UNROLLED for (int tap = 0; tap < SIDE; tap++)
-                UNROLLED for (int f = 0; f < TILE_FILTERS; f++)
-                    UNROLLED for (int window = 0; window < 4; window++) {
-                        const int x = tap + window % 2, y = window / 2;
-                        sums[f][window] +=
-                            WIDE(plane + (y * PLANES + x % 2 * CHANNELS) * PITCH + x / 2) *
-                            weights[f * TAPS + tap * CHANNELS];
-                    }
+            Wide pixels[4];
+            UNROLLED for (int x = 0; x <= SIDE; x++) {
+                // Volatile, or GCC reads ahead, and pushes sums out of the registers.
+                const volatile float *weight = weights + (x - 1) * CHANNELS;
+                UNROLLED for (int y = 0; y < 2; y++) {
+                    const float *at = plane + (y * PLANES + x % 2 * CHANNELS) * PITCH + x / 2;
+                    if (x) pixels[2 * y] = pixels[2 * y + 1];
+                    pixels[2 * y + 1] = *(const volatile Wide *)at;
+                }
+                if (!x) continue;
+                UNROLLED for (int f = 0; f < TILE_FILTERS; f++) {
+                    const float factor = weight[f * TAPS];
+                    UNROLLED for (int window = 0; window < 4; window++)
+                        sums[f][window] += pixels[window] * factor;
+                }
+            }
         }
     Wide values[TILE_FILTERS];
     UNROLLED for (int f = 0; f < TILE_FILTERS; f++) {
