@@ -119,12 +119,27 @@ def test_the_gradients_products_take_any_number_of_filters(filters, bf16):
         assert torch.equal(products._multiply(plan, role, operands).flatten(1), exact)
 
 
-@pytest.mark.parametrize(("count", "side"), [(24, 4), (25, 5), (29, 7), (67, 8)])
-def test_winograds_method_equals_torchs_convolution(count, side, monkeypatch):
+@pytest.mark.parametrize(
+    ("count", "size"), [(24, (4, 4)), (25, (5, 5)), (29, (7, 7)), (67, (8, 8)), (3, (33, 14))]
+)
+def test_winograds_method_equals_torchs_convolution(count, size, monkeypatch):
     monkeypatch.delattr(convolution, "convolve")  # so that no other way is open
     torch.manual_seed(0)
-    plain = nn.Conv2d(80, 48, 3, padding=1, bias=side == 5)
-    assert_equals_float64(plain, torch.randn(count, 80, side, side))
+    plain = nn.Conv2d(80, 48, 3, padding=1, bias=count == 25)
+    assert_equals_float64(plain, torch.randn(count, 80, *size))
+
+
+@pytest.mark.parametrize("count", [6, 40])
+def test_winograds_method_gives_either_gradient_alone(count):
+    layer = in_c(nn.Conv2d(64, 16, 3, padding=1, bias=False))
+    maps = torch.randn(count, 64, 8, 8, generator=torch.manual_seed(0))
+    of_maps, of_weight = torch.autograd.grad(
+        layer(maps.requires_grad_()).sum(), [maps, layer.weight]
+    )
+    assert torch.equal(torch.autograd.grad(layer(maps.detach()).sum(), layer.weight)[0], of_weight)
+    assert torch.equal(
+        torch.autograd.grad(layer.requires_grad_(False)(maps).sum(), maps)[0], of_maps
+    )
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -222,7 +237,7 @@ def test_narrower_vectors_give_the_same_results(monkeypatch):
     Path("sse-cc").write_text('#!/bin/sh\nexec cc "$@" -march=x86-64\n')
     Path("sse-cc").chmod(0o755)
     monkeypatch.setenv("CC", os.fspath(Path("sse-cc").absolute()))
-    caches = compiler.library_of, winograd.transforms_of
+    caches = compiler.library_of, winograd.winograd_library
     try:
         for cache in caches:
             cache.cache_clear()
@@ -262,13 +277,26 @@ int main(void) {
         }
 }
 """
-TRANSFORMS = """
+WINOGRAD = """
+// Touches the last value of each operand.
+static int multiply(const Shape *shape, const Term *terms, long count, const float *left,
+                    const float *right, float *result) {
+#define LAST(name, rows, columns) \\
+    name[terms[count - 1].name * shape->name.matrix + (shape->rows - 1) * shape->name.row + \\
+         (shape->columns - 1) * shape->name.column]
+    LAST(result, rows, columns) = LAST(left, rows, depth) * LAST(right, depth, columns);
+    return 0;
+}
 int main(void) {
-    for (long side = 3; side <= 8; side++) {
-        float *points = filled(32 * 36 * (side > 4 ? 4 : 1));
-        to_points(2, side, 16, filled(32 * side * side), points);
-        from_points(2, side, 16, points, filled(32 * side * side));
-    }
+    for (long side = 3; side <= 9; side += 3)
+        for (long block = 1; block <= 16; block *= 4) {
+            long pixels = 2 * side * 5;
+            float *maps = filled(16 * pixels), *kernels = filled(9 * 16 * 32);
+            float *outputs = filled(32 * pixels);
+            forward(multiply, 2, side, 5, 16, 32, block, maps, kernels, outputs);
+            backward(multiply, 2, side, 5, 16, 32, block, maps, kernels, outputs,
+                     block == 1 ? NULL : maps, side == 6 ? NULL : kernels);
+        }
 }
 """
 
@@ -279,12 +307,9 @@ int main(void) {
         ("products", PRODUCTS, {"BF16": 0}),
         pytest.param("products", PRODUCTS, {"BF16": 1}, marks=needs_bf16),
         ("pooling", POOLING, {}),
-        *(
-            ("winograd", TRANSFORMS, {"MATRIX": "{1}", "SPAN": span, "PADDING": padding})
-            for span, padding in [(6, 1), (4, 0), (3, 0)]
-        ),
+        ("winograd", WINOGRAD, {"TRANSFORMS": "{{1}}"}),
     ],
-    ids=["products", "bf16", "pooling", "inputs", "outputs", "kernels"],
+    ids=["products", "bf16", "pooling", "winograd"],
 )
 def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(name, main, macros):
     run_under_sanitizers(name, main, **macros)

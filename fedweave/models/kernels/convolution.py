@@ -1,6 +1,7 @@
-"""The convolutions of ResNet18 and SqueezeNet in C, where their maps are small."""
+"""The convolutions of ResNet18 and SqueezeNet in C."""
 
 from functools import cache, partial
+from math import prod
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -8,16 +9,17 @@ from torch.nn import functional
 from fedweave.models.kernels.autograd import run_kernel
 from fedweave.models.kernels.folding import FoldedConv
 from fedweave.models.kernels.geometry import Geometry, Size
-from fedweave.models.kernels.operands import CHANNEL_MULTIPLE, is_float32_on_cpu, suit_c
+from fedweave.models.kernels.operands import CHANNEL_MULTIPLE, suit_c
 from fedweave.models.kernels.products import KERNELS, ProductPlan, convolve
-from fedweave.models.kernels.small_maps import MAX_SIDE, SmallMapConv
-from fedweave.models.kernels.winograd import TILE, by_winograd
+from fedweave.models.kernels.small_maps import MAX_SIDE, MIN_CHANNELS, SmallMapConv
+from fedweave.models.kernels.winograd import TILE, by_winograd, count_tiles
 
-MIN_DEPTH_FOR_BF16 = 256  # products in each output
+MIN_TILES = 24  # that pay for transforming the kernels
+MIN_DEPTH_FOR_BF16 = 256  # products in each output, that pay for converting the maps for torch
 
 
 class NativeConv(SmallMapConv):
-    """Runs a convolution on small maps in C, by Winograd's method if that is allowed and pays.
+    """Runs a convolution in C, by Winograd's method if that pays, or else if its maps are small.
 
     With `bf16` it rounds the factors of its products while it trains, and never while it scores.
     """
@@ -27,12 +29,18 @@ class NativeConv(SmallMapConv):
         self.winograd, self.bf16 = winograd, bf16
 
     def forward(self, maps: Tensor) -> Tensor:
-        if not (suit_c(maps, self.weight) and (plan := self.plan_for(maps.shape))):
-            return self._outside_c(maps)
+        if not suit_c(maps, self.weight):
+            return super().forward(maps)
         if self.suits_winograd(maps.shape):
-            kernel = partial(by_winograd, bf16=plan.bf16)
-        else:
+            kernel = partial(by_winograd, bf16=self._rounds)
+        elif plan := self.plan_for(maps.shape):
             kernel = partial(convolve, plan)
+        elif self._rounds and prod(self.weight.shape[1:]) >= MIN_DEPTH_FOR_BF16:
+            return _biased(
+                self.by_torch(maps.bfloat16(), self.weight.bfloat16()).float(), self.bias
+            )
+        else:
+            return super().forward(maps)
         return _biased(run_kernel(kernel, self.by_torch, maps, self.kernels), self.bias)
 
     @property
@@ -45,22 +53,22 @@ class NativeConv(SmallMapConv):
 
     def plan_for(self, shape: Size) -> ProductPlan | None:
         """Plan the products for maps of this shape. None if C cannot take them."""
-        filters, channels, *taps = self.weight.shape  # which `functional_call` may change
-        fits = _fits(shape, channels, filters) and tuple(taps) == self.kernel_size
-        return _plan(Geometry.of(self, shape[2:]), self.bf16 and self.training) if fits else None
+        fits = self._fits(shape) and max(shape[2:]) <= MAX_SIDE
+        return _plan(Geometry.of(self, shape[2:]), self._rounds) if fits else None
 
     def suits_winograd(self, shape: Size) -> bool:
-        _, _, height, width = shape
-        return self.winograd and height == width >= TILE and self._suits_products(shape, stride=1)
+        is_usual = (self.kernel_size, self.stride, self.padding) == ((3, 3), (1, 1), (1, 1))
+        if not (self.winograd and is_usual and self._fits(shape) and min(shape[2:]) >= TILE):
+            return False
+        return shape[1] >= MIN_CHANNELS and count_tiles(shape) >= MIN_TILES
 
-    def _outside_c(self, maps: Tensor) -> Tensor:
-        """Leave it to torch, in bf16 if the products save more than the conversions cost."""
-        is_deep = self.weight[0].numel() >= MIN_DEPTH_FOR_BF16
-        if self.bf16 and self.training and is_deep and is_float32_on_cpu(maps):
-            return _biased(
-                self.by_torch(maps.bfloat16(), self.weight.bfloat16()).float(), self.bias
-            )
-        return super().forward(maps)
+    @property
+    def _rounds(self) -> bool:
+        return self.bf16 and self.training
+
+    def _fits(self, shape: Size) -> bool:
+        filters, channels, *taps = self.weight.shape  # which `functional_call` may change
+        return _fills_vectors(shape, channels, filters) and tuple(taps) == self.kernel_size
 
 
 class NativeFoldedConv(FoldedConv):
@@ -86,16 +94,12 @@ class NativeFoldedConv(FoldedConv):
     def plan_for(self, shape: Size) -> ProductPlan | None:
         filters, taps, channels = self.weight.shape
         plan = _folded_plan(self.geometry, self.bf16 and self.training)
-        fits = _fits(shape, channels, filters) and shape[2:] == self.geometry.input_size
+        fits = _fills_vectors(shape, channels, filters) and shape[2:] == self.geometry.input_size
         return plan if fits and taps == plan.positions[KERNELS] else None
 
 
-def _fits(shape: Size, channels: int, filters: int) -> bool:
-    return (
-        shape[1] == channels
-        and channels % CHANNEL_MULTIPLE == filters % CHANNEL_MULTIPLE == 0
-        and max(shape[2:]) <= MAX_SIDE
-    )
+def _fills_vectors(shape: Size, channels: int, filters: int) -> bool:
+    return shape[1] == channels and channels % CHANNEL_MULTIPLE == filters % CHANNEL_MULTIPLE == 0
 
 
 def _biased(maps: Tensor, bias: Tensor | None) -> Tensor:
@@ -108,9 +112,8 @@ def _plan(geometry: Geometry, bf16: bool) -> ProductPlan | None:
     sizes = geometry.input_size, geometry.kernel_size, geometry.output_size
     if (geometry.kernel_size, geometry.stride, geometry.padding) == ((1, 1), (1, 1), (0, 0)):
         return ProductPlan(sizes, bf16=bf16)
-    return (
-        ProductPlan(sizes, connections, bf16) if (connections := geometry.connections()) else None
-    )
+    connections = geometry.connections()
+    return ProductPlan(sizes, connections, bf16) if connections else None
 
 
 @cache

@@ -49,6 +49,11 @@ def products_in(bf16: bool) -> Any:
     return library_of("products", BF16=int(bf16))
 
 
+def address_of_multiply(bf16: bool) -> int:
+    """Give the `Multiply` of c/products.h, for another kernel to call."""
+    return ctypes.c_void_p.from_buffer(products_in(bf16).multiply).value or 0
+
+
 def _terms(connections: Sequence[Sequence[int]], role: int) -> Tensor:
     """List the products that sum to the operand with this role, as the C source takes them."""
     (left, _), (right, _) = FACTORS[role]
@@ -92,8 +97,7 @@ def product_for_c(
     left, right = ((*pairs[each], *plan.sizes[each]) for each, _ in FACTORS[role])
     _, shape = _shapes(plan, role, left, right, gap)
     terms = (plan.adding_terms if adds else plan.terms)[role]
-    function = ctypes.c_void_p.from_buffer(products_in(plan.bf16).multiply).value or 0
-    return function, shape.data_ptr(), terms.data_ptr(), len(terms)
+    return address_of_multiply(plan.bf16), shape.data_ptr(), terms.data_ptr(), len(terms)
 
 
 @cache

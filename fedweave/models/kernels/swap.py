@@ -18,10 +18,10 @@ from fedweave.models.kernels.geometry import is_plain_conv
 from fedweave.models.kernels.norm import NativeBlock, NativeNorm
 from fedweave.models.kernels.operands import CHANNEL_MULTIPLE
 from fedweave.models.kernels.pooling import NativePool
-from fedweave.models.kernels.products import ROLES, products_in
+from fedweave.models.kernels.products import products_in
 from fedweave.models.kernels.small_maps import PoolingConv, SmallMapConv
 from fedweave.models.kernels.stem import NativeStem, StemFirst
-from fedweave.models.kernels.winograd import transforms_of
+from fedweave.models.kernels.winograd import winograd_library
 
 IN_C = NativeChain, NativeConv, NativeFoldedConv, NativePool, NativeStem, NativeNorm
 
@@ -56,7 +56,7 @@ def trains_in_bf16(network: nn.Module) -> bool:
 def _can_build_all(bf16: bool) -> bool:
     products = map(products_in, {False, bf16})  # scoring is in float32
     others = map(library_of, ("pooling", "stem", "fire", "norm"))
-    return all([*products, *others, *map(transforms_of, ROLES)])
+    return all([*products, *others, winograd_library()])
 
 
 def _swapped(layer: nn.Module, in_c: bool, winograd: bool, bf16: bool) -> nn.Module:

@@ -12,16 +12,47 @@ from torch import Tensor
 
 from fedweave.models.kernels.autograd import Pullback
 from fedweave.models.kernels.compiler import call, library_of
+from fedweave.models.kernels.geometry import Size
 from fedweave.models.kernels.operands import channels_last, empty_maps
-from fedweave.models.kernels.products import INPUTS, KERNELS, OUTPUTS, ProductPlan, convolve
+from fedweave.models.kernels.products import address_of_multiply
 
 TILE = 4
 SPAN = TILE + 2
 # For the least rounding error, which is 4.8 times a direct convolution's. Infinity is one more.
 POINTS = (0, 3 / 2, -3 / 2, 2 / 3, -2 / 3)
+BLOCK = 64  # tiles whose points stay in the cache
 
 
-def _one_axis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def by_winograd(maps: Tensor, kernels: Tensor, bf16: bool = False) -> tuple[Tensor, Pullback]:
+    """Convolve with 3×3 kernels in C, at a stride and a padding of 1."""
+    maps, kernels = channels_last(maps), channels_last(kernels)
+    (count, channels, *size), filters = maps.shape, kernels.shape[0]
+    # Each block goes through all the kernels' points, so many channels need many tiles.
+    block = min(count_tiles(maps.shape), max(BLOCK, channels))
+    task = address_of_multiply(bf16), count, *size, channels, filters, block, maps, kernels
+    outputs = empty_maps(count, filters, *size)
+    call(winograd_library().forward, *task, outputs)
+
+    def pullback(grads: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        pairs = zip((maps, kernels), wanted, strict=True)
+        found = [empty_maps(*each.shape) if is_wanted else None for each, is_wanted in pairs]
+        call(winograd_library().backward, *task, channels_last(grads), *found)
+        return found
+
+    return outputs, pullback
+
+
+def count_tiles(shape: Size) -> int:
+    count, _, height, width = shape
+    return count * len(range(0, height, TILE)) * len(range(0, width, TILE))
+
+
+@cache
+def winograd_library() -> Any:
+    return library_of("winograd", TRANSFORMS=",".join(map(_initializer, _transforms())))
+
+
+def _transforms() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Build the transforms of a tile's inputs, a kernel and the outputs, as points × positions.
 
     Multiplying polynomials is evaluating both, multiplying, and interpolating. Correlation is that
@@ -34,50 +65,5 @@ def _one_axis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.linalg.inv(evaluation(SPAN)).T, evaluation(3), evaluation(TILE)
 
 
-def by_winograd(maps: Tensor, kernels: Tensor, bf16: bool = False) -> tuple[Tensor, Pullback]:
-    """Convolve square maps with 3×3 kernels in C, at a stride and a padding of 1."""
-    side = maps.shape[2]
-    products, of_products = convolve(
-        _point_by_point(bf16), _to_points(maps, INPUTS), _to_points(kernels, KERNELS)
-    )
-
-    def pullback(grads: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        of_tiles, of_kernels = of_products(_to_points(grads, OUTPUTS), wanted)
-        return [
-            None if of_tiles is None else _from_points(of_tiles, INPUTS, side),
-            None if of_kernels is None else _from_points(of_kernels, KERNELS, 3),
-        ]
-
-    return _from_points(products, OUTPUTS, side), pullback
-
-
-@cache
-def _point_by_point(bf16: bool) -> ProductPlan:
-    return ProductPlan([(SPAN, SPAN)] * 3, [(point,) * 3 for point in range(SPAN**2)], bf16)
-
-
-def _to_points(maps: Tensor, role: int) -> Tensor:
-    count, channels, side, _ = maps.shape
-    points = empty_maps(count * _count_tiles(side), channels, SPAN, SPAN)
-    call(transforms_of(role).to_points, count, side, channels, channels_last(maps), points)
-    return points
-
-
-def _from_points(points: Tensor, role: int, side: int) -> Tensor:
-    """Apply the transpose of `_to_points`."""
-    count, channels = points.shape[0] // _count_tiles(side), points.shape[1]
-    maps = empty_maps(count, channels, side, side)
-    call(transforms_of(role).from_points, count, side, channels, points, maps)
-    return maps
-
-
-def _count_tiles(side: int) -> int:
-    return len(range(0, side, TILE)) ** 2
-
-
-@cache
-def transforms_of(role: int) -> Any:
-    """Load the C library that transforms the inputs, the kernels or the outputs."""
-    matrix = _one_axis()[role].round(12)
-    rows = ",".join("{" + ",".join(map(str, row)) + "}" for row in matrix)
-    return library_of("winograd", MATRIX=rows, SPAN=matrix.shape[1], PADDING=int(role == INPUTS))
+def _initializer(matrix: np.ndarray) -> str:
+    return str(matrix.round(12).tolist()).translate(str.maketrans("[]", "{}"))

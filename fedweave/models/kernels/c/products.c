@@ -5,6 +5,7 @@
 // are read as words. A word is a float. With BF16 it is two neighbours in the depth, rounded, and
 // one instruction adds both their products to a float.
 
+#include "products.h"
 #include "vectors.h"
 
 #define LINE 16    // floats in a cache line
@@ -12,21 +13,6 @@
 #define WORDS 128  // in the depth of a panel and a strip, which then fit the first cache
 #define PER_WORD (BF16 ? 2 : 1)
 #define DEPTH (WORDS * PER_WORD)
-
-// Distances in floats: between an operand's matrices, their rows, and their columns.
-typedef struct {
-    int64_t matrix, row, column;
-} Strides;
-
-typedef struct {
-    int64_t rows, depth, columns;  // the last is a multiple of 16
-    Strides left, right, result;   // a factor may be transposed, and the result may not
-} Shape;
-
-// Adds the product of two matrices to one of the result's, which it overwrites if it `starts`.
-typedef struct {
-    int32_t left, right, result, starts;
-} Term;
 
 // A part of a matrix: `count` runs of `width` floats, which start `step` apart.
 typedef struct {
@@ -146,8 +132,9 @@ INLINE void multiply_tile(Block *block, long first, const int rows, const int ve
 
 // Cuts a block into tiles whose sums, with a row of the panel, fill the registers.
 INLINE void multiply_block(Block *block, long vectors, const int is_across) {
-#define TILES_OF(rows, vectors, first, end) \
-    for (long row = first; row < end; row += rows) multiply_tile(block, row, rows, vectors, is_across)
+#define TILES_OF(rows, vectors, first, end)        \
+    for (long row = first; row < end; row += rows) \
+    multiply_tile(block, row, rows, vectors, is_across)
     if (vectors == MAX_VECTORS || WIDE_LANES < 16) {  // those panels divide every multiple of 16
         TILES_OF(6, MAX_VECTORS, 0, 12);
         TILES_OF(4, MAX_VECTORS, 12, STRIP);
@@ -183,10 +170,9 @@ INLINE Runs part_of(const float *stack, Strides step, long matrix, long row, lon
                             : (Runs){stack, step.column, columns, rows};
 }
 
-#define RIGHT_PART(panel) \
-    part_of(right, shape->right, panel.first->right, panel.k, panel.depth, panel.column, panel.width)
-#define LEFT_PART(panel, term, row) \
-    part_of(left, shape->left, (term)->left, row, MIN(STRIP, shape->rows - (row)), panel.k, panel.depth)
+#define RIGHT_PART(p) part_of(right, shape->right, p.first->right, p.k, p.depth, p.column, p.width)
+#define LEFT_PART(p, term, row) \
+    part_of(left, shape->left, (term)->left, row, MIN(STRIP, shape->rows - (row)), p.k, p.depth)
 
 static void pack_panel(Runs runs, int is_across, float *panel, float *scratch) {
     if (is_across) return pack_across(runs, panel, runs.width);
@@ -207,7 +193,6 @@ INLINE void multiply_strip(Block *block, Runs runs, int is_across, float *copy, 
     is_across ? multiply_block(block, vectors, 1) : multiply_block(block, vectors, 0);
 }
 
-// The terms are in the order of their right-hand matrices.
 int multiply(const Shape *shape, const Term *terms, long count, const float *left,
              const float *right, float *result) {
     float words[WORDS * MAX_VECTORS * WIDE_LANES] __attribute__((aligned(64)));
