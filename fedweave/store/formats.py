@@ -12,15 +12,17 @@ A device.toml lists only the keys that its owner set, so a new default there tak
 from pathlib import Path
 
 from fedweave.errors import UsageError
-from fedweave.store import format_1
+from fedweave.store import format_1, format_2
 from fedweave.store.versioning import Content, Format
 
-RUN_VERSION = 2
-SETTINGS = Format("run", RUN_VERSION, {2: format_1.settings})
+RUN_VERSION = 3
+SETTINGS = Format("run", RUN_VERSION, {2: format_1.settings, 3: format_2.settings})
 SUMMARY = Format("run", RUN_VERSION, {2: format_1.summary})
-CHECKPOINT = Format("run", RUN_VERSION, {2: format_1.checkpoint}, {"identity.settings": SETTINGS})
+CHECKPOINT = Format(
+    "run", RUN_VERSION, {2: format_1.checkpoint, 3: format_2.state}, {"identity.settings": SETTINGS}
+)
 PRIVACY = Format("run", RUN_VERSION, {2: format_1.privacy})
-RUN_FILE = Format("run", RUN_VERSION)  # any other, such as a client's state
+RUN_FILE = Format("run", RUN_VERSION, {3: format_2.state})  # any other, such as a client's state
 
 MODEL_VERSION = 2
 MODEL = Format("model", MODEL_VERSION, {2: format_1.model})

@@ -72,7 +72,7 @@ def save_tensors(
 
 def load_metadata(path: Path) -> dict[str, Any]:
     """Return what fedweave noted in a safetensors file, or nothing if another program wrote it."""
-    return _read(path)[1]
+    return _read(path, with_tensors=False)[1]
 
 
 def is_intact(path: Path) -> bool:
@@ -93,7 +93,7 @@ def load_tensors(path: Path, lazily: bool = False) -> tuple["Tensors", dict[str,
     }, metadata
 
 
-def _read(path: Path) -> tuple["Tensors", dict[str, Any]]:
+def _read(path: Path, with_tensors: bool = True) -> tuple["Tensors", dict[str, Any]]:
     """Map a file's tensors, and bring them and its metadata up to date."""
     from safetensors import SafetensorError, safe_open
 
@@ -101,7 +101,8 @@ def _read(path: Path) -> tuple["Tensors", dict[str, Any]]:
         _verify_checksum(path)
         with safe_open(path, framework="pt") as file:
             metadata = dict(json.loads((file.metadata() or {}).get("fedweave", "{}")))
-            tensors = {name: file.get_tensor(name) for name in sorted(file.keys())}
+            names = sorted(file.keys()) if with_tensors else []
+            tensors = {name: file.get_tensor(name) for name in names}
     except (OSError, SafetensorError, TypeError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise DamagedFileError(f"{path} is missing or damaged: {reason}.") from error

@@ -1,136 +1,206 @@
-"""FedAPA Prior, this project's own: FedPrior with groups for feature shift, in place of its blend.
+"""FedAPA Prior, this project's own: FedPrior with a model for each client, and learned weights.
 
-    choice    of the groups' models w, the client takes the one with its least loss
-    training  under the client's private prior π_k, as in FedPrior
-    groups    one splits when its updates keep falling into two camps, as in clustered FL
-    momentum  FedPrior's in each group, with β = momentum · √(its share of the round's images)
-    average   w̄ ← ρ w̄ + (1 − ρ) w; a client predicts with w̄'s scores + log π_k
+Client i has n_i images. It is sent w_i, and trains it into θ_i = w_i + Δ_i as in FedPrior.
 
-The prior takes label skew out of the updates. So updates that still disagree show feature shift,
-and without it there is one group, which is FedAvg with Nesterov momentum. The choice is IFCA's.
+    evidence  g_ij = cos(Δ_i, θ_j − w_i), less its mean over j; an absent peer has θ_j = w_j
+    scores    L ← clip(L + η (G + Gᵀ) / 2, −1, 0.3), from 0, where G = g + goodwill
+    weights   A_ij ∝ n_j min(1, 1 + L_ij), over the round's clients j
+    momentum  v_i ← β_i v_i + Σ_j A_ij Δ_j and w_i ← Σ_j A_ij θ_j + β_i v_i, sampled or not
+    average   w̄_i ← ρ w̄_i + (1 − ρ) w_i, which the client blends and predicts with
+
+The scores take FedAPA's step and its clip, on unit vectors: a peer gains if training moved the
+client towards that peer's model. The prior takes label skew out of the updates, so what still
+divides them is feature shift. While no score is negative, this is FedPrior.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
-from typing import Annotated
 
 import torch
-from annotated_types import Ge, Le
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fedweave.core.settings.values import BelowOne, NonNegative
-from fedweave.core.tensors import Bundle, Tensors, cosines_of
-from fedweave.federation.registry import ClientInfo
-from fedweave.strategies.base.clusters import ChosenClusters, best_fitting, part_of
-from fedweave.strategies.base.memory import check_room_for, most_in_a_round
+from fedweave.core.tensors import STRETCH, Bundle, Tensors, cast_like, cosine
+from fedweave.strategies.base.clusters import best_fitting, part_of
+from fedweave.strategies.base.memory import check_memory, most_in_a_round
 from fedweave.strategies.base.prior import with_bias
-from fedweave.strategies.base.server import Upload
-from fedweave.strategies.base.summing import sum_uploads
-from fedweave.strategies.base.updates import update_products
-from fedweave.strategies.fedprior import PriorClient, first_parts, stepped
+from fedweave.strategies.base.server import ServerHalf, Upload
+from fedweave.strategies.fedprior import FedPriorClient, share_kept
 from fedweave.training.learner import Learner
+from fedweave.training.predictors import Predictor
+from fedweave.training.threads import on_all_cores
 
-SMALLEST_CAMP = 3  # two clients may agree because they hold the same classes
-NEW_EVIDENCE = 0.3  # the weight of one round in the moving average of the contrast
-MOST_COMPARED = 32  # of a group's updates in a round; the other clients follow by their choice
+MOST_CREDIT = 0.3  # above 0, so that one round's noise does not lower a good peer's weight
+MOST_FOR_NEWCOMERS = 8
+FEWEST_SERVED = 3  # clients by each further model for newcomers, so that none is a client's own
 IMAGES_FOR_CHOICE = 256
 
 
 @dataclass(kw_only=True, eq=False)
-class FedAPAPrior(ChosenClusters):
+class FedAPAPrior(ServerHalf):
+    lr: NonNegative = 5.0
+    goodwill: NonNegative = 0.02
     momentum: BelowOne = 0.75
     average: BelowOne = 0.8
-    contrast: NonNegative = 0.15
-    max_groups: Annotated[int, Ge(1), Le(1000)] = 8
 
-    scored_kind = "average"
+    obstacle_to_privacy = "its server tells single clients apart"
 
     def check(self, initial: Tensors) -> None:
-        compared = min(MOST_COMPARED, most_in_a_round(self.clients, self.participation))
-        models = 3 * min(self.max_groups, self.clients) + compared
-        why = f"FedAPAPrior may hold {models} models, three for each group"
-        check_room_for(models, initial, self.shared(), why)
+        models = 3 * self.clients + most_in_a_round(self.clients, self.participation)
+        size = sum(initial[name].numel() for name in self.shared())
+        why = f"FedAPAPrior keeps three models for each of {self.clients} clients"
+        check_memory(models * size + 3 * self.clients**2, f"{why} (fedprior keeps three in all)")
 
     def initial_state(self) -> Bundle:
-        parts = first_parts(self.initial, self.layout.parameters)
-        parts["history"]["contrast"] = torch.tensor(0.0)
-        return super().initial_state() | parts
+        """Stack each tensor, with a row for each client."""
+        initial, count = self.initial, self.clients
+        models = {name: torch.stack([t.float()] * count) for name, t in initial.items()}
+        return {
+            "models": models,
+            "velocities": {name: torch.zeros_like(models[name]) for name in self.layout.parameters},
+            "averages": {name: stack.clone() for name, stack in models.items()},
+            "server": {
+                "scores": torch.zeros(count, count),
+                "has_trained": torch.zeros(count, dtype=torch.bool),
+                "rounds": torch.tensor(0),
+            },
+        }
+
+    def send(self, client: int) -> Bundle:
+        return {"model": self._row("models", client)}
+
+    def send_for_scoring(self, client: int) -> Bundle:
+        return {"model": self._row("averages", client)}
 
     def global_model(self) -> Tensors:
-        """Return the first group's average. That group keeps the larger camp of each split."""
-        return self.state["average"]
+        return self._row("averages", next(self._representatives()))
 
-    def weight_of(self, member: ClientInfo) -> int:
-        return member.train
+    def send_to_newcomer(self) -> Bundle:
+        chosen = enumerate(self._representatives())
+        return {part_of(place): self._row("averages", client) for place, client in chosen}
 
     def update(self, uploads: Sequence[Upload]) -> None:
-        self.note_choices(uploads)
-        for group, members in self.by_cluster(uploads).items():
-            self._split_if_divided(group, members)
-        images, parameters = sum(upload.examples for upload in uploads), self.layout.parameters
-        for group, members in self.by_cluster(uploads).items():
-            # The mean of fewer images is noisier, and their model overfits sooner.
-            share = sum(upload.examples for upload in members) / images
-            total = sum_uploads(members, {"model": self.state[part_of(group)]}, parameters)
-            self._step(group, total.mean(), self.momentum * math.sqrt(share))
+        cohort = torch.tensor([upload.client for upload in uploads])
+        sizes = torch.tensor([upload.examples for upload in uploads], dtype=torch.float32)
+        trained = self._stacked(uploads)
+        self._learn(cohort, self._cosines(cohort, trained))
+        self._mix(cohort, sizes, trained)
 
-    def _split_if_divided(self, group: int, uploads: Sequence[Upload]) -> None:
-        if self.count >= self.max_groups or len(uploads) < 2 * SMALLEST_CAMP:
-            return
-        uploads = sorted(uploads, key=lambda upload: -upload.examples)[:MOST_COMPARED]
-        start, history = self.state[part_of(group)], self.state[part_of(group, "history")]
-        trained = [upload.returned["model"] for upload in uploads]
-        products = update_products(trained, start, self.layout.parameters)
-        contrast, is_leaving = two_camps(cosines_of(products))
-        history["contrast"] = history["contrast"].lerp(contrast, NEW_EVIDENCE)
-        if history["contrast"] > self.contrast and contrast > self.contrast:
-            history["contrast"] = torch.tensor(0.0)
-            leaving = list(compress(uploads, is_leaving))
-            self.split_off(group, leaving, "velocity", "average", "history")
+    def trust(self) -> Tensor:
+        """Return min(1, 1 + L_ij): what one of client j's images counts for in client i's mix."""
+        return (1 + self.state["server"]["scores"]).clamp(max=1)
 
-    def _step(self, group: int, mean: Tensors, momentum: float) -> None:
-        kinds = ("model", "velocity", "average", "history")
-        parts = {kind: self.state[part_of(group, kind)] for kind in kinds}
-        parts = stepped(parts, mean, momentum, self.average)
-        self.state |= {part_of(group, kind): parts[kind] for kind in kinds}
+    def mixing(self) -> Tensor:
+        """Return the weights of a round in which all clients train."""
+        return normalize(self.trust() * self.sizes(), p=1)
+
+    def figures(self) -> dict[str, float]:
+        """Measure the share of the clients that a mix draws on, which is 1 under FedPrior."""
+        known = self.state["server"]["has_trained"]
+        return {"trust": float(self.trust()[known][:, known].mean()) if known.any() else 1.0}
+
+    def _cosines(self, cohort: Tensor, trained: Tensors) -> Tensor:
+        """Return cos(Δ_i, θ_j − w_i), as a matrix of the round's clients × all clients."""
+
+        def products(name: str) -> Tensor:
+            """Return Δ_i · (θ_j − w_i), ‖Δ_i‖² and ‖θ_j − w_i‖² over one tensor."""
+            sums = torch.zeros(3, len(cohort), self.clients)
+            for models, returned in _stretches(self.state["models"][name], trained[name]):
+                # What all models have in common would swamp their differences.
+                origin = models[cohort[0]]
+                peers, change = models - origin, returned - models[cohort]
+                sent = peers[cohort]
+                peers[cohort] = returned - origin
+                sums[0].addmm_(change, peers.T).sub_(_dots(change, sent))
+                sums[1].add_(_dots(change, change))
+                sums[2].addmm_(sent, peers.T, alpha=-2).add_(_dots(sent, sent))
+                sums[2].add_(_dots(peers, peers).T)
+            return sums
+
+        return cosine(*sum(on_all_cores(products, self.layout.parameters), torch.zeros(3, 1, 1)))
+
+    def _learn(self, cohort: Tensor, cosines: Tensor) -> None:
+        """Step the scores. A client that has never trained has no evidence for or against it."""
+        server, everyone = self.state["server"], torch.arange(self.clients)
+        is_present, is_other = torch.isin(everyone, cohort), everyone != cohort[:, None]
+        evidence = torch.zeros_like(server["scores"])
+        # A new upload and an absent peer's model give cosines of different sizes.
+        for peers in (is_present & is_other, server["has_trained"] & ~is_present & is_other):
+            mean = cosines.where(peers, torch.nan).nanmean(dim=1, keepdim=True)
+            evidence[cohort] += (cosines - mean + self.goodwill).where(peers, 0)
+        server["scores"].add_(evidence + evidence.T, alpha=self.lr / 2).clamp_(-1, MOST_CREDIT)
+        server["has_trained"] |= is_present
+
+    def _mix(self, cohort: Tensor, sizes: Tensor, trained: Tensors) -> None:
+        trust = self.trust()[:, cohort]
+        weights = normalize(trust * sizes, p=1)
+        # A mix of fewer images is noisier, so β_i = β √(its share of the round's images).
+        images = (weights.square() / sizes).sum(dim=1, keepdim=True).reciprocal()
+        momentum = self.momentum * (images / sizes.sum()).nan_to_num(posinf=0).sqrt()
+        # An absent client moves only as far as it trusts the best peer of the round.
+        reach = trust.amax(dim=1, keepdim=True)
+        weights *= reach
+        state = self.state
+        kept = share_kept(int(state["server"]["rounds"]), self.average)
+
+        def step(name: str) -> None:
+            stacks = [trained[name], state["models"][name], state["averages"][name]]
+            # Buffers have no velocity: a variance that overshoots may be negative.
+            stacks += [state["velocities"][name]] if name in state["velocities"] else []
+            for returned, models, averages, *velocities in _stretches(*stacks):
+                change = returned - models[cohort]
+                models.mul_(1 - reach).addmm_(weights, returned)
+                for velocity in velocities:
+                    models.addcmul_(momentum, velocity.mul_(momentum).addmm_(weights, change))
+                averages.lerp_(models, 1 - kept)
+
+        on_all_cores(step, trained)
+        state["server"]["rounds"] += 1
+
+    def _representatives(self) -> Iterator[int]:
+        """Yield clients whose models serve the others, beginning with the one that serves most."""
+        unserved = self.state["server"]["has_trained"].clone()
+        serves = (self.trust() > 0.5) & unserved[:, None]
+        for place in range(MOST_FOR_NEWCOMERS):
+            counts = (serves & unserved).sum(dim=1)
+            if place and counts.max() < FEWEST_SERVED:
+                return
+            yield (best := int(counts.argmax()))
+            unserved &= ~serves[best]
+
+    def _stacked(self, uploads: Sequence[Upload]) -> Tensors:
+        stacks = {name: torch.empty(len(uploads), *t.shape) for name, t in self.initial.items()}
+        for row, upload in enumerate(uploads):
+            for name, tensor in upload.returned["model"].items():  # it may be read from disk
+                stacks[name][row] = tensor
+        return stacks
+
+    def _row(self, part: str, client: int) -> Tensors:
+        stacks = self.state[part]
+        return {
+            name: cast_like(stacks[name][client].clone(), t) for name, t in self.initial.items()
+        }
 
 
-def two_camps(cosines: Tensor) -> tuple[Tensor, Tensor]:
-    """Divide the updates in two, and return the contrast and who is in the smaller camp.
+def _stretches(*stacks: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the same columns of each stack, few enough to stay in the cache."""
+    return zip(*(stack.view(len(stack), -1).split(STRETCH, 1) for stack in stacks), strict=True)
 
-    The contrast is the mean cosine within the looser camp, less that between the camps.
-    """
-    count, others = len(cosines), 1 - torch.eye(len(cosines))
-    cosines = cosines * others
-    filled = cosines + (cosines.sum(dim=1) / (count - 1)).diag()
-    centred = filled - filled.mean(dim=0) - filled.mean(dim=1, keepdim=True) + filled.mean()
-    side = torch.linalg.eigh(centred).eigenvectors[:, -1] > 0
-    side = side != side[0]  # an eigenvector's sign is arbitrary
-    smaller = side if 2 * side.sum() <= count else ~side
-    if smaller.sum() < SMALLEST_CAMP:
-        return torch.tensor(0.0), smaller
-    camps = torch.stack([smaller, ~smaller]).float()
-    means = camps @ cosines @ camps.T / (camps @ others @ camps.T)
-    return means.diagonal().min() - means[0, 1], smaller
+
+def _dots(rows: Tensor, others: Tensor) -> Tensor:
+    return torch.linalg.vecdot(rows, others)[:, None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class FedAPAPriorClient(PriorClient):
-    serves_newcomers_untrained = True
-    obstacle_to_dp_sgd = "its clients choose a group by their exact loss"
+class FedAPAPriorClient(FedPriorClient):
+    """Is FedPrior's client, but as a newcomer it first chooses the model with its least loss."""
 
-    def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
-        prior = self.prior(learner)
-        group, model = _choose(learner, received, prior)
-        return {"model": self.trained_from(model, learner, prior), "cluster": {"number": group}}, {}
+    obstacle_to_dp_sgd = None
 
-    def model(self, learner: Learner, received: Bundle, state: Bundle) -> Tensors:
-        prior = self.prior(learner)
-        return with_bias(_choose(learner, received, prior)[1], prior)
-
-
-def _choose(learner: Learner, received: Bundle, prior: Tensor) -> tuple[Tensor, Tensors]:
-    return best_fitting(learner, received, partial(with_bias, shift=prior), IMAGES_FOR_CHOICE)
+    def serve_newcomer(self, learner: Learner, received: Bundle) -> Predictor:
+        if len(received) > 1 and len(learner.data.train):
+            adapt = partial(with_bias, shift=self.prior(learner))
+            received = {"model": best_fitting(learner, received, adapt, IMAGES_FOR_CHOICE)[1]}
+        return super().serve_newcomer(learner, received)

@@ -16,7 +16,6 @@ By default the dropout and λ apply only without `train.augment`, where the mode
 The prior is never sent, but an update can still show which classes a client lacks.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -48,7 +47,13 @@ class FedPrior(PersonalFedAvg):
     average: BelowOne = 0.8
 
     def initial_state(self) -> Bundle:
-        return first_parts(self.initial, self.layout.parameters)
+        initial = self.initial
+        return {
+            "model": dict(initial),
+            "velocity": {name: torch.zeros_like(initial[name]) for name in self.layout.parameters},
+            "average": dict(initial),
+            "history": {"rounds": torch.tensor(0)},
+        }
 
     def send(self, client: int) -> Bundle:
         return self.broadcast()
@@ -63,32 +68,23 @@ class FedPrior(PersonalFedAvg):
         return self.state["average"]
 
     def apply(self, total: Total) -> None:
-        self.state = stepped(self.state, total.mean(), self.momentum, self.average)
+        mean, state, beta = total.mean(), self.state, self.momentum
+        model, rounds = state["model"], int(state["history"]["rounds"])
+        velocity = {n: beta * v + (mean[n] - model[n]) for n, v in state["velocity"].items()}
+        # Buffers stay at the mean: a variance that overshoots may be negative.
+        model = mean | {name: mean[name] + beta * v for name, v in velocity.items()}
+        kept = share_kept(rounds, self.average)
+        self.state = {
+            "model": model,
+            "velocity": velocity,
+            "average": average([state["average"], model], [kept, 1 - kept]),
+            "history": {"rounds": torch.tensor(rounds + 1)},
+        }
 
 
-def first_parts(initial: Tensors, parameters: Sequence[str]) -> Bundle:
-    """Return w, v, w̄ and the count of steps, as they are before round 1."""
-    return {
-        "model": dict(initial),
-        "velocity": {name: torch.zeros_like(initial[name]) for name in parameters},
-        "average": dict(initial),
-        "history": {"rounds": torch.tensor(0)},
-    }
-
-
-def stepped(parts: Bundle, mean: Tensors, momentum: float, most_kept: float) -> Bundle:
-    """Return those parts after a round whose uploads have this mean."""
-    model, rounds = parts["model"], int(parts["history"]["rounds"])
-    velocity = {n: momentum * v + (mean[n] - model[n]) for n, v in parts["velocity"].items()}
-    # Buffers stay at the mean: a variance that overshoots may be negative.
-    model = mean | {name: mean[name] + momentum * v for name, v in velocity.items()}
-    kept = min(most_kept, rounds / (rounds + RAMP_ROUNDS))
-    return {
-        "model": model,
-        "velocity": velocity,
-        "average": average([parts["average"], model], [kept, 1 - kept]),
-        "history": parts["history"] | {"rounds": torch.tensor(rounds + 1)},
-    }
+def share_kept(rounds: int, most: float) -> float:
+    """Return ρ for an average of so many rounds."""
+    return min(most, rounds / (rounds + RAMP_ROUNDS))
 
 
 @dataclass(frozen=True, kw_only=True)

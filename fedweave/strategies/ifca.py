@@ -10,17 +10,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
+import torch
 from annotated_types import Ge, Le
 
 from fedweave.core.tensors import Bundle, Tensors
-from fedweave.strategies.base.clusters import ChosenClusters, ClusterClient, best_fitting, part_of
+from fedweave.strategies.base.clusters import ClusterClient, Clusters, best_fitting, part_of
 from fedweave.strategies.base.memory import check_room_for
 from fedweave.strategies.base.server import Upload
 from fedweave.training.learner import Learner
 
 
 @dataclass(kw_only=True, eq=False)
-class IFCA(ChosenClusters):
+class IFCA(Clusters):
     clusters: Annotated[int, Ge(1), Le(1000)] = 2
 
     def check(self, initial: Tensors) -> None:
@@ -32,8 +33,15 @@ class IFCA(ChosenClusters):
         models = {part_of(cluster): dict(self.initial) for cluster in range(self.clusters)}
         return super().initial_state() | models
 
+    def upload_form(self) -> Bundle:
+        return super().upload_form() | {"cluster": {"number": torch.tensor(0)}}
+
+    def send(self, client: int) -> Bundle:
+        return self.all_models()
+
     def update(self, uploads: Sequence[Upload]) -> None:
-        self.note_choices(uploads)
+        chosen = torch.stack([upload.returned["cluster"]["number"] for upload in uploads])
+        self.cluster_of[[upload.client for upload in uploads]] = chosen.clamp(0, self.count - 1)
         self.take_plain_means(uploads)
 
 

@@ -49,8 +49,13 @@ SINCE_0_2 = {
     "knn_per": f"{DIGITS} {TINY} strategy=knn_per",
     "frozen": f"{DIGITS} {TINY} strategy=fedavg_ft model.tune=head",
     "init": f"{DIGITS} {TINY} strategy=fedapa init=runs/fedapa",
+    "fedapa_prior": f"{DIGITS} {TINY} strategy=fedapa_prior",
 }
-ONLY_0_2 = {"masks_as_0.1": f"{MASKS} strategy=fedavg dataset.reading=1"}
+ONLY_0_2 = {
+    "masks_as_0.1": f"{MASKS} strategy=fedavg dataset.reading=1",
+    "hard_groups": f"{TINY} strategy=fedapa_prior strategy.contrast=0.01 clients=6 partition=iid "
+    "partition.groups=2 dataset.train_limit=240 dataset.test_limit=24",
+}
 
 ADDRESS, DEVICES = "127.0.0.1:18443", 2
 LEFT_OUT = shutil.ignore_patterns("flower", "flower.log", "lock", ".gitignore", "__pycache__")

@@ -81,7 +81,7 @@ def test_a_run_resumes_to_where_the_release_took_it(release, name):
     assert metrics(folder)[:2] == logged
     if name == "private":  # whose noise is secret
         assert summary(folder)["privacy"]["releases"] == 3
-    else:
+    elif name != "hard_groups":  # which goes on with learned weights
         assert_predicts(expected, folder, 1e-4)
     assert main(["resume", folder, "rounds=4"]) == 0
     is_wrong = (release, name) == ("0.1", "dbe")

@@ -24,7 +24,7 @@ GATE = ["D D", "D", "D", "D"]  # a dense layer and a LayerNorm
 WHOLE_MODEL_ONLY = (
     *("fedavg", "fedprox", "moon", "fedavgm", "fedadam", "fedyogi", "fedmedian", "fedtrimmedavg"),
     *("multikrum", "fedavg_ft", "fedamp", "fedphp", "pfedla", "pfedhn", "knn_per", "pfedme"),
-    *("per_fedavg", "cfl", "pfedgraph", "fedprior"),
+    *("per_fedavg", "cfl", "pfedgraph", "fedprior", "fedapa_prior"),
 )
 
 DISCLOSURES = {
@@ -36,7 +36,6 @@ DISCLOSURES = {
     "fedrod": Disclosure(MODEL, private=("own",)),
     "dbe": Disclosure(MODEL, private=("features",), handshake={"features": ["D"]}),
     "ifca": Disclosure(MODEL | CLUSTER),
-    "fedapa_prior": Disclosure(MODEL | CLUSTER),
     # Its own head is not private: it uploads the mean of that and the global head.
     "fedcp": Disclosure(MODEL | {"policy": ["2D D", "2D", "2D", "2D"]}),
     "fedpac": Disclosure(MODEL | PROTOTYPES | {"statistics": ["C D", ""]}, class_counts=True),

@@ -1,180 +1,199 @@
 """FedAPA Prior: each of its equations, and what they give together."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from scipy.stats import dirichlet_multinomial
 from torch.testing import assert_close
 
-from fedweave.strategies.base.prior import fitting_smoothing
-from fedweave.strategies.fedapa_prior import FedAPAPrior, FedAPAPriorClient, two_camps
-from tests.support.by_hand import (
-    EXAMPLES,
-    LABELS,
-    descend,
-    features,
-    moved,
-    new_learner,
-    predicted,
-    scores,
-    train,
-    vector,
-)
+from fedweave.errors import UsageError
+from fedweave.strategies import fedapa_prior
+from fedweave.strategies.fedapa_prior import FedAPAPrior, FedAPAPriorClient
+from tests.support.by_hand import EXAMPLES, moved, vector
 from tests.support.learning import learner_for, opened, play_round, random_weights, tiny_network
-from tests.support.runs import metrics, run
+from tests.support.runs import metrics, refusal, run
 
 START = random_weights(0)
-SHARES = torch.tensor([4.5, 4.5, 3.5]) / 12.5  # of the 11 labels, smoothed by a half
 
 
-def upload(model, group=0):
-    return {"model": model, "cluster": {"number": torch.tensor(group)}}
+def play_steps(server, steps):
+    """Play a round in which each of these clients moves its head's bias by three numbers."""
+    play_round(server, {k: {"model": moved(server.send(k)["model"], *steps[k])} for k in steps})
 
 
-def balanced_softmax(w):
-    odds = SHARES * scores(w).exp()
-    return -(odds[range(len(LABELS)), LABELS] / odds.sum(dim=1)).log().mean()
+def position(model):
+    return (model["head.bias"] - START["head.bias"]).tolist()
 
 
-def test_a_client_trains_the_balanced_softmax_and_sends_no_prior():
-    client = FedAPAPriorClient(smoothing=0.5, dropout=0.0)
-    expected = descend(balanced_softmax, START)
-    assert_close(train(client, {"model": START}), (upload(expected), {}))
+class OneByOne:
+    """The rule in float64, with a loop for every index."""
+
+    def __init__(self, sizes):
+        self.n, self.known, self.rounds = sizes, set(), 0
+        self.w = np.tile(vector(START).double().numpy(), (len(sizes), 1))
+        self.v, self.served = 0 * self.w, self.w.copy()
+        self.scores = np.zeros((len(sizes), len(sizes)))
+
+    def update(self, trained):
+        n, w = self.n, self.w.copy()
+        change = {i: trained[i] - w[i] for i in trained}
+        for i in trained:
+            for peers in (trained.keys() - {i}, self.known - trained.keys()):
+                ways = {j: trained.get(j, w[j]) - w[i] for j in peers}
+                g = {j: cos(change[i], way) for j, way in ways.items()}
+                for j in peers:
+                    self.scores[[i, j], [j, i]] += 8 / 2 * (g[j] - np.mean([*g.values()]) + 0.02)
+        self.scores, self.known = self.scores.clip(-1, 0.3), self.known | trained.keys()
+        for i in range(len(n)):
+            trust = {j: min(1, 1 + self.scores[i, j]) for j in trained}
+            total, reach = sum(n[j] * trust[j] for j in trained), max(trust.values())
+            a = {j: n[j] * trust[j] / total for j in trained if total}
+            share = 1 / sum(a[j] ** 2 / n[j] for j in a) / sum(n[j] for j in a) if a else 0
+            beta = 0.75 * share**0.5
+            self.v[i] = beta * self.v[i] + reach * sum(a[j] * change[j] for j in a)
+            self.w[i] += reach * sum(a[j] * (trained[j] - w[i]) for j in a) + beta * self.v[i]
+        kept = self.rounds / (self.rounds + 4)
+        self.served, self.rounds = kept * self.served + (1 - kept) * self.w, self.rounds + 1
 
 
-@pytest.mark.parametrize(
-    ("given", "server_round", "weight"),
-    [
-        (None, 50, 0),
-        (None, 60, 1 / 320),
-        (None, 100, 1 / 64),
-        (None, 300, 1 / 64),
-        (0.0, 300, 0),
-        (0.4, 75, 0.2),
-    ],
-)
-def test_the_penalty_on_the_mean_features_is_phased_in(given, server_round, weight):
-    def loss(w):
-        return balanced_softmax(w) + weight * features(w).mean(dim=0).norm() ** 2
-
-    client = FedAPAPriorClient(smoothing=0.5, dropout=0.0, feature_penalty=given)
-    sent, _ = train(client, {"model": START}, server_round=server_round)
-    assert_close(sent, upload(descend(loss, START)))
+def cos(one, other):
+    lengths = np.linalg.norm(one) * np.linalg.norm(other)
+    return one @ other / lengths if lengths else 0
 
 
-@pytest.mark.parametrize("augment", [False, True])
-@pytest.mark.parametrize(("key", "unaugmented"), [("dropout", 0.5), ("feature_penalty", 1 / 64)])
-def test_by_default_only_images_without_augmentation_are_regularized(key, unaugmented, augment):
-    def trained(value):
-        client = FedAPAPriorClient(**{key: value})
-        sent, _ = train(client, {"model": START}, augment=augment, server_round=100)
-        return vector(sent["model"])
-
-    default, other = (0.0, unaugmented) if augment else (unaugmented, 0.0)
-    assert trained(None).equal(trained(default))
-    assert not trained(None).equal(trained(other))
-
-
-@pytest.mark.parametrize("counts", [[0, 0, 0, 0], [2, 1, 0, 0], [900, 0, 0, 0], [40, 35, 52, 47]])
-def test_the_smoothing_is_the_posteriors_geometric_mean(counts):
-    alphas = np.logspace(-2, 2, 17)
-    odds = [dirichlet_multinomial.pmf(counts, [alpha] * 4, sum(counts)) for alpha in alphas]
-    expected = np.exp(np.average(np.log(alphas), weights=odds))
-    assert fitting_smoothing(torch.tensor(counts)) == pytest.approx(expected, rel=1e-2)
-
-
-def test_a_newcomer_adds_its_prior_and_does_not_train():
-    predictor = FedAPAPriorClient(smoothing=0.5).serve_newcomer(new_learner(), {"model": START})
-    assert_close(predicted(predictor), scores(START) + SHARES.log())
+def test_the_server_follows_its_equations_as_clients_come_and_go(monkeypatch):
+    monkeypatch.setattr(fedapa_prior, "STRETCH", 7)
+    sizes, random = [3, 8, 5, 1, 6, 4], torch.Generator().manual_seed(0)
+    server, expected = opened(FedAPAPrior, sizes, lr=8.0), OneByOne(sizes)
+    for cohort in ([0, 1, 2, 3], [1, 2, 4], [0], [0, 3, 4], [2, 5], range(6), [0, 2, 3], [1, 5]):
+        trained = {
+            k: {
+                name: tensor + torch.randn(tensor.shape, generator=random)
+                for name, tensor in server.send(k)["model"].items()
+            }
+            for k in cohort
+        }
+        play_round(server, {k: {"model": model} for k, model in trained.items()})
+        expected.update({k: vector(model).double().numpy() for k, model in trained.items()})
+        for send, rows in ((server.send, expected.w), (server.send_for_scoring, expected.served)):
+            found = [vector(send(k)["model"]) for k in range(6)]
+            np.testing.assert_allclose(found, rows, atol=2e-3)
+    weights = (1 + expected.scores).clip(max=1) * sizes
+    np.testing.assert_allclose(server.mixing(), weights / weights.sum(1, keepdims=True), atol=1e-4)
+    assert (expected.scores.min(), expected.scores.max()) == (-1, 0.3)
 
 
-def test_a_client_chooses_by_its_loss_under_its_prior():
-    """A model that favours its commonest class would count the prior twice."""
-    skewed = EXAMPLES.select(np.array([0, 3, 6, 9, 1, 2]))
-    blind = {name: 0 * tensor for name, tensor in START.items()}
-    received = {"model": moved(blind, np.log(4), 0, 0), "model 1": blind}
-    client = FedAPAPriorClient(smoothing=0.1)
-    sent, _ = client.train(learner_for(tiny_network(), skewed), received, {})
-    assert sent["cluster"]["number"] == 1
+def test_one_step_of_the_scores():
+    """Client 0's cosines are 1 and 0, so 0.5 and −0.5 about their mean. Client 2's are both 0."""
+    server = opened(FedAPAPrior, [1, 1, 2], lr=2.0, goodwill=0.05, momentum=0.0)
+    play_steps(server, {0: (1, 0, 0), 1: (1, 0, 0), 2: (0, 1, 0)})
+    assert_close(server.trust(), torch.tensor([[1, 1, 0.6], [1, 1, 0.6], [0.6, 0.6, 1]]))
+    assert position(server.send(0)["model"]) == pytest.approx([2 / 3.2, 1.2 / 3.2, 0], abs=1e-6)
+    assert server.figures() == {"trust": pytest.approx(7.4 / 9)}
 
 
-def test_one_group_takes_torchs_nesterov_steps_and_serves_their_moving_average():
+def test_peers_that_agree_take_torchs_nesterov_steps_and_are_served_their_moving_average():
     server = opened(FedAPAPrior, [1, 3], average=0.4)
-    position = torch.zeros(3, requires_grad=True)
-    optimizer = torch.optim.SGD([position], lr=1, momentum=0.75, nesterov=True)
+    where = torch.zeros(3, requires_grad=True)
+    optimizer = torch.optim.SGD([where], lr=1, momentum=0.75, nesterov=True)
     averaged, random = torch.zeros(3), np.random.default_rng(0)
     for kept in (0, 1 / 5, 2 / 6, 0.4, 0.4):
-        sent, steps = server.send(0)["model"], random.normal(size=(2, 3))
-        play_round(server, {k: upload(moved(sent, *steps[k])) for k in (0, 1)})
-        position.grad = -torch.tensor((steps[0] + 3 * steps[1]) / 4).float()
+        steps = random.normal(size=(2, 3))
+        play_steps(server, dict(enumerate(steps)))
+        where.grad = -torch.tensor((steps[0] + 3 * steps[1]) / 4).float()
         optimizer.step()
-        averaged = kept * averaged + (1 - kept) * position.detach()
-        assert_close(server.send(1), {"model": moved(START, *position.tolist())})
+        averaged = kept * averaged + (1 - kept) * where.detach()
+        assert_close(server.send(1), {"model": moved(START, *where.tolist())})
         assert_close(server.send_for_scoring(1), {"model": moved(START, *averaged.tolist())})
     assert server.mixing().tolist() == [[0.25, 0.75]] * 2
 
 
-def test_a_groups_momentum_falls_with_the_root_of_its_share_of_the_images():
-    server = opened(FedAPAPrior, [9, 16], momentum=0.5)
-    server.split_off(0, [], "velocity", "average", "history")
-    play_round(server, {k: upload(moved(START, 1, 0, 0), k) for k in (0, 1)})
-    expected = {"model": moved(START, 1.3, 0, 0), "model 1": moved(START, 1.4, 0, 0)}
-    assert_close(server.send(0), expected)
+def divided(first, second, absent=0, **keys):
+    """Return a server after a round in which two camps of these sizes went their own ways."""
+    server = opened(FedAPAPrior, [1] * (first + second + absent), **{"momentum": 0.0} | keys)
+    play_steps(server, dict(enumerate([(1, 0, 0)] * first + [(0, 1, 0)] * second)))
+    return server
 
 
-def test_batchnorms_statistics_take_no_momentum():
-    server = opened(FedAPAPrior, [1], tiny_network(norm=True))
-    trained = server.initial | {"body.2.running_var": torch.full((5,), 0.01)}
-    play_round(server, {0: upload(trained)})
-    assert_close(server.send(0)["model"], trained)
+def test_the_momentum_falls_with_the_root_of_the_share_of_the_images():
+    server = divided(9, 16, momentum=0.5)
+    assert position(server.send(0)["model"]) == pytest.approx([1.3, 0, 0], abs=1e-6)
+    assert position(server.send(9)["model"]) == pytest.approx([0, 1.4, 0], abs=1e-6)
 
 
-def blocks(sizes, within, between):
-    camp = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    cosines = torch.where(camp[:, None] == camp, torch.tensor(within)[camp], between)
-    return cosines.fill_diagonal_(1)
+def test_an_absent_client_follows_its_peers_and_keeps_its_model_among_strangers():
+    server = divided(3, 3)
+    play_steps(server, {0: (1, 0, 0)})
+    assert position(server.send(1)["model"]) == pytest.approx([2, 0, 0], abs=1e-6)
+    assert position(server.send(3)["model"]) == pytest.approx([0, 1, 0], abs=1e-6)
 
 
-def test_the_contrast_is_that_of_the_looser_camp():
-    contrast, smaller = two_camps(blocks([3, 5], [0.7, 0.4], -0.1))
-    assert (contrast, smaller.tolist()) == (pytest.approx(0.5), [True] * 3 + [False] * 5)
+def test_a_late_client_starts_from_the_mean_and_finds_its_peers_in_their_absence():
+    server = divided(3, 3, absent=1)
+    assert position(server.send(6)["model"]) == pytest.approx([0.5, 0.5, 0], abs=1e-6)
+    play_steps(server, {6: (-0.5, 0.5, 0)})
+    assert server.mixing()[6].tolist() == [0, 0, 0, 0.25, 0.25, 0.25, 0.25]
 
 
-@pytest.mark.parametrize(
-    "cosines",
-    [blocks([2, 6], [0.9, 0.5], 0.0), blocks([4, 4], [0.8, 0.0], 0.0), blocks([8], [0.6], 0.0)],
-    ids=["a pair", "large clients among noisy ones", "all alike"],
-)
-def test_these_are_not_two_camps(cosines):
-    assert two_camps(cosines)[0] == pytest.approx(0, abs=1e-6)
+@pytest.mark.parametrize(("smaller", "offered"), [(3, [[0, 1, 0], [1, 0, 0]]), (2, [[0, 1, 0]])])
+def test_a_newcomer_is_offered_the_model_of_each_camp_of_three_or_more(smaller, offered):
+    server = divided(smaller, 4, absent=5)
+    found = list(map(position, server.send_to_newcomer().values()))
+    np.testing.assert_allclose(found, offered, atol=1e-6)
+    assert_close(server.global_model(), server.send_to_newcomer()["model"])
 
 
-@pytest.mark.parametrize(
-    ("keys", "counts"),
-    [({"contrast": 0.6}, [1, 1, 2, 2]), ({"contrast": 1.1}, [1] * 4), ({"max_groups": 1}, [1] * 4)],
-)
-def test_a_lasting_contrast_splits_a_group(keys, counts):
-    """The contrast is 1, and so its moving average is 0.3, 0.51, 0.66."""
-    server, found = opened(FedAPAPrior, [1] * 7, momentum=0.0, **keys), []
-    steps = [(1, 0, 0)] * 3 + [(0, 1, 0)] * 4
-    for _ in counts:
-        models, groups = list(server.send(0).values()), server.cluster_of.tolist()
-        play_round(
-            server, {k: upload(moved(models[g], *steps[k]), g) for k, g in enumerate(groups)}
-        )
-        found.append(server.figures()["clusters"])
-    assert found == counts
-    if counts[-1] == 2:
-        larger, smaller = moved(START, 6 / 7, 8 / 7 + 2, 0), moved(START, 6 / 7 + 2, 8 / 7, 0)
-        assert_close(server.send(0), {"model": larger, "model 1": smaller})
+def test_a_newcomer_chooses_by_its_loss_under_its_prior():
+    """A model that favours its commonest class would count the prior twice."""
+    learner = learner_for(tiny_network(), EXAMPLES.select(np.array([0, 3, 6, 9, 1, 2])))
+    blind = {name: 0 * tensor for name, tensor in START.items()}
+    received = {"model": moved(blind, np.log(4), 0, 0), "model 1": blind}
+    client = FedAPAPriorClient(smoothing=0.1, blend=0.0)
+    shares = torch.tensor([4.1, 1.1, 1.1]) / 6.3
+    assert_close(client.serve_newcomer(learner, received).weights, moved(blind, *shares.log()))
+
+    learner.data = replace(learner.data, train=EXAMPLES.select(np.array([], np.int64)))
+    found = client.serve_newcomer(learner, received).weights["head.bias"].softmax(dim=0)
+    assert_close(found, torch.tensor([4, 1, 1]) / 6)  # without images, it takes the first
+
+
+def test_batchnorms_statistics_are_mixed_but_are_no_evidence_and_take_no_momentum():
+    server = opened(FedAPAPrior, [1, 1, 2], tiny_network(norm=True))
+    variance, batches = "body.2.running_var", "body.2.num_batches_tracked"
+
+    def with_statistics(value, count):
+        changed = {variance: torch.full((5,), value), batches: torch.tensor(count)}
+        return {"model": server.initial | changed}
+
+    play_round(server, {k: with_statistics(*v) for k, v in enumerate([(0.1, 4), (0.1, 4), (3, 9)])})
+    assert_close(server.send(0), with_statistics(1.55, 6))
+
+
+def test_what_was_sent_is_not_changed_by_a_later_round():
+    server = opened(FedAPAPrior, [1, 1])
+    sent = [server.send(0)["model"], server.global_model()]
+    play_steps(server, {0: (1, 0, 0)})
+    assert_close(sent, [START, START])
+
+
+def test_too_many_clients_are_refused_before_anything_is_allocated():
+    server = replace(opened(FedAPAPrior, [1]), clients=10**6)
+    with pytest.raises(UsageError, match="three models for each of 1000000 clients"):
+        server.check(START)
+
+
+@pytest.mark.parametrize("key", ["max_groups", "contrast"])
+def test_the_keys_of_hard_groups_are_refused(key, capsys):
+    message = refusal(capsys, "run", "strategy=fedapa_prior", f"strategy.{key}=1")
+    assert f"strategy.{key} is not a setting" in message
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_it_finds_hidden_groups_under_label_skew_and_none_where_there_are_none():
     base = ("strategy=fedapa_prior", "clients=10", "partition.alpha=0.5", "rounds=12", "device=cpu")
-    plain = run("plain", "eval.every=12", base=base)
-    assert {record["clusters"] for record in metrics(plain)} == {1}
+    assert metrics(run("plain", "eval.every=12", base=base))[-1]["trust"] > 0.7
     grouped = run("grouped", "eval.every=12", "partition.groups=2", base=base)
-    together = np.load(grouped / "mixing.npy") > 0
-    assert (together == np.kron(np.eye(2), np.ones((5, 5)))).all()
+    within = np.load(grouped / "mixing.npy") * np.kron(np.eye(2), np.ones((5, 5)))
+    assert within.sum(axis=1).min() > 0.9

@@ -6,10 +6,22 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from scipy.stats import dirichlet_multinomial
 from torch.testing import assert_close
 
+from fedweave.strategies.base.prior import fitting_smoothing
 from fedweave.strategies.fedprior import FedPrior, FedPriorClient, fitting_blend
-from tests.support.by_hand import EXAMPLES, LABELS, descend, moved, new_learner, scores, train
+from tests.support.by_hand import (
+    EXAMPLES,
+    LABELS,
+    descend,
+    features,
+    moved,
+    new_learner,
+    scores,
+    train,
+    vector,
+)
 from tests.support.learning import opened, play_round, random_weights
 from tests.support.runs import metrics, run
 
@@ -49,6 +61,47 @@ def test_the_drift_averages_a_clients_updates_and_fades_with_the_rounds(second_r
     assert_close(state["drift"], {n: kept * first[n] + (1 - kept) * second[n] for n in first})
 
 
+@pytest.mark.parametrize(
+    ("given", "server_round", "weight"),
+    [
+        (None, 50, 0),
+        (None, 60, 1 / 320),
+        (None, 100, 1 / 64),
+        (None, 300, 1 / 64),
+        (0.0, 300, 0),
+        (0.4, 75, 0.2),
+    ],
+)
+def test_the_penalty_on_the_mean_features_is_phased_in(given, server_round, weight):
+    def loss(w):
+        return balanced_softmax(w) + weight * features(w).mean(dim=0).norm() ** 2
+
+    client = FedPriorClient(smoothing=0.5, dropout=0.0, feature_penalty=given)
+    sent, _ = train(client, {"model": START}, server_round=server_round)
+    assert_close(sent, {"model": descend(loss, START)})
+
+
+@pytest.mark.parametrize("augment", [False, True])
+@pytest.mark.parametrize(("key", "unaugmented"), [("dropout", 0.5), ("feature_penalty", 1 / 64)])
+def test_by_default_only_images_without_augmentation_are_regularized(key, unaugmented, augment):
+    def trained(value):
+        client = FedPriorClient(**{key: value})
+        sent, _ = train(client, {"model": START}, augment=augment, server_round=100)
+        return vector(sent["model"])
+
+    default, other = (0.0, unaugmented) if augment else (unaugmented, 0.0)
+    assert trained(None).equal(trained(default))
+    assert not trained(None).equal(trained(other))
+
+
+@pytest.mark.parametrize("counts", [[0, 0, 0, 0], [2, 1, 0, 0], [900, 0, 0, 0], [40, 35, 52, 47]])
+def test_the_smoothing_is_the_posteriors_geometric_mean(counts):
+    alphas = np.logspace(-2, 2, 17)
+    odds = [dirichlet_multinomial.pmf(counts, [alpha] * 4, sum(counts)) for alpha in alphas]
+    expected = np.exp(np.average(np.log(alphas), weights=odds))
+    assert fitting_smoothing(torch.tensor(counts)) == pytest.approx(expected, rel=1e-2)
+
+
 def test_it_predicts_with_the_blend_and_its_prior():
     drift = {"head.bias": torch.tensor([2.0, 0.0, -4.0])}
     model = replace(CLIENT, blend=0.25).model(new_learner(), {"model": START}, {"drift": drift})
@@ -75,9 +128,12 @@ def test_a_newcomer_blends_in_its_own_fine_tuning():
 
 
 @pytest.mark.slow
-def test_its_global_model_is_fedapa_priors_with_one_group_and_its_traffic_is_fedavgs():
-    ours, theirs = run("ours", "strategy=fedprior"), run("theirs", "strategy=fedapa_prior")
-    models = (load_file(each / "models/global.safetensors") for each in (ours, theirs))
-    assert_close(*models, rtol=0, atol=0)
+def test_it_is_fedapa_prior_without_learning_and_both_have_fedavgs_traffic():
+    ours = run("ours", "strategy=fedprior")
+    theirs = run("theirs", "strategy=fedapa_prior", "strategy.lr=0")
+    for model in ("global", "client-1"):
+        models = (load_file(each / f"models/{model}.safetensors") for each in (ours, theirs))
+        assert_close(*models, rtol=0, atol=1e-4)
     plain = metrics(run("plain", "strategy=fedavg", "rounds=1"))[0]
-    assert all(metrics(ours)[0][key] == plain[key] for key in ("bytes_up", "bytes_down"))
+    for each in (ours, theirs):
+        assert all(metrics(each)[0][key] == plain[key] for key in ("bytes_up", "bytes_down"))

@@ -1,16 +1,14 @@
-"""Defines the bases of the methods whose server keeps a model for each cluster of clients."""
+"""Defines the base of the methods whose server keeps a model for each cluster of clients."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fedweave.core.tensors import Bundle, Tensors, average, element_at
-from fedweave.federation.registry import ClientInfo
 from fedweave.strategies.base.server import ServerHalf, Upload
 from fedweave.strategies.fedavg import FedAvgClient
 from fedweave.training.learner import Learner
@@ -19,9 +17,9 @@ from fedweave.training.predictors import Predictor
 MOST_CLIENTS_IN_MIXING = 2000  # its size grows with their square
 
 
-def part_of(cluster: int, kind: str = "model") -> str:
-    """Name a cluster's part of the state. The first cluster's has no number."""
-    return f"{kind} {cluster}" if cluster else kind
+def part_of(cluster: int) -> str:
+    """Name the part that holds a cluster's model. The first cluster's has no number."""
+    return f"model {cluster}" if cluster else "model"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -29,9 +27,6 @@ class Clusters(ServerHalf):
     """Keeps a model for each cluster of clients. All clients start in cluster 0."""
 
     obstacle_to_privacy = "its server tells single clients apart"
-
-    scored_kind: ClassVar[str] = "model"
-    """The kind of each cluster's parts that its clients predict with."""
 
     def initial_state(self) -> Bundle:
         everyone = torch.zeros(self.clients, dtype=torch.int64)
@@ -45,11 +40,11 @@ class Clusters(ServerHalf):
     def count(self) -> int:
         return next(cluster for cluster in count() if part_of(cluster) not in self.state)
 
-    def all_models(self, kind: str = "model") -> Bundle:
-        return {part_of(each): self.state[part_of(each, kind)] for each in range(self.count)}
+    def all_models(self) -> Bundle:
+        return {part_of(each): self.state[part_of(each)] for each in range(self.count)}
 
     def send_to_newcomer(self) -> Bundle:
-        return self.all_models(self.scored_kind)
+        return self.all_models()
 
     def by_cluster(self, uploads: Sequence[Upload]) -> dict[int, list[Upload]]:
         members = defaultdict(list)
@@ -62,45 +57,21 @@ class Clusters(ServerHalf):
             trained = (upload.returned["model"] for upload in members)
             self.state[part_of(cluster)] = average(trained, [1] * len(members))
 
-    def split_off(self, cluster: int, leaving: Sequence[Upload], *kinds: str) -> None:
-        """Move these clients to a new cluster, which starts with their cluster's parts."""
-        new = self.count
-        for kind in ("model", *kinds):
-            held = self.state[part_of(cluster, kind)]
-            self.state[part_of(new, kind)] = {name: t.clone() for name, t in held.items()}
+    def split_off(self, cluster: int, leaving: Sequence[Upload]) -> None:
+        """Move these clients to a new cluster, which starts with their cluster's model."""
+        new, held = self.count, self.state[part_of(cluster)]
+        self.state[part_of(new)] = {name: tensor.clone() for name, tensor in held.items()}
         self.cluster_of[[upload.client for upload in leaving]] = new
 
     def mixing(self) -> Tensor | None:
         if self.clients > MOST_CLIENTS_IN_MIXING:
             return None
-        weights = torch.tensor([self.weight_of(member) for member in self.members])
+        weights = torch.tensor([int(member.train > 0) for member in self.members])
         within = weights * (self.cluster_of[:, None] == self.cluster_of)
         return within / within.sum(dim=1, keepdim=True).clamp(min=1)
 
-    def weight_of(self, member: ClientInfo) -> int:
-        """Return a client's weight in its cluster's mean."""
-        return int(member.train > 0)
-
     def figures(self) -> dict[str, float]:
         return {"clusters": len(self.cluster_of.unique())}
-
-
-@dataclass(kw_only=True, eq=False)
-class ChosenClusters(Clusters):
-    """Sends each client every cluster's model, and is told which one it has trained."""
-
-    def upload_form(self) -> Bundle:
-        return super().upload_form() | {"cluster": {"number": torch.tensor(0)}}
-
-    def send(self, client: int) -> Bundle:
-        return self.all_models()
-
-    def send_for_scoring(self, client: int) -> Bundle:
-        return self.all_models(self.scored_kind)
-
-    def note_choices(self, uploads: Sequence[Upload]) -> None:
-        chosen = torch.stack([upload.returned["cluster"]["number"] for upload in uploads])
-        self.cluster_of[[upload.client for upload in uploads]] = chosen.clamp(0, self.count - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
