@@ -27,6 +27,8 @@ def move_bundles(bundles: Sequence[Bundle], device: torch.device) -> list[Bundle
 
 def move(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Move the tensors that are elsewhere to `device`. The host waits only for a download."""
+    if device == HOST and all(tensor.is_cpu for tensor in tensors):  # much quicker than `.device`
+        return list(tensors)
     away = [tensor for tensor in tensors if tensor.device.type != device.type]
     if not away:
         return list(tensors)

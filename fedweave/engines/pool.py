@@ -17,9 +17,9 @@ from fedweave.federation.refusals import WORKER_FAILED, refusal, worker_failure
 
 TRIES = 2  # at a request that has a process to itself
 DIED = "its process ended; is memory short?"
-# While replies come this quickly, a worker is sent some requests ahead, and never waits for one.
-# A slow request is not sent ahead, since another worker may be free sooner.
-QUICK_SECONDS, AHEAD = 0.02, 2
+# A worker is sent as many requests ahead as it answers in this time, so that it never waits for a
+# quick one. A slow one is held back, since another worker may be free sooner.
+AHEAD_SECONDS, MOST_AHEAD = 0.03, 8
 
 log = logging.getLogger(__name__)
 
@@ -41,21 +41,19 @@ class WorkerPool:
         self._handshake: tuple[Message, Context] | None = None
         self._warm: WeakSet[Worker] = WeakSet()
         self._calls: list[set[_Call]] = [set() for _ in range(workers)]
-        self._busy_since = [0.0] * workers  # with the oldest of its calls
-        self._is_quick = False
-        self._deadline: float | None = None
+        self.begin(None)
 
     def begin(self, deadline: float | None) -> None:
-        """Start on requests of one kind, which come largest first.
+        """Start on requests of one kind.
 
         The deadline counts from when a worker takes a request, as if each client had a device.
         """
-        self._deadline, self._is_quick = deadline, False
+        self._deadline, self._began, self._answered = deadline, time.monotonic(), 0
 
     def room(self, unread: int) -> int:
         """Count the requests to submit now, if the replies to so many have yet to be read."""
         workers, running = len(self._calls), sum(map(len, self._calls))
-        places = workers * (self._streams + (AHEAD if self._is_quick else 0))
+        places = workers * (self._streams + self._ahead())
         if not unread:  # whatever still runs was given up
             return places
         return max(0, min(places - running, places + workers - unread))
@@ -65,14 +63,18 @@ class WorkerPool:
             self._handshake = request, context
         loads = list(map(len, self._calls))
         call = _Call(request, context, loads.index(min(loads)))
-        if not loads[call.index]:
-            self._busy_since[call.index] = time.monotonic()
         self._calls[call.index].add(call)
         self._start(call)
         return call.reply
 
     def close(self) -> None:
         self._pool.close()
+
+    def _ahead(self) -> int:
+        if not self._answered or self._deadline is not None or self._streams > 1:
+            return 0
+        worked = (time.monotonic() - self._began) * len(self._calls)
+        return min(MOST_AHEAD, int(AHEAD_SECONDS * self._answered / worked))
 
     def _start(self, call: _Call) -> None:
         worker = self._pool.workers[call.index]
@@ -97,9 +99,7 @@ class WorkerPool:
             self._calls[call.index].discard(call)
             call.reply.set_exception(error)
             return
-        since, self._busy_since[call.index] = self._busy_since[call.index], time.monotonic()
-        took = self._busy_since[call.index] - since
-        self._is_quick = took < QUICK_SECONDS and self._deadline is None and self._streams == 1
+        self._answered += 1
         self._calls[call.index].discard(call)
         call.reply.set_result(reply)
 

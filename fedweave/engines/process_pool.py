@@ -75,14 +75,14 @@ class Worker:
         try:
             with suppress(OSError, EOFError, pickle.UnpicklingError), self._stdout:
                 while True:
-                    self._resolve(*pickle.load(self._stdout))
+                    self._resolve(pickle.load(self._stdout))
         finally:
             self.kill()
-            for call_id in list(self._pending):
-                self._resolve(call_id, None)
+            self._resolve([(call_id, None) for call_id in self._pending])
 
-    def _resolve(self, call_id: int, result: object) -> None:
-        self._pending.pop(call_id)(result)
+    def _resolve(self, results: list[tuple[int, Any]]) -> None:
+        for call_id, result in results:
+            self._pending.pop(call_id)(result)
 
 
 class ProcessPool:

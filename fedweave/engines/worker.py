@@ -19,6 +19,7 @@ from fedweave.federation.refusals import refusal
 from fedweave.training.streams import Job, interleave
 
 STREAMS_VARIABLE = "FEDWEAVE_WORKER_STREAMS"
+BURST_SECONDS = 0.01
 
 Call = tuple[int, Callable[..., object], tuple[object, ...]]
 Result = tuple[int, object]
@@ -42,8 +43,8 @@ def serve() -> None:
         call: Call = pickle.load(sys.stdin.buffer)
         return call
 
-    def send(result: Result) -> None:
-        pickle.dump(result, replies, pickle.HIGHEST_PROTOCOL)
+    def send(results: list[Result]) -> None:
+        pickle.dump(results, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 
     if (streams := int(os.environ.pop(STREAMS_VARIABLE, 1))) > 1:
@@ -51,11 +52,11 @@ def serve() -> None:
     else:
         # One thread does it all, since waking another costs much of a small call.
         threading.Thread(target=_end_with_parent, daemon=True).start()
-        _until_parent_ends(lambda: send(_make(receive())))
+        _until_parent_ends(lambda: send(_make_some(receive)))
 
 
 def _serve_streams(
-    receive: Callable[[], Call], send: Callable[[Result], None], streams: int
+    receive: Callable[[], Call], send: Callable[[list[Result]], None], streams: int
 ) -> None:
     """Make several calls at a time, while other threads read and write the pipes."""
     jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -64,9 +65,21 @@ def _serve_streams(
     def job(call: Call) -> None:
         results.put(_make(call))
 
-    for task in (lambda: jobs.put(partial(job, receive())), lambda: send(results.get())):
+    for task in (lambda: jobs.put(partial(job, receive())), lambda: send([results.get()])):
         threading.Thread(target=_until_parent_ends, args=(task,), daemon=True).start()
     interleave(jobs, streams)
+
+
+def _make_some(receive: Callable[[], Call]) -> list[Result]:
+    """Make a call, and for a moment those that wait behind it.
+
+    The parent reads results in a burst at half the cost, since its code is then in the caches.
+    """
+    call, end = receive(), time.monotonic() + BURST_SECONDS
+    results = [_make(call)]
+    while time.monotonic() < end and select.select([sys.stdin], [], [], 0)[0]:
+        results.append(_make(receive()))
+    return results
 
 
 def _make(call: Call) -> Result:
