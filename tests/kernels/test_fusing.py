@@ -12,6 +12,7 @@ from torchvision.models.resnet import BasicBlock
 from torchvision.models.squeezenet import Fire
 
 from fedweave.models.kernels.folding import fold
+from fedweave.models.kernels.pooling import NativePool
 from tests.kernels.test_layers import assert_near, in_c
 from tests.support.kernels import higher_derivatives, run_under_sanitizers
 
@@ -26,6 +27,10 @@ def fire(size=(3, 3), folds=False):
     if folds:
         fold(module, torch.zeros(1, 32, *size))
     return module.train()
+
+
+def pooled_fire(padding=0):
+    return nn.Sequential(fire(), nn.MaxPool2d(3, 2, padding, ceil_mode=True))
 
 
 def stem():
@@ -44,6 +49,7 @@ def block(stride=1):
 
 FUSED = {
     "fire": (fire, (5, 32, 3, 3)),
+    "pooled": (pooled_fire, (5, 32, 4, 4)),
     "stem": (stem, (5, 3, 9, 9)),
     "block": (block, (5, 32, 3, 3)),
 }
@@ -75,6 +81,28 @@ def assert_fused_and_exact(plain, maps):
 def test_a_fire_module_equals_torchs(shape, folds):
     count, *size = shape
     assert_fused_and_exact(fire(size, folds), torch.randn(count, 32, *size))
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize("shape", [(1, 2, 2), (4, 3, 3), (9, 7, 7), (3, 8, 5)])
+def test_a_fire_module_with_its_pooling_equals_torchs(shape, padding, monkeypatch):
+    monkeypatch.delattr(NativePool, "_in_c")  # so that it cannot run alone
+    assert_fused_and_exact(pooled_fire(padding), torch.randn(shape[0], 32, *shape[1:]))
+
+
+def test_a_folded_fire_module_leaves_the_pooling_to_its_layer():
+    plain = nn.Sequential(fire((2, 2), folds=True), nn.MaxPool2d(3, 2, 1))
+    assert_fused_and_exact(plain, torch.randn(5, 32, 2, 2))
+
+
+@pytest.mark.parametrize("rate", [0, 0.1, 0.5, 0.7, 1])
+def test_dropout_has_torchs_masks_and_leaves_its_random_stream(rate):
+    maps = torch.randn(9, 32, 2, 3).contiguous(memory_format=torch.channels_last)
+    found = []
+    for layer in (in_c(nn.Dropout(rate)), nn.Dropout(rate)):
+        torch.manual_seed(1)
+        found.append([*results(layer, maps), layer.eval()(maps), torch.rand(1)])
+    assert_close(*found, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 5, 5), (3, 3, 32, 32), (2, 3, 13, 30)])
@@ -138,7 +166,7 @@ def test_a_hook_on_any_layer_takes_effect(make, shape):
             assert_near(results(fast, maps), results(plain.double(), maps.double()))
 
 
-@pytest.mark.parametrize(("make", "shape"), [FUSED["fire"], FUSED["stem"]])
+@pytest.mark.parametrize(("make", "shape"), [FUSED["fire"], FUSED["pooled"], FUSED["stem"]])
 def test_an_output_may_be_changed_in_place(make, shape):
     plain, maps = make(), torch.randn(shape)
     expected = results(copy.deepcopy(plain).double(), maps.double(), torch.neg)
@@ -205,17 +233,27 @@ static int touch(const void *sizes, const void *terms, long count, const float *
      PRODUCT(inputs, kernels, outputs)}
 """
 FIRE = """
+static Inputs operands(long maps) {
+    return (Inputs){maps ? filled(maps) : 0, filled(1536), filled(48), filled(768), filled(16),
+                    filled(6912), filled(16)};
+}
+
 int main(void) {
-    for (long n = 1; n <= 19; n += 9) {
-        const long maps = 32 * n, inner = 48 * n, outputs = 32 * n;
-        Plan plan = {n, 48, 16, CONV(maps, 1536, inner), CONV(inner, 768, outputs - 16),
-                     CONV(inner, 6912, outputs - 16)};
-        forward(&plan, filled(maps), filled(1536), filled(48), filled(768), filled(16),
-                filled(6912), filled(16), filled(inner), filled(outputs));
-        backward(&plan, filled(maps), filled(1536), filled(768), filled(6912), filled(inner),
-                 filled(outputs), filled(outputs), n > 1 ? filled(maps) : 0, filled(1536),
-                 filled(48), filled(768), filled(16), filled(6912), filled(16));
-    }
+    for (long count = 1; count <= 6; count += 5)
+        for (long side = 2; side <= 8; side += 3)
+            for (long padding = -1; padding < 2; padding++) {  // the first has no pooling
+                const long n = count * side * side, rows = (side + padding) / 2;
+                Plan plan = {n, 48, 16, CONV(32 * n, 1536, 48 * n), CONV(48 * n, 768, 32 * n - 16),
+                             CONV(48 * n, 6912, 32 * n - 16)};
+                Shape pooling = {count, 32, side, side, rows, rows, padding};
+                const Shape *pool = padding < 0 ? 0 : &pooling;
+                const long outputs = 32 * (pool ? count * rows * rows : n);
+                Inputs in = operands(32 * n), of = operands(count > 1 ? 32 * n : 0);
+                int32_t *argmax = pool ? (int32_t *)filled(outputs) : 0;
+                fire(&plan, pool, &in, filled(48 * n), filled(outputs), argmax);
+                differentiate(&plan, pool, &in, filled(48 * n), filled(outputs), argmax,
+                              filled(outputs), &of);
+            }
 }
 """
 STEM = """
@@ -225,17 +263,19 @@ int main(void) {
             for (long padding = 0; padding <= 3; padding += 3) {
                 const long rows = (size + 2 * padding - side) / 2 + 1, patch = 3 * side * side;
                 const long pixels = rows * rows, images = 6 * size * size;
-                Plan plan = {3, size, size, side, 2, padding, 16, rows, rows,
-                             PRODUCT(pixels * patch, patch * 16, pixels * 16),
-                             PRODUCT(pixels * patch, pixels * 16, patch * 16)};
-                Shape pooling = {1, 16, rows, rows, rows / 2, rows / 2, 0};
-                const Shape *pool = size % 2 ? &pooling : 0;
-                const long outputs = 32 * (pool ? rows / 2 * (rows / 2) : pixels);
+                const long step = (patch + 31) / 32 * 32, maps = 32 * pixels;
+                Plan plan = {3, size, size, side, 2, padding, 16, rows, rows, step,
+                             PRODUCT(pixels * step, patch * 16, pixels * 16),
+                             PRODUCT(pixels * step, pixels * 16, patch * 16)};
+                convolve(&plan, 0, 2, filled(images), filled(patch * 16), 0, filled(maps), 0);
+                differentiate(&plan, 2, filled(images), filled(maps), filled(patch * 16));
+                Shape pool = {1, 16, rows, rows, rows / 2, rows / 2, 0};
+                const long outputs = 32 * pool.rows * pool.columns;
                 int32_t *argmax = (int32_t *)filled(outputs);
-                convolve(&plan, pool, 2, filled(images), filled(patch * 16), filled(16),
+                convolve(&plan, &pool, 2, filled(images), filled(patch * 16), filled(16),
                          filled(outputs), argmax);
-                differentiate(&plan, pool, 2, filled(images), filled(outputs), argmax,
-                              filled(outputs), filled(patch * 16), filled(16));
+                differentiate_pooled(&plan, &pool, 2, filled(images), filled(outputs), argmax,
+                                     filled(outputs), filled(step * 16), filled(16));
             }
 }
 """

@@ -13,6 +13,7 @@ from fedweave.models.kernels.autograd import Pullback, are_unhooked, run_kernel
 from fedweave.models.kernels.compiler import call, library_of
 from fedweave.models.kernels.convolution import NativeConv, NativeFoldedConv
 from fedweave.models.kernels.operands import channels_last, empty_maps, suit_c
+from fedweave.models.kernels.pooling import NativePool
 from fedweave.models.kernels.products import (
     INPUTS,
     KERNELS,
@@ -30,6 +31,7 @@ class FirePlan(NamedTuple):
     inner_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
     has_unused_taps: bool
+    can_pool: bool  # which takes whole kernels of the usual sizes
 
 
 class NativeFire(nn.Module):
@@ -41,15 +43,23 @@ class NativeFire(nn.Module):
             self.add_module(name, layer)
 
     def forward(self, maps: Tensor) -> Tensor:
-        layers: list[Any] = list(self._modules.values())
-        if _are_stock(layers) and are_unhooked(*layers):
-            convs = layers[::2]
-            parameters = [each for conv in convs for each in (conv.weight, conv.bias)]
-            if plan := _plan_for(convs, maps, parameters):
-                ways = partial(_in_c, plan), partial(_by_torch, convs)
-                return run_kernel(*ways, maps, *parameters, reads_output=True)
+        if (outputs := self.fused(maps)) is not None:
+            return outputs
         inner = self._activated("squeeze", maps)
         return torch.cat([self._activated(name, inner) for name in ("expand1x1", "expand3x3")], 1)
+
+    def fused(self, maps: Tensor, pool: NativePool | None = None) -> Tensor | None:
+        """Run the layers, and `pool` after them, as one function. None if C cannot."""
+        layers: list[Any] = list(self._modules.values())
+        if not (_are_stock(layers) and are_unhooked(*layers)):
+            return None
+        convs = layers[::2]
+        parameters = [each for conv in convs for each in (conv.weight, conv.bias)]
+        plan = _plan_for(convs, maps, parameters)
+        if not plan or (pool and not plan.can_pool):
+            return None
+        ways = partial(_in_c, plan, pool), partial(_by_torch, convs, pool)
+        return run_kernel(*ways, maps, *parameters, reads_output=True)
 
     def _activated(self, name: str, maps: Tensor) -> Any:
         return getattr(self, f"{name}_activation")(getattr(self, name)(maps))
@@ -93,29 +103,39 @@ def _plan(
         (count, inner, *size),
         (count, 2 * half, *size),
         has_unused_taps=not all(plan.is_covered[KERNELS] for plan in plans),
+        can_pool=(narrow.sizes[KERNELS], wide.sizes[KERNELS]) == ((1, 1), (3, 3)),
     )
 
 
-def _in_c(plan: FirePlan, *given: Tensor) -> tuple[Tensor, Pullback]:
+def _in_c(plan: FirePlan, pool: NativePool | None, *given: Tensor) -> tuple[Tensor, Pullback]:
     # A folded weight has its channels last as it is.
     inputs = [channels_last(each) if each.dim() == 4 else each.contiguous() for each in given]
-    inner, outputs = empty_maps(*plan.inner_shape), empty_maps(*plan.output_shape)
-    call(library_of("fire").forward, plan.for_c, *inputs, inner, outputs)
+    shape, pooling, library = plan.output_shape, None, library_of("fire")
+    if pool:
+        pooling = pool.shape_for(shape)
+        shape = *shape[:2], *pooling.tolist()[4:6]
+    inner, outputs = empty_maps(*plan.inner_shape), empty_maps(*shape)
+    argmax = torch.empty_like(outputs, dtype=torch.int32) if pool else None
+    arguments = plan.for_c, pooling, _addresses(inputs), inner, outputs, argmax
+    call(library.fire, *arguments)
 
-    def pullback(grads: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    def pullback(grads: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         new_like = torch.zeros_like if plan.has_unused_taps else torch.empty_like
-        results = [
-            new_like(each) if is_wanted or each.dim() == 1 else None
-            for each, is_wanted in zip(inputs, wanted, strict=True)
-        ]
-        operands = inputs[0], *inputs[1::2], inner, outputs, channels_last(grads)
-        call(library_of("fire").backward, plan.for_c, *operands, *results)
+        results = torch.empty_like(inputs[0]) if wanted[0] else None, *map(new_like, inputs[1:])
+        call(library.differentiate, *arguments, channels_last(grads), _addresses(results))
         return results
 
     return outputs, pullback
 
 
-def _by_torch(convs: Sequence[Any], maps: Tensor, *parameters: Tensor) -> Tensor:
+def _addresses(tensors: Sequence[Tensor | None]) -> Tensor:
+    """Build the C source's `Inputs`."""
+    return torch.tensor([0 if each is None else each.data_ptr() for each in tensors], device="cpu")
+
+
+def _by_torch(
+    convs: Sequence[Any], pool: NativePool | None, maps: Tensor, *parameters: Tensor
+) -> Tensor:
     def activated(at: int, maps: Tensor) -> Tensor:
         conv, (weight, bias) = convs[at], parameters[2 * at : 2 * at + 2]
         if type(conv) is NativeFoldedConv:
@@ -123,4 +143,5 @@ def _by_torch(convs: Sequence[Any], maps: Tensor, *parameters: Tensor) -> Tensor
         return functional.conv2d(maps, weight, bias, conv.stride, conv.padding).relu()
 
     inner = activated(0, maps)
-    return torch.cat([activated(1, inner), activated(2, inner)], 1)
+    outputs = torch.cat([activated(1, inner), activated(2, inner)], 1)
+    return pool.by_torch(outputs) if pool else outputs

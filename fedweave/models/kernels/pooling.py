@@ -16,17 +16,23 @@ class NativePool(nn.MaxPool2d):
     """Runs a 3×3 max-pooling at stride 2 in C."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        plain = super().forward
         if self.has_usual_window() and suit_c(maps) and maps.shape[1] % CHANNEL_MULTIPLE == 0:
-            return run_kernel(self._in_c, plain, maps)
-        return plain(maps)  # type: ignore[no-any-return]
+            return run_kernel(self._in_c, self.by_torch, maps)
+        return self.by_torch(maps)
+
+    def by_torch(self, maps: Tensor) -> Tensor:
+        return super().forward(maps)  # type: ignore[no-any-return]
+
+    def shape_for(self, size: Size) -> Tensor:
+        """Build the C source's `Shape`. Torch works out the pooled size, or refuses the maps."""
+        return _shape(size, self.padding, self.ceil_mode)
 
     def has_usual_window(self) -> bool:
         return (self.kernel_size, self.stride, self.dilation) == (3, 2, 1)
 
     def _in_c(self, maps: Tensor) -> tuple[Tensor, Pullback]:
         size = maps.shape
-        shape = pooling_shape(size, self.padding, self.ceil_mode)
+        shape = self.shape_for(size)
         count, channels, _, _, rows, columns, _ = shape.tolist()
         pooled = empty_maps(count, channels, rows, columns)
         argmax = torch.empty_like(pooled, dtype=torch.int32)
@@ -41,7 +47,6 @@ class NativePool(nn.MaxPool2d):
 
 
 @cache
-def pooling_shape(size: Size, padding: int, ceil_mode: bool) -> Tensor:
-    """Build the C source's `Shape`. Torch works out the pooled size, or refuses the maps."""
+def _shape(size: Size, padding: int, ceil_mode: bool) -> Tensor:
     pooled = functional.max_pool2d(torch.zeros(1, *size[2:]), 3, 2, padding, 1, ceil_mode)
     return torch.tensor([*size, *pooled.shape[1:], padding], device="cpu")

@@ -1,6 +1,5 @@
 """The first convolution of ResNet18 and SqueezeNet in C, with SqueezeNet's ReLU and pooling."""
 
-from collections.abc import Sequence
 from functools import cache, partial
 from math import prod
 
@@ -8,15 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedweave.models.kernels.autograd import Pullback, are_unhooked, run_kernel
+from fedweave.models.kernels.autograd import Pullback, run_kernel
 from fedweave.models.kernels.compiler import call, library_of
 from fedweave.models.kernels.geometry import Geometry, Size
 from fedweave.models.kernels.operands import CHANNEL_MULTIPLE, channels_last, empty_maps, suit_c
-from fedweave.models.kernels.pooling import NativePool, pooling_shape
+from fedweave.models.kernels.pooling import NativePool
 from fedweave.models.kernels.products import INPUTS, KERNELS, ProductPlan, product_for_c
 from fedweave.models.kernels.small_maps import StandInConv
 
 MAX_PIXELS = 1024  # of an output map; the patches of a larger one outgrow the cache
+PATCH_MULTIPLE = 2 * CHANNEL_MULTIPLE
 
 
 class NativeStem(StandInConv):
@@ -28,22 +28,22 @@ class NativeStem(StandInConv):
 
     def forward(self, images: Tensor) -> Tensor:
         if self.bias is None and (plan := self._plan_for(images)) is not None:
-            return run_kernel(partial(_in_c, plan, None), self._by_torch, images, self.weight)
+            return run_kernel(partial(_in_c, plan), self._by_torch, images, self.weight)
         return super().forward(images)
 
-    def pooled(self, images: Tensor, pool: NativePool) -> Tensor | None:
+    def fused(self, images: Tensor, pool: NativePool) -> Tensor | None:
         """Run the convolution, a ReLU and `pool` at once. None if C cannot."""
         weight, bias = self.weight, self.bias
-        if bias is None or bias.shape != weight.shape[:1] or not pool.has_usual_window():
+        if bias is None or bias.shape != weight.shape[:1]:
             return None
         if (plan := self._plan_for(images, bias)) is None:
             return None
 
         def plain(*operands: Tensor) -> Tensor:
-            return nn.MaxPool2d.forward(pool, self._by_torch(*operands).relu())  # type: ignore[no-any-return]
+            return pool.by_torch(self._by_torch(*operands).relu())
 
-        pooling = pooling_shape((1, *_output_shape(plan)), pool.padding, pool.ceil_mode)
-        kernel = partial(_in_c, plan, pooling)
+        pooling = pool.shape_for((1, *_output_shape(plan)))
+        kernel = partial(_pooled_in_c, plan, pooling)
         return run_kernel(kernel, plain, images, weight, bias, reads_output=True)
 
     def _by_torch(self, images: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -57,21 +57,6 @@ class NativeStem(StandInConv):
         return _plan(images.shape[1:], weight.shape, self.stride, self.padding, bf16)
 
 
-class StemFirst(nn.Sequential):
-    """A sequence that runs its stem, pooling and ReLU at once, if it starts with those."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        layers = list(self)
-        match layers:
-            case [NativeStem() as stem, NativePool() as pool, nn.ReLU() as relu, *rest]:
-                pooled = stem.pooled(maps, pool) if are_unhooked(stem, pool, relu) else None
-                if pooled is not None:
-                    maps, layers = pooled, rest
-        for layer in layers:
-            maps = layer(maps)
-        return maps
-
-
 @cache
 def _plan(image: Size, weight: Size, stride: Size, padding: Size, bf16: bool) -> Tensor | None:
     """Build the C source's `Plan`. None if torch has to do the work, or to refuse it."""
@@ -83,31 +68,50 @@ def _plan(image: Size, weight: Size, stride: Size, padding: Size, bf16: bool) ->
         return None
     # Planned backwards, from maps to patches, since only a plan's filters may be of any number.
     plan, patch = ProductPlan([size, (1, 1), size], bf16=bf16), prod(weight[1:])
-    maps = product_for_c(plan, INPUTS, 1, filters, patch, 0, False)
-    kernels = product_for_c(plan, KERNELS, 1, filters, patch, 0, True)
+    gap = -patch % PATCH_MULTIPLE
+    maps = product_for_c(plan, INPUTS, 1, filters, patch, gap, False)
+    kernels = product_for_c(plan, KERNELS, 1, filters, patch, gap, True)
     window = kernel_size[0], stride[0], padding[0]
-    return torch.tensor([*image, *window, filters, *size, *maps, *kernels], device="cpu")
+    numbers = [*image, *window, filters, *size, patch + gap, *maps, *kernels]
+    return torch.tensor(numbers, device="cpu")
 
 
 def _output_shape(plan: Tensor) -> list[int]:
     return plan.tolist()[6:9]
 
 
-def _in_c(
-    plan: Tensor, pooling: Tensor | None, images: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> tuple[Tensor, Pullback]:
-    count, (filters, *size), argmax = len(images), _output_shape(plan), None
-    images, kernels = channels_last(images), weight.permute(2, 3, 1, 0).contiguous()
-    outputs = empty_maps(count, filters, *(size if pooling is None else pooling.tolist()[4:6]))
-    if bias is not None:
-        bias, argmax = bias.contiguous(), torch.empty_like(outputs, dtype=torch.int32)
-    call(library_of("stem").convolve, plan, pooling, count, images, kernels, bias, outputs, argmax)
-    activated = None if bias is None else outputs
+def _in_c(plan: Tensor, images: Tensor, weight: Tensor) -> tuple[Tensor, Pullback]:
+    count, library = len(images), library_of("stem")
+    images, kernels = channels_last(images), _by_patch(weight)
+    outputs = empty_maps(count, *_output_shape(plan))
+    call(library.convolve, plan, None, count, images, kernels, None, outputs, None)
 
-    def pullback(grads: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        of_kernels, of_bias = torch.zeros_like(kernels), kernels.new_zeros(filters)
-        operands = images, activated, argmax, channels_last(grads), of_kernels, of_bias
-        call(library_of("stem").differentiate, plan, pooling, count, *operands)
-        return (None, channels_last(of_kernels.permute(3, 2, 0, 1)), of_bias)[: len(wanted)]
+    def pullback(grads: Tensor, _: object) -> list[Tensor | None]:
+        of_kernels = torch.zeros_like(kernels)
+        call(library.differentiate, plan, count, images, channels_last(grads), of_kernels)
+        return [None, channels_last(of_kernels.permute(3, 2, 0, 1))]
 
     return outputs, pullback
+
+
+def _pooled_in_c(
+    plan: Tensor, pooling: Tensor, images: Tensor, weight: Tensor, bias: Tensor
+) -> tuple[Tensor, Pullback]:
+    count, (filters, channels, *size), library = len(images), weight.shape, library_of("stem")
+    given = plan, pooling, count, channels_last(images)
+    outputs = empty_maps(count, filters, *pooling.tolist()[4:6])
+    argmax = torch.empty_like(outputs, dtype=torch.int32)
+    call(library.convolve, *given, _by_patch(weight), bias.contiguous(), outputs, argmax)
+
+    def pullback(grads: Tensor, _: object) -> list[Tensor | None]:
+        patch = channels * prod(size)
+        sums = weight.new_zeros(filters, patch + -patch % PATCH_MULTIPLE), bias.new_zeros(filters)
+        call(library.differentiate_pooled, *given, outputs, argmax, channels_last(grads), *sums)
+        of_kernels = sums[0][:, :patch].contiguous().view(filters, *size, channels)
+        return [None, of_kernels.permute(0, 3, 1, 2), sums[1]]
+
+    return outputs, pullback
+
+
+def _by_patch(weight: Tensor) -> Tensor:
+    return weight.permute(2, 3, 1, 0).contiguous()

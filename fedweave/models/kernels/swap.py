@@ -12,6 +12,7 @@ from fedweave.models.kernels.autograd import are_unhooked
 from fedweave.models.kernels.chain import NativeChain, chained
 from fedweave.models.kernels.compiler import build_failure, has_bf16, library_of
 from fedweave.models.kernels.convolution import NativeConv, NativeFoldedConv
+from fedweave.models.kernels.dropout import QuickDropout
 from fedweave.models.kernels.fire import NativeFire
 from fedweave.models.kernels.folding import FoldedConv
 from fedweave.models.kernels.geometry import is_plain_conv
@@ -19,8 +20,9 @@ from fedweave.models.kernels.norm import NativeBlock, NativeNorm
 from fedweave.models.kernels.operands import CHANNEL_MULTIPLE
 from fedweave.models.kernels.pooling import NativePool
 from fedweave.models.kernels.products import products_in
+from fedweave.models.kernels.sequence import FusingSequence
 from fedweave.models.kernels.small_maps import PoolingConv, SmallMapConv
-from fedweave.models.kernels.stem import NativeStem, StemFirst
+from fedweave.models.kernels.stem import NativeStem
 from fedweave.models.kernels.winograd import winograd_library
 
 IN_C = NativeChain, NativeConv, NativeFoldedConv, NativePool, NativeStem, NativeNorm
@@ -77,14 +79,16 @@ def _swapped(layer: nn.Module, in_c: bool, winograd: bool, bf16: bool) -> nn.Mod
 
 
 def _fused(layer: nn.Module) -> nn.Module:
-    """Return a stand-in that runs several layers or passes at once, if there is one."""
+    """Return a stand-in that makes fewer passes over the maps, if there is one."""
     kind = type(layer).__name__  # torchvision takes a second to import
     if not are_unhooked(layer):
         return layer
     if type(layer) is nn.BatchNorm2d:
         return NativeNorm(layer)
-    if type(layer) is nn.Sequential and type(next(iter(layer), None)) is NativeStem:
-        return StemFirst(OrderedDict(layer._modules))
+    if type(layer) is nn.Sequential and NativePool in map(type, layer):
+        return FusingSequence(OrderedDict(layer._modules))
+    if type(layer) is nn.Dropout:
+        return QuickDropout(layer.p, layer.inplace)
     if kind == "Fire":
         return NativeFire(layer)
     if kind == "BasicBlock":

@@ -63,7 +63,8 @@ int backward(long pixels, long channels, const float *maps, const float *weight,
     FOR_EACH_BLOCK {
         Wide sum = {0}, product = {0};
         IN_BLOCK {
-            const Wide grad = outputs ? gated(WIDE(grads + at), WIDE(outputs + at)) : WIDE(grads + at);
+            Wide grad = WIDE(grads + at);
+            if (outputs) grad = gated(grad, WIDE(outputs + at));
             if (passed) WIDE(passed + at) = grad;
             sum += grad;
             product += grad * (WIDE(maps + at) - WIDE(mean + c));
