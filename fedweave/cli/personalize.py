@@ -19,7 +19,7 @@ from fedweave.serving.personalizing import Newcomer, Score
 from fedweave.serving.shared_parts import RunMetadata, SharedParts
 from fedweave.store.device_folder import foreign_code
 from fedweave.store.run_folder import RunFolder
-from fedweave.training.accelerators import prepare_device
+from fedweave.training.accelerators import prepare_device, warn_of_unused_gpu
 from fedweave.training.newcomers import newcomer_recipe
 from fedweave.training.threads import using_threads
 
@@ -41,6 +41,7 @@ def main(options: Namespace) -> None:
         shared = _open(options.folder, options.round, options.trust)
         data = _read(given.dataset, shared.metadata, keys)
         recipe = _recipe(shared, given.train, keys, len(data.train))
+        warn_of_unused_gpu(given.device)
         newcomer = Newcomer(shared, data, recipe, prepare_device(given.device, recipe))
         if not shared.sent:
             print(f"strategy={shared.metadata.strategy.name} has nothing to share with a newcomer.")

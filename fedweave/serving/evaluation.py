@@ -23,7 +23,7 @@ from fedweave.serving.model_files import client_names, model_of
 from fedweave.serving.prediction import Classifier, checked_scores, load_file
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.served_round import ServedRound
-from fedweave.training.accelerators import prepare_device
+from fedweave.training.accelerators import prepare_device, warn_of_unused_gpu
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def predict_test_images(
         raise UsageError(f"The data is not what {folder.path} was run on. Put back those images.")
     partition = Partition(**read_partition_file(folder.partition))
     left_out = newcomers_of(settings).union(map(int, served.record.get("unscored", ())))
-    names, device = client_names(folder), _device_of(settings)
+    names, device = client_names(folder), _device_of(folder, settings)
     resident, loaded = None, None
     for client, rows in enumerate(partition.test):
         if client in left_out or not len(rows):
@@ -73,11 +73,12 @@ def _load(folder: RunFolder, settings: Settings) -> CachedSet:
     return load_split(settings)
 
 
-def _device_of(settings: Settings) -> torch.device:
-    """Prepare the run's device and precision. A run from a GPU is also scored where none is."""
+def _device_of(folder: RunFolder, settings: Settings) -> torch.device:
+    """Prepare the device that the run ended on, and its precision. Without that, take the CPU."""
     try:
-        return prepare_device(settings.device, settings.train)
+        return prepare_device(folder.read_summary()["hardware"]["device"], settings.train)
     except UsageError:
+        warn_of_unused_gpu("auto")
         return prepare_device("cpu", settings.train)
 
 

@@ -21,6 +21,12 @@ FAULT = re.compile(
     r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS|MPS backend out of memory"
 )
 
+FUSED_ATTENTION = (
+    torch.backends.cuda.enable_flash_sdp,
+    torch.backends.cuda.enable_mem_efficient_sdp,
+    torch.backends.cuda.enable_cudnn_sdp,
+)
+
 log = logging.getLogger(__name__)
 
 
@@ -41,16 +47,21 @@ def resolve_device(setting: str) -> torch.device:
 
 def warn_of_unused_gpu(setting: str) -> None:
     if setting == "auto" and (problem := why_cuda_is_unusable()):
-        log.warning("Training runs on the CPU, since %s.", problem)
+        log.warning("This runs on the CPU, since %s.", problem)
 
 
 def prepare_device(setting: str, recipe: Recipe) -> torch.device:
-    """Set torch's global switches for this recipe's precision, and resolve the device."""
+    """Resolve the device, and set torch's global switches for the precision and for repeating."""
+    device = resolve_device(setting)
     torch.backends.cudnn.deterministic = True
+    # CUDA's fused attention adds up its gradients in any order. Only torch's strict mode would
+    # fix that order, and it refuses every network that has an operation without one.
+    for enable in FUSED_ATTENTION:
+        enable(device.type != "cuda")
     # Left alone, torch would round the inputs of convolutions to TF32, but not those of products.
     in_tf32 = recipe.precision == "tf32"
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = in_tf32
-    return resolve_device(setting)
+    return device
 
 
 def memory_format(device: torch.device) -> torch.memory_format:
@@ -109,8 +120,8 @@ def why_cuda_is_unusable() -> str | None:
     if int(gpu.driver.partition(".")[0]) < needed:
         return (
             f"the {gpu.name} has driver {gpu.driver}, and torch's CUDA {torch.version.cuda} needs "
-            f"{needed} or later; update the driver, or install a build for the CUDA version that "
-            f"nvidia-smi shows, from {BUILDS}"
+            f"{needed} or later; update the driver, or see whether {BUILDS} has a build for an "
+            "older CUDA with kernels for this card"
         )
     return (
         f"torch cannot open the {gpu.name}; check CUDA_VISIBLE_DEVICES, and that "
@@ -119,7 +130,11 @@ def why_cuda_is_unusable() -> str | None:
 
 
 def _lacks_kernels() -> str | None:
-    """Ask torch whether its build has kernels for every GPU here, and say which one lacks them."""
+    """Ask torch whether its build has kernels for every GPU here, and say which one lacks them.
+
+    No public call will do. `torch.cuda.init` warns only once in a process, and to try a kernel
+    would take a context on each GPU, which in exclusive-process mode shuts the workers out.
+    """
     with warnings.catch_warnings(record=True, action="always") as complaints:
         torch.cuda._check_capability()
     for index in range(torch.cuda.device_count()):

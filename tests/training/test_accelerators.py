@@ -5,16 +5,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.engines import resources
 from fedweave.engines.flower import federation_config
 from fedweave.engines.process_pool import ProcessPool, Worker
-from fedweave.strategies import Examples
+from fedweave.serving import personalizing
+from fedweave.strategies import Examples, Recipe
 from fedweave.training import accelerators
 from fedweave.training.accelerators import memory_format
 from tests.support.devices import OneDevice, meta_learner
+from tests.support.images import plain, write
 from tests.support.runs import refusal, run
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -150,13 +153,45 @@ def test_a_gpu_that_the_build_has_no_kernels_for_is_refused_before_training(
 
 
 @without_gpu
-def test_evaluate_keeps_to_the_runs_device_and_precision(monkeypatch):
-    run("run", "rounds=1")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # and any use of it raises
+def test_a_new_card_on_an_old_driver_is_told_to_update_the_driver(nvidia_smi, monkeypatch):
+    nvidia_smi("NVIDIA B200, 570.86.15, Default")  # for which no build of CUDA 12.6 would do
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    advice = accelerators.why_cuda_is_unusable()
+    assert "needs 580 or later; update the driver" in advice
+    assert "12.6" not in advice
+
+
+def claim_a_gpu(monkeypatch):
+    """Make torch report a GPU, any use of which raises."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(accelerators, "why_cuda_is_unusable", lambda: None)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    assert main(["evaluate", "run"]) == 0
-    assert not torch.backends.cudnn.allow_tf32
+
+
+@without_gpu
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_a_run_from_a_cpu_is_served_there_in_its_precision(device, monkeypatch):
+    run("run", "rounds=1", "strategy=fedavg", f"device={device}")
+    write({f"{n % 2}/{n}.png": plain(40 * n, (8, 8)) for n in range(4)}, "own")
+    claim_a_gpu(monkeypatch)
+    newcomer = ["dataset.path=own", "train.steps=1", "device=cpu", "out=newcomer"]
+    monkeypatch.setattr(personalizing, "newcomer_steps", lambda *_, **__: 1)
+    for command in (["evaluate", "run"], ["personalize", "run", *newcomer]):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+        assert main(command) == 0
+        assert not torch.backends.cudnn.allow_tf32
+    assert main(["predict", "run", "own/0/0.png"]) == 0
+
+
+@without_gpu
+def test_attention_on_cuda_is_made_of_operations_whose_gradients_repeat(monkeypatch):
+    def is_fused(device):
+        accelerators.prepare_device(device, Recipe())
+        tokens = torch.ones(1, 2, 4, 8, requires_grad=True)  # torch's switches also bind a CPU
+        return "Attention" in scaled_dot_product_attention(tokens, tokens, tokens).grad_fn.name()
+
+    claim_a_gpu(monkeypatch)
+    assert [is_fused("cuda"), is_fused("cpu")] == [False, True]
 
 
 def test_apples_gpu_gets_two_workers_and_contiguous_tensors(monkeypatch):

@@ -16,6 +16,7 @@ from fedweave.strategies import ClientData, Examples, Recipe
 from fedweave.strategies.fedavg import FedAvgClient
 from fedweave.training.accelerators import prepare_device
 from fedweave.training.graphs import CudaRecorder, Graphs
+from tests.support.backbones import write_backbone
 from tests.support.learning import as_floats, random_examples
 from tests.support.processes import fedweave
 from tests.support.runs import SMALL_RUN, STRATEGIES, metrics, outcome, run, summary, words_for
@@ -54,6 +55,16 @@ def test_workers_streams_graphs_and_a_resume_change_no_bit(overrides):
     assert main(["resume", "fast", "rounds=3", "engine.workers=0"]) == 0
     assert outcome("fast") == outcome(run("eager", *overrides, *EAGER))
     assert not any(record["failed"] for record in metrics("fast"))
+
+
+@pytest.mark.parametrize("tune", ["all", "lora"])
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_a_transformer_that_is_trained_repeats_its_bits(tune, precision):
+    model, _ = write_backbone("timm:test_vit", "weights")
+    # With 257 tokens, fused attention would split its keys among several blocks.
+    words = (model, "model.size=64", f"model.tune={tune}", f"train.precision={precision}")
+    words += ("strategy=fedavg", "rounds=1", *EAGER)
+    assert outcome(run("first", *words)) == outcome(run("second", *words))
 
 
 @pytest.mark.parametrize("name", ["lenet5", "resnet18"])
