@@ -1,20 +1,16 @@
-"""A step of LeNet-5 or the 4-layer CNN by plain cross-entropy, without autograd's engine.
+"""A step of LeNet-5 or the 4-layer CNN by plain cross-entropy, all in C and without autograd.
 
-It calls the kernels that autograd would call, in the same order, and so gives the same bits.
+Any other loss has the same chain of kernels for the body, and torch's operations after it.
 """
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from fedweave.models.kernels.chain import NativeChain, Pass, has_hooks, is_laid_out, links_for
+from fedweave.models.kernels.head import CrossEntropy
 from fedweave.models.network import Network
 from fedweave.training.optimizers import Optimizer
 from fedweave.training.step import Loss, Step
-
-aten = torch.ops.aten
-ONE = torch.ones((), dtype=torch.float32)
-MEAN, IGNORED_LABEL = 1, -100  # as `cross_entropy` has them by default
 
 
 class DirectStep(Step):
@@ -22,29 +18,30 @@ class DirectStep(Step):
 
     def __init__(self, loss: Loss, optimizer: Optimizer) -> None:
         super().__init__(loss, optimizer, (), optimizer.parameters[0].device)
-        *self._body, self._weight, self._bias = (each.detach() for each in optimizer.parameters)
+        self.total_loss = self.total_loss.float()  # which C adds to
         self._shape: tuple[int, ...] = ()
-        self._pass: Pass | None = None
-        self._gradients: list[Tensor] = []
+        self._kernels: tuple[Pass, CrossEntropy, list[Tensor]] | None = None
 
     def __call__(self, images: Tensor, labels: Tensor) -> None:
-        if images.shape != self._shape:
-            self._prepare_for(images)
-        if not self._pass:
-            super().__call__(images, labels)
-            return
-        features = self._pass.forward(images)
-        loss, grads = _cross_entropy(linear(features, self._weight, self._bias), labels)
-        self._pass.backward(grads.mm(self._weight), self._gradients)
-        with torch.no_grad():
-            self.optimizer.descend([*self._gradients, grads.T.mm(features), grads.sum(dim=0)])
-        self.total_loss.add_(loss, alpha=self._shape[0])
+        self.prepare_for(images)
+        if self._kernels:
+            body, head, gradients = self._kernels
+            if head(body.forward(images), labels, self.total_loss):
+                body.backward(head.grad_features, gradients)
+                with torch.no_grad():
+                    return self.optimizer.descend(gradients + head.gradients)
+        return super().__call__(images, labels)
 
-    def _prepare_for(self, images: Tensor) -> None:
-        self._shape, self._pass = images.shape, None
-        if links := links_for(images, self._body):
-            self._pass = Pass(links, len(images), self._body)
-            self._gradients = self._gradients or self._pass.empty_gradients()
+    def prepare_for(self, images: Tensor) -> None:
+        """Load the kernels for batches like this one, and make room for them."""
+        if images.shape == self._shape:
+            return
+        self._shape, self._kernels = images.shape, None
+        *weights, weight, bias = self.optimizer.parameters
+        links, count = links_for(images, weights), images.shape[0]
+        if links and (head := CrossEntropy.of((count, *links[-1].shape), weight, bias)):
+            body = Pass(links, count, weights)
+            self._kernels = body, head, body.empty_gradients()
 
 
 def suits_direct_step(network: Network, optimizer: Optimizer) -> bool:
@@ -65,12 +62,3 @@ def suits_direct_step(network: Network, optimizer: Optimizer) -> bool:
 
 def _is_watched(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
-
-
-def _cross_entropy(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Compute the loss, and its gradient by the scores."""
-    logs = scores.log_softmax(dim=1)
-    how = logs, labels, None, MEAN, IGNORED_LABEL
-    loss, count = aten.nll_loss_forward.default(*how)
-    upstream = aten.nll_loss_backward.default(ONE, *how, count)
-    return loss, torch._log_softmax_backward_data(upstream, logs, 1, logs.dtype)

@@ -83,10 +83,12 @@ class Learner:
         """Compile the C kernels that are built on first use, so that no deadline counts it."""
         if not (self.recipe.native and self.device.type == "cpu"):
             return
-        optimizer_for(self._parameters, self.recipe, None)
+        optimizer = optimizer_for(self._parameters, self.recipe, None)
         pixels, ones = torch.zeros(1, *image_shape, dtype=torch.uint8), [1.0] * channels
         ((images, _),) = self._scoring_batches(Examples.of(pixels, torch.zeros(1), ones, ones))
-        if isinstance(self.network.body, NativeChain):
+        if suits_direct_step(self.network, optimizer):
+            DirectStep(self.cross_entropy, optimizer).prepare_for(images)
+        elif isinstance(self.network.body, NativeChain):
             self.network.body(images)
 
     def begin(self, data: ClientData, client: int, seed: int, server_round: int, task: str) -> None:
@@ -308,7 +310,7 @@ class Learner:
         recipe: Recipe,
         examples: Examples,
     ) -> Step | GraphedStep:
-        """Choose the quickest of three kinds of step, which all give the same bits."""
+        """Choose the quickest of three kinds of step."""
         optimizer = optimizer_for(parameters or self._parameters, recipe, correction)
         if not loss and self.device.type == "cpu" and suits_direct_step(self.network, optimizer):
             return DirectStep(self.cross_entropy, optimizer)

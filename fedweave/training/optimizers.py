@@ -130,7 +130,7 @@ class NativeSgd(Sgd):
         self, parameters: Tensors, recipe: Recipe, correction: Correction | None, descent: Descent
     ) -> None:
         super().__init__(parameters, recipe, correction)
-        self._descent = descent
+        self._descent, self._plain_rate = descent, recipe.lr
 
     def descend(self, gradients: Sequence[Tensor | None]) -> None:
         if not (most := self.recipe.max_grad_norm):
@@ -146,11 +146,11 @@ class NativeSgd(Sgd):
             torch._foreach_mul_(whole, scale)
             scale = 1.0
         self._correct(whole)
-        self._descent.step(whole, scale, self._rate.item(), self.recipe.weight_decay)
+        self._descent.step(whole, scale, self._plain_rate, self.recipe.weight_decay)
 
     def restart(self, lr: float) -> None:
         super().restart(lr)
-        self._descent.is_at_rest = True
+        self._descent.is_at_rest, self._plain_rate = True, lr
 
 
 class Adam(Optimizer):

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.testing import assert_close
 
 from fedweave.client_app.runtime import make_learner
 from fedweave.core.settings.inputs import ModelSettings
 from fedweave.models.kernels import chain, compiler
+from fedweave.models.kernels.head import CrossEntropy
 from fedweave.models.kernels.swap import speed_up
 from fedweave.models.model import build_model
 from fedweave.strategies import ClientData, Recipe
@@ -252,14 +254,47 @@ def begun(name, shape, **recipe):
 @pytest.mark.parametrize(
     ("name", "shape", "most"), [("lenet5", (32, 32, 3), None), ("cnn4", (16, 20, 3), 0.1)]
 )
-def test_a_step_without_autograd_gives_autograds_bits(name, shape, most, monkeypatch):
+def test_a_step_without_autograd_equals_one_with_it(name, shape, most, monkeypatch):
     by_autograd, without = (begun(name, shape, max_grad_norm=most) for _ in range(2))
     correction = pull_towards(without.initial, 0.5)
     by_autograd.fit(by_autograd.cross_entropy, correction=correction)
     monkeypatch.delattr(torch.Tensor, "backward")
     without.fit(correction=correction)
     found = (each.weights() | {"loss": each.mean_loss} for each in (by_autograd, without))
-    assert_close(*found, rtol=0, atol=0)
+    assert_close(*found)
+
+
+def test_a_label_that_is_no_class_gets_torchs_error():
+    learner = begun("lenet5", (32, 32, 3))
+    with pytest.raises(IndexError, match="Target 3 is out of bounds"):
+        learner.fit(examples=random_examples(8, (32, 32, 3), classes=4))
+
+
+@pytest.mark.parametrize("size", [1, 300])  # at which the exponentials would overflow
+def test_the_heads_loss_and_gradients_equal_torchs(size):
+    torch.manual_seed(0)
+    operands = size * torch.randn(7, 84), torch.randn(3, 84), torch.randn(3)
+    labels, total = torch.arange(7) % 3, torch.ones(())
+    head = CrossEntropy.of((7, 84), *operands[1:])
+    assert head(operands[0], labels, total)
+    exact = [each.double().requires_grad_() for each in operands]
+    loss = functional.cross_entropy(functional.linear(*exact), labels)
+    expected = [1 + 7 * loss, *torch.autograd.grad(loss, exact)]
+    found = [total, head.grad_features, *head.gradients]
+    assert_close(found, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
+HEAD = """
+int main(void) {
+    return cross_entropy(2, filled(2 * FEATURES), (int64_t[]){0, 2}, filled(3 * FEATURES),
+                         filled(3), filled(1), filled(2 * FEATURES), filled(3 * FEATURES),
+                         filled(3));
+}
+"""
+
+
+def test_the_head_stays_within_its_buffers_under_the_sanitizers():
+    run_under_sanitizers("head", HEAD, FEATURES=19, CLASSES=3)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ def test_the_digest_is_that_of_the_sources():
     assert sorted(sources) == [
         "dense",
         "fire",
+        "head",
         "norm",
         "pixels",
         "pooling",

@@ -57,7 +57,7 @@ int main(void) {
         for (int i = 0; i < 162; i++) {
             const long pixels = side * (side + 1);
             const Move moves[] = {{i / 18, i / 2 % 9, i % 2}, {i / 2 % 9, i / 18, i % 2}};
-            if (prepare(2, side, side + 1, 4, calloc(2 * pixels, STORED), (int64_t[]){1, 0},
+            if (prepare(2, 2, side, side + 1, 4, calloc(2 * pixels, STORED), (int64_t[]){1, 0},
                         i ? moves : NULL, filled(CHANNELS), filled(CHANNELS),
                         filled(2 * pixels * CHANNELS))) return 1;
         }

@@ -94,19 +94,18 @@ class Examples:
             if features is not None:
                 features = None if augment else features[self._on_device(order)]
         labels = self.labels.index_select(0, self._on_device(rows))
-        if features is not None and len(self):
+        if not len(self):
+            return
+        if features is not None:
             yield from zip(features.split(size), labels.split(size), strict=True)
             return
         room = CPU_BLOCK_BYTES if self.labels.is_cpu else GPU_BLOCK_BYTES
         step = size * max(1, room // (size * self.images.shape[1:].numel()))
-        prepare = prepare or Examples.prepared
-        for start in range(0, len(self), step):
-            block = slice(start, start + step)
-            images = prepare(self, rows[block], None if moves is None else moves[block])
-            if step == size:
-                yield images, labels[block]
-            else:
-                yield from zip(images.split(size), labels[block].split(size), strict=True)
+        prepare, blocks = prepare or Examples.prepared, rows.split(step)
+        moves_of = [None] * len(blocks) if moves is None else moves.split(step)
+        made = (prepare(self, *block) for block in zip(blocks, moves_of, strict=True))
+        batches = made if step == size else (each for block in made for each in block.split(size))
+        yield from zip(batches, labels.split(size), strict=True)
 
     def prepared(self, rows: Tensor, moves: Tensor | None) -> Tensor:
         """Return these rows of the data set as a network takes them, after any `crop_and_flip`."""

@@ -26,7 +26,7 @@ NATIVE_MODELS = ("lenet5", "cnn4", "resnet18", "squeezenet")
 # The source is in vectors already, and GCC's vectorizer would push its sums out of the registers.
 FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-x", "c")
 SOURCE_FOLDER = Path(__file__).with_name("c")
-SOURCE_DIGEST = "c886e56e9e5d8e2eba98b9a1"  # after an edit, a test gives the new one
+SOURCE_DIGEST = "26e61ea51fed38531ce238e8"  # after an edit, a test gives the new one
 NO_COMPILER = "train.native: %s. Until then torch's slower kernels run, with other last bits."
 TRIES = 3  # at a compiler that is killed
 KILLED = re.compile("Killed|signal terminated|with signal|out of memory|Cannot allocate")
@@ -149,7 +149,7 @@ def _open_cached(key: str) -> ctypes.CDLL | None:
 def _build(key: str, source: str, command: list[str]) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "kernel.so")
-        _run([*command, "-shared", "-fPIC", "-o", str(built), "-"], source)
+        _run([*command, "-shared", "-fPIC", "-o", str(built), "-", "-lm"], source)
         # A cache that is full, read-only or mounted noexec must not change a run's bits.
         with suppress(OSError), replacing(_cached_as(key, built)) as scratch:
             shutil.copy(built, scratch)

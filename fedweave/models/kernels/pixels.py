@@ -17,15 +17,18 @@ def prepared_in_c(examples: Examples, rows: Tensor, moves: Tensor | None) -> Ten
         examples.labels.is_cpu
         and (images.dtype, rows.dtype, scale.dtype) == (torch.uint8, torch.int64, torch.float32)
         and stored in (1, channels)
-        and rows.numpy().view("uint64").max() < images.shape[0]  # as is no negative one
     )
     if not (suits and (library := library_of("pixels", STORED=stored, CHANNELS=channels))):
         return examples.prepared(rows, moves)
+    chosen = rows.contiguous()
     if examples.transform != IDENTITY or not images.is_contiguous():
-        images, rows = examples.pixels(rows).contiguous(), torch.arange(len(rows))
+        images, chosen = examples.pixels(rows).contiguous(), torch.arange(len(rows))
     if scale.numel() != channels or shift.numel() != channels:
         scale, shift = scale.expand(channels).contiguous(), shift.expand(channels).contiguous()
     batch = empty_maps(count := rows.shape[0], channels, height, width)
-    sizes = count, height, width, CROP_PADDING
-    call(library.prepare, *sizes, images, rows.contiguous(), moves, scale, shift, batch)
+    sizes = count, images.shape[0], height, width, CROP_PADDING
+    try:
+        call(library.prepare, *sizes, images, chosen, moves, scale, shift, batch)
+    except MemoryError:  # or a wrong row, and torch says which
+        return examples.prepared(rows, moves)
     return batch

@@ -50,15 +50,18 @@ static void normalize(const uint8_t *bytes, long size, const float *scale, const
     }
 }
 
-// `moves` may be null. Returns 0, or 1 if memory is short.
-int prepare(long count, long height, long width, long padding, const uint8_t *images,
+// `moves` may be null. Returns 0, or 1 if a row is not among the `known` or memory is short.
+int prepare(long count, long known, long height, long width, long padding, const uint8_t *images,
             const int64_t *rows, const Move *moves, const float *scale, const float *shift,
             float *batch) {
+    for (long n = 0; n < count; n++)
+        if (rows[n] < 0 || rows[n] >= known) return 1;
     const long stored = height * width * STORED, size = height * width * CHANNELS;
     uint8_t *cropped = malloc(size);
     if (!cropped) return 1;
     float scales[BLOCK], shifts[BLOCK];
-    for (int i = 0; i < BLOCK; i++) scales[i] = scale[i % CHANNELS], shifts[i] = shift[i % CHANNELS];
+    for (int i = 0; i < BLOCK; i++)
+        scales[i] = scale[i % CHANNELS], shifts[i] = shift[i % CHANNELS];
     for (long n = 0; n < count; n++) {
         const uint8_t *image = images + rows[n] * stored;
         for (long at = 0; n + 1 < count && at < MIN(stored, 4096); at += 64)
