@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +46,31 @@ def backbone_folder(name: str) -> Path:
 
 def describe_backbone(name: str) -> Backbone:
     """Ask the library how `model=name` is built, and measure what its processor does."""
+    return _describe(name, _configs_of(name))
+
+
+def framing_of_backbone(name: str) -> Framing:
+    """Measure how the processor of `model=name` resizes and crops an image."""
+    return _framing(name, _configs_of(name))
+
+
+def _configs_of(name: str) -> tuple[bytes, ...]:
+    """Read what the measurements depend on. A comparison asks for them several times a run."""
+    folder = backbone_folder(name)
+    files = [folder / each for each in (CONFIG, *PROCESSORS)]
+    with _refusing(name):
+        return tuple(file.read_bytes() if file.is_file() else b"" for file in files)
+
+
+@lru_cache
+def _describe(name: str, _configs: tuple[bytes, ...]) -> Backbone:
     built_from, processor = _ask_library(name)
     with _refusing(name):
         return Backbone(config=built_from, **asdict(measure(processor)))
 
 
-def framing_of_backbone(name: str) -> Framing:
-    """Measure how the processor of `model=name` resizes and crops an image."""
+@lru_cache
+def _framing(name: str, _configs: tuple[bytes, ...]) -> Framing:
     _, processor = _ask_library(name)
     with _refusing(name):
         return measure_framing(processor)

@@ -15,7 +15,7 @@ def computed(monkeypatch):
     sizes, call = [], Extractor.__call__
 
     def counting(extractor, images):
-        sizes.append(len(images) * hasattr(extractor, "digest"))  # it has none while it probes
+        sizes.append(len(images))
         return call(extractor, images)
 
     monkeypatch.setattr(Extractor, "__call__", counting)

@@ -1,5 +1,6 @@
 """Runs share a frozen body's features and its file, and each still stands on its own."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,9 +11,12 @@ from safetensors.torch import load_file
 from fedweave import FedweaveError, load_model
 from fedweave.cli.main import main
 from fedweave.client_app.simulation import open_simulation
+from fedweave.models.backbones import describe_backbone
 from fedweave.store.sharing import share_with_other_runs
 from tests.support.backbones import write_backbone
+from tests.support.fleet import Fleet, deploy
 from tests.support.runs import outcome, run
+from tests.support.sites import write_sites
 
 HEAD = ("strategy=fedavg", "model.tune=head", "validation=0", "rounds=2")
 FROZEN = "models/frozen.safetensors"
@@ -74,7 +78,7 @@ def test_damage_to_a_shared_backbone_is_noticed_and_not_passed_on(backbone):
     with pytest.raises(FedweaveError, match="damaged"):
         load_model(second)
     assert (run("third", *backbone) / FROZEN).read_bytes() == sound
-    resume(second, 3)
+    resume(second, 2)
     assert (second / FROZEN).samefile(Path("third", FROZEN))
 
 
@@ -100,3 +104,24 @@ def test_files_with_other_readers_are_not_linked_and_a_lost_cache_is_no_error(ca
     cache.touch()
     share_with_other_runs(files[3])
     assert [file.stat().st_nlink for file in files] == [1, 2, 2, 1]
+
+
+@pytest.mark.usefixtures("_no_waiting")
+def test_a_device_keeps_its_features_in_its_own_folder(tmp_path_factory, cache, computed):
+    fleet = Fleet(write_sites(tmp_path_factory.mktemp("sites")))
+    deploy(fleet, "strategy=fedavg", "model.tune=head", "rounds=1").rename("first")
+    assert sum(computed) > 0
+    computed.clear()
+    deploy(fleet, "strategy=local", "model.tune=head", "rounds=1")
+    assert sum(computed) == 0
+    assert Path("device0/features/features.sqlite").exists()
+    assert not (cache / "features").exists()
+
+
+def test_a_backbone_is_measured_again_once_its_config_changes(backbone):
+    name = backbone[0].removeprefix("model=")
+    before, file = describe_backbone(name), next(Path("weights").glob("*/config.json"))
+    config = json.loads(file.read_text())
+    config["pretrained_cfg"]["mean"] = [0.1, 0.2, 0.3]
+    file.write_text(json.dumps(config))
+    assert before.mean != describe_backbone(name).mean == pytest.approx((0.1, 0.2, 0.3))

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import platform
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 
 import numpy as np
@@ -30,12 +31,11 @@ class Extractor:
     @torch.no_grad()
     def __init__(self, model: Model, learner: Learner, in_bf16: bool) -> None:
         self._device, self._in_bf16 = learner.device, in_bf16
-        network, noise = learner.network.eval(), _noise(model, learner.device)
+        self._noise = noise = _noise(model, learner.device)
+        network = learner.network.eval()
         # A user's code may do what two images do not show.
         self._body = network.body if model.settings.is_imported else folded_body(network, noise)
         self.batch = _batch_size(model, learner.device)
-        if not self._treats_all_alike(noise):
-            self.batch = 1
         # What the body makes of noise covers what has no name, such as an attribute or a variable
         # of the environment.
         seed_device(self._device, 0)
@@ -43,23 +43,29 @@ class Extractor:
         described = [_describe_body(model), _describe_machine(learner), in_bf16, self.batch, shown]
         self.digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).digest()
 
-    @torch.no_grad()
     def __call__(self, images: Tensor) -> list[bytes]:
         """Return the float32 features of up to `batch` images."""
-        shape, layout = (self.batch, *images.shape[1:]), memory_format(self._device)
+        if self._treats_all_alike:
+            return self._run(images, self.batch)
+        return [self._run(image, 1)[0] for image in images.split(1)]
+
+    @cached_property
+    def _treats_all_alike(self) -> bool:
+        """Whether an image gets the same bits in every place of a batch, and beside any others."""
+        (first, second), size = self._noise.split(1), self.batch
+        same = self._run(torch.cat([first] * size), size)
+        beside, *others = self._run(torch.cat([first, *[second] * (size - 1)]), size)
+        return set(same) == {beside} and len(set(others)) == 1
+
+    @torch.no_grad()
+    def _run(self, images: Tensor, size: int) -> list[bytes]:
+        shape, layout = (size, *images.shape[1:]), memory_format(self._device)
         padded = torch.empty(shape, device=self._device, memory_format=layout).zero_()
         padded[: len(images)] = images
         seed_device(self._device, 0)
-        with torch.autocast(self._device.type, torch.bfloat16, self._in_bf16):
+        with torch.autocast(self._device.type, torch.bfloat16) if self._in_bf16 else nullcontext():
             features = self._body(padded)
         return [row.tobytes() for row in features[: len(images)].float().cpu().numpy()]
-
-    def _treats_all_alike(self, noise: Tensor) -> bool:
-        """Tell whether an image gets the same bits in every place, and beside other images."""
-        first, second = noise.split(1)
-        same = self(torch.cat([first] * self.batch))
-        beside, *others = self(torch.cat([first, *[second] * (self.batch - 1)]))
-        return set(same) == {beside} and len(set(others)) == 1
 
 
 def can_be_told_apart(model: Model) -> bool:
