@@ -186,7 +186,7 @@ def make_learner(
     settings = model.settings
     if settings.name in ARCHITECTURES and settings.tune == "all":
         in_bf16 = recipe.precision == "bf16" and device.type == "cpu" and not recipe.compile
-        speed_up(model.network, recipe.native, recipe.winograd, in_bf16)
+        speed_up(model.network, recipe.native and device.type == "cpu", recipe.winograd, in_bf16)
         if in_bf16 and runs_natively(model.network):  # which rounds where it pays, without autocast
             recipe = recipe.model_copy(update={"precision": "float32"})
     network, batch = model.network.to(device), _scoring_batch(model)

@@ -109,6 +109,7 @@ class PriorClient(ClientHalf):
         penalty *= min(1, max(0, learner.server_round / PENALTY_DELAY - 1))
         if learner.is_sealed:  # DP-SGD has no batch to take a mean of, and noise enough
             rate, penalty = self.dropout or 0.0, 0.0
+        prior = learner.in_place("prior", prior)
 
         def loss(images: Tensor, labels: Tensor) -> Tensor:
             features = learner.network.body(images)
@@ -116,7 +117,7 @@ class PriorClient(ClientHalf):
             return fit + penalty * features.float().mean(dim=0).square().sum() if penalty else fit
 
         learner.load(model)
-        learner.fit(loss)
+        learner.fit(loss, same_loss=(PriorClient, rate, penalty))
         return learner.weights()
 
     def trained_predictor(

@@ -1,7 +1,7 @@
 """Trains and scores a network on one client's data, for the length of one message."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from typing import Any
@@ -68,6 +68,7 @@ class Learner:
             if (name := f"{path}.{key}") in self._live
         ]
         self._parameters: Tensors = network.trained_parameters()
+        self._in_place: Tensors = {}
         self._layers = list(network.modules())
         self._batch_norms = [
             layer for layer in self._layers if isinstance(layer, nn.modules.batchnorm._BatchNorm)
@@ -164,6 +165,10 @@ class Learner:
         """Return the trainable tensors among `names`, themselves and not copies."""
         return {name: self._parameters[name] for name in names if name in self._parameters}
 
+    def in_place(self, name: str, tensor: Tensor) -> Tensor:
+        """Copy a tensor of a loss to where a CUDA graph finds it again for the next client."""
+        return self._in_place.setdefault(name, torch.empty_like(tensor)).copy_(tensor)
+
     def fit(
         self,
         loss: Loss | None = None,
@@ -171,6 +176,7 @@ class Learner:
         parameters: Tensors | None = None,
         correction: Correction | None = None,
         examples: Examples | None = None,
+        same_loss: Hashable | None = None,
         **recipe_changes: Any,
     ) -> int:
         """Run the optimizer from a fresh state, and return the number of steps.
@@ -178,6 +184,9 @@ class Learner:
         By default it trains the whole network by cross-entropy on all training data, as the
         recipe says. `epochs`, if given, takes the place of the recipe's `steps` and `min_steps`.
         It never waits for the device: `mean_loss` stays there.
+
+        Calls with an equal `same_loss` share CUDA graphs, so all that differs between their losses
+        must be `in_place`.
         """
         if self._is_sealed:
             return self._fit_privately(loss, parameters, correction, examples, recipe_changes)
@@ -190,7 +199,7 @@ class Learner:
         if parameters is not None and not parameters:  # the phase of a body that is all frozen
             return 0
         self._set_training_mode()
-        step = self._step(loss, parameters, correction, recipe, examples)
+        step = self._step(loss, parameters, correction, recipe, examples, same_loss)
         steps, seen = 0, 0
         for images, labels in islice(self._batches(examples, recipe), recipe.steps):
             step(images, labels)
@@ -309,6 +318,7 @@ class Learner:
         correction: Correction | None,
         recipe: Recipe,
         examples: Examples,
+        same_loss: Hashable | None,
     ) -> Step | GraphedStep:
         """Choose the quickest of three kinds of step."""
         optimizer = optimizer_for(parameters or self._parameters, recipe, correction)
@@ -317,8 +327,9 @@ class Learner:
         unfrozen = [layer for layer in self._batch_norms if layer.training]
         step = Step(loss or self.cross_entropy, optimizer, unfrozen, self.device, self.network.taps)
         # A method's own loss or correction holds this client's tensors, and serves it alone.
+        is_own = correction or (loss and same_loss is None)
         inputs = examples.images if examples.features is None else examples.features
-        reused_for = None if loss or correction else (self, inputs.shape[1:])
+        reused_for = None if is_own else (self, same_loss, inputs.shape[1:])
         return self._graphs.graphed(step, reused_for) if self._graphs else step
 
 

@@ -42,6 +42,15 @@ def test_a_replayed_step_gives_the_bits_of_one_that_is_run(strategy, monkeypatch
     assert Tape.replays
 
 
+def test_clients_with_other_priors_replay_one_recording(monkeypatch):
+    words = "strategy=fedprior", "rounds=2", "train.native=false", "train.drop_last=true"
+    eager, recorded = run("eager", *words), []
+    graphs = Graphs(lambda work: recorded.append(work) or Tape(work))
+    monkeypatch.setattr(Simulation, "_graphs", lambda _: graphs)
+    assert outcome(run("replayed", *words)) == outcome(eager)
+    assert len(recorded) == 1
+
+
 def test_graphs_serve_clients_of_unequal_sizes_under_batchnorm(monkeypatch):
     monkeypatch.setattr(Tape, "replays", 0)
     recipe = Recipe(epochs=4, batch_size=16, weight_decay=0.01, max_grad_norm=1.0)
