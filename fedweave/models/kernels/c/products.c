@@ -20,15 +20,16 @@ typedef struct {
     long step, count, width;
 } Runs;
 
-static __attribute__((noinline, cold)) Wide load_few(const float *from, long count) {
-    Wide values = {0};
-    memcpy(&values, from, count * sizeof(float));
-    return values;
-}
-
 // Fills up with zeros, if fewer floats are `left` than a vector holds.
 INLINE Wide load(const float *from, long left) {
-    return left >= WIDE_LANES ? WIDE(from) : left > 0 ? load_few(from, left) : (Wide){0};
+    if (left >= WIDE_LANES) return WIDE(from);
+    Wide values = {0};
+#ifdef __AVX512F__
+    if (left > 0) values = __builtin_ia32_loadups512_mask(from, values, (1 << left) - 1);
+#else
+    if (left > 0) memcpy(&values, from, left * sizeof(float));
+#endif
+    return values;
 }
 
 #if BF16  // in assembly, since <immintrin.h> takes long to compile
