@@ -40,7 +40,7 @@ train:
   precision: float32  # or bf16; or tf32, on a GPU
   compile: false      # torch.compile, which each worker pays for once
   native: null        # C kernels for the four built-in networks on a CPU; on if they can be built
-  winograd: true      # Winograd's method in the C kernels, for 3×3 convolutions on small maps
+  winograd: true      # Winograd's method in the C kernels, for 3×3 convolutions
 
 eval:
   every: 1

@@ -60,7 +60,8 @@ class NativeConv(SmallMapConv):
         is_usual = (self.kernel_size, self.stride, self.padding) == ((3, 3), (1, 1), (1, 1))
         if not (self.winograd and is_usual and self._fits(shape) and min(shape[2:]) >= TILE):
             return False
-        return shape[1] >= MIN_CHANNELS and count_tiles(shape) >= MIN_TILES
+        pays = shape[1] >= MIN_CHANNELS or max(shape[2:]) > MAX_SIDE  # where torch is the rival
+        return pays and count_tiles(shape) >= MIN_TILES
 
     @property
     def _rounds(self) -> bool:

@@ -61,22 +61,31 @@ INLINE Wide interleaved(Wide first, Wide second) {
 
 // Makes words of runs that go along the depth. Each run gets the room of WORDS.
 INLINE void pack_along(Runs runs, float *to) {
-    for (const float *from = runs.start; runs.count--; from += runs.step, to += WORDS)
-        for (long k = 0; k < runs.width; k += WIDE_LANES * PER_WORD)
-            WIDE(to + k / PER_WORD) =
-                joined(load(from + k, runs.width - k),
-                       load(from + k + WIDE_LANES, runs.width - k - WIDE_LANES));
+    long k = 0;
+#define PACK(left)                                                                  \
+    _Pragma("GCC unroll 4") for (long run = 0; run < runs.count; run++) {           \
+        const float *from = runs.start + run * runs.step + k;                       \
+        WIDE(to + run * WORDS + k / PER_WORD) =                                     \
+            joined(load(from, left), load(from + WIDE_LANES, (left) - WIDE_LANES)); \
+    }
+    for (; k + WIDE_LANES * PER_WORD <= runs.width; k += WIDE_LANES * PER_WORD)
+        PACK(WIDE_LANES * PER_WORD)
+    if (k < runs.width) PACK(runs.width - k)
 }
 
 // Makes words of runs that go across the depth, in rows of `width`.
 INLINE void pack_across(Runs runs, float *to, long width) {
-    for (long k = 0; k < runs.count; k += PER_WORD, to += width)
-        for (long at = 0; at < width; at += WIDE_LANES) {
-            const float *from = runs.start + k * runs.step + at;
-            WIDE(to + at) =
-                interleaved(load(from, runs.width - at),
-                            load(from + runs.step, k + 1 < runs.count ? runs.width - at : 0));
-        }
+    for (long at = 0; at < width; at += WIDE_LANES) {
+        const float *from = runs.start + at;
+        long left = runs.width - at, k = 0;
+        if (left >= WIDE_LANES)  // whole words of a whole vector need no checks
+            for (; k + PER_WORD <= runs.count; k += PER_WORD, from += PER_WORD * runs.step)
+                WIDE(to + k / PER_WORD * width + at) =
+                    interleaved(WIDE(from), WIDE(from + runs.step));
+        for (; k < runs.count; k += PER_WORD, from += PER_WORD * runs.step)
+            WIDE(to + k / PER_WORD * width + at) = interleaved(
+                load(from, left), load(from + runs.step, k + 1 < runs.count ? left : 0));
+    }
 }
 
 // Runs that are needed next. The CPU does not foresee their strides, and to fetch them all at once
@@ -96,7 +105,7 @@ INLINE void fetch_line(Ahead *ahead) {
 // A strip times a panel, and where it goes.
 typedef struct {
     const float *strip, *panel;
-    float *result;
+    float *result, *next_result;
     long strip_step, result_row, rows, words, starts;
     Ahead left, right;
 } Block;
@@ -113,10 +122,13 @@ INLINE void multiply_tile(Block *block, long first, const int rows, const int ve
     Wide sums[STRIP][MAX_VECTORS];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++) {
-            float *sum = result + row * result_row + v * WIDE_LANES;
-            sums[row][v] = block->starts || row >= kept ? (Wide){0} : WIDE(sum);
-            __builtin_prefetch(sum + STRIP * result_row, 1);
+            sums[row][v] = (Wide){0};
+            __builtin_prefetch(block->next_result + (first + row) * result_row + v * WIDE_LANES, 1);
         }
+    if (!block->starts)
+        UNROLLED for (int row = 0; row < rows; row++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                if (row < kept) sums[row][v] = WIDE(result + row * result_row + v * WIDE_LANES);
     Ahead left = block->left, right = block->right;
     for (long k = block->words; k--; strip += word_step, panel += vectors * WIDE_LANES) {
         fetch_line(&left), fetch_line(&right);
@@ -174,6 +186,10 @@ INLINE Runs part_of(const float *stack, Strides step, long matrix, long row, lon
 #define RIGHT_PART(p) part_of(right, shape->right, p.first->right, p.k, p.depth, p.column, p.width)
 #define LEFT_PART(p, term, row) \
     part_of(left, shape->left, (term)->left, row, MIN(STRIP, shape->rows - (row)), p.k, p.depth)
+#define RESULT_PART(p, term, at) \
+    (result + (term)->result * shape->result.matrix + (at) * shape->result.row + p.column)
+#define LOOK_AT(...) \
+    block.left = (Ahead){LEFT_PART(__VA_ARGS__)}, block.next_result = RESULT_PART(__VA_ARGS__)
 
 static void pack_panel(Runs runs, int is_across, float *panel, float *scratch) {
     if (is_across) return pack_across(runs, panel, runs.width);
@@ -199,7 +215,7 @@ int multiply(const Shape *shape, const Term *terms, long count, const float *lef
     float words[WORDS * MAX_VECTORS * WIDE_LANES] __attribute__((aligned(64)));
     float strip[WORDS * STRIP] __attribute__((aligned(64))) = {0};
     const Term *end = terms + count;
-    Block block = {.panel = words, .result_row = shape->result.row};
+    Block block = {.panel = words, .next_result = result, .result_row = shape->result.row};
     Panel panel = panel_after((Panel){terms, terms}, shape, end), next;
     for (; panel.first < end; panel = next) {
         next = panel_after(panel, shape, end);
@@ -209,13 +225,12 @@ int multiply(const Shape *shape, const Term *terms, long count, const float *lef
         for (const Term *term = panel.first; term < panel.end; term++)
             for (long row = 0; row < shape->rows; row += STRIP) {
                 if (row + STRIP < shape->rows)
-                    block.left = (Ahead){LEFT_PART(panel, term, row + STRIP)};
+                    LOOK_AT(panel, term, row + STRIP);
                 else if (term + 1 < panel.end)
-                    block.left = (Ahead){LEFT_PART(panel, term + 1, 0)};
+                    LOOK_AT(panel, term + 1, 0);
                 else if (next.first < end)
-                    block.left = (Ahead){LEFT_PART(next, next.first, 0)};
-                block.result = result + term->result * shape->result.matrix +
-                               row * shape->result.row + panel.column;
+                    LOOK_AT(next, next.first, 0);
+                block.result = RESULT_PART(panel, term, row);
                 block.rows = MIN(STRIP, shape->rows - row);
                 block.starts = panel.k == 0 && term->starts;
                 multiply_strip(&block, LEFT_PART(panel, term, row), shape->left.column != 1, strip,
