@@ -20,7 +20,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, dropout
 
 from fedweave.core.settings.values import BelowOne, NonNegative, Positive
 from fedweave.core.tensors import Bundle, Tensors, average
@@ -29,6 +28,7 @@ from fedweave.strategies.base.prior import fitting_smoothing, log_prior, with_bi
 from fedweave.strategies.base.summing import Total
 from fedweave.strategies.fedavg import PersonalFedAvg
 from fedweave.training.learner import Learner
+from fedweave.training.losses import SoftmaxLoss
 from fedweave.training.predictors import Predictor
 
 DROPOUT_UNAUGMENTED = 0.5  # against overfitting; with augmentation it only slows the learning
@@ -109,13 +109,7 @@ class PriorClient(ClientHalf):
         penalty *= min(1, max(0, learner.server_round / PENALTY_DELAY - 1))
         if learner.is_sealed:  # DP-SGD has no batch to take a mean of, and noise enough
             rate, penalty = self.dropout or 0.0, 0.0
-        prior = learner.in_place("prior", prior)
-
-        def loss(images: Tensor, labels: Tensor) -> Tensor:
-            features = learner.network.body(images)
-            fit = cross_entropy(learner.network.head(dropout(features, rate)) + prior, labels)
-            return fit + penalty * features.float().mean(dim=0).square().sum() if penalty else fit
-
+        loss = SoftmaxLoss(learner.network, learner.in_place("prior", prior), rate, penalty)
         learner.load(model)
         learner.fit(loss, same_loss=(PriorClient, rate, penalty))
         return learner.weights()

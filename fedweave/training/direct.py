@@ -1,36 +1,47 @@
-"""A step of LeNet-5 or the 4-layer CNN by plain cross-entropy, all in C and without autograd.
+"""A step of LeNet-5 or the 4-layer CNN under a `SoftmaxLoss`, without autograd.
 
 Any other loss has the same chain of kernels for the body, and torch's operations after it.
 """
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import dropout
 
 from fedweave.models.kernels.chain import NativeChain, Pass, has_hooks, is_laid_out, links_for
 from fedweave.models.kernels.head import CrossEntropy
 from fedweave.models.network import Network
+from fedweave.training.losses import SoftmaxLoss
 from fedweave.training.optimizers import Optimizer
-from fedweave.training.step import Loss, Step
+from fedweave.training.step import Step
 
 
 class DirectStep(Step):
     """Trains a chain and its head. The optimizer holds the weights of both, in their order."""
 
-    def __init__(self, loss: Loss, optimizer: Optimizer) -> None:
+    def __init__(self, loss: SoftmaxLoss, optimizer: Optimizer) -> None:
         super().__init__(loss, optimizer, (), optimizer.parameters[0].device)
+        self._softmax = loss
         self.total_loss = self.total_loss.float()  # which C adds to
         self._shape: tuple[int, ...] = ()
         self._kernels: tuple[Pass, CrossEntropy, list[Tensor]] | None = None
 
     def __call__(self, images: Tensor, labels: Tensor) -> None:
         self.prepare_for(images)
-        if self._kernels:
-            body, head, gradients = self._kernels
-            if head(body.forward(images), labels, self.total_loss):
-                body.backward(head.grad_features, gradients)
-                with torch.no_grad():
-                    return self.optimizer.descend(gradients + head.gradients)
-        return super().__call__(images, labels)
+        if not self._kernels:
+            return super().__call__(images, labels)
+        (body, head, gradients), loss = self._kernels, self._softmax
+        features = body.forward(images)
+        kept = dropout(torch.ones_like(features), loss.dropout) if loss.dropout else None
+        grads = head(features if kept is None else features * kept, labels, self.total_loss)
+        if kept is not None:
+            grads.mul_(kept)
+        if loss.penalty:
+            mean = features.mean(dim=0)
+            grads.add_(mean, alpha=2 * loss.penalty / len(labels))
+            self.total_loss.add_(mean.dot(mean), alpha=loss.penalty * len(labels))
+        body.backward(grads, gradients)
+        with torch.no_grad():
+            return self.optimizer.descend(gradients + head.gradients)
 
     def prepare_for(self, images: Tensor) -> None:
         """Load the kernels for batches like this one, and make room for them."""
@@ -38,8 +49,8 @@ class DirectStep(Step):
             return
         self._shape, self._kernels = images.shape, None
         *weights, weight, bias = self.optimizer.parameters
-        links, count = links_for(images, weights), images.shape[0]
-        if links and (head := CrossEntropy.of((count, *links[-1].shape), weight, bias)):
+        links, count, offset = links_for(images, weights), images.shape[0], self._softmax.offset
+        if links and (head := CrossEntropy.of((count, *links[-1].shape), weight, bias, offset)):
             body = Pass(links, count, weights)
             self._kernels = body, head, body.empty_gradients()
 
@@ -48,6 +59,8 @@ def suits_direct_step(network: Network, optimizer: Optimizer) -> bool:
     """Tell whether all of a chain and its head is trained, and no hook would be passed over."""
     body, head, recipe = network.body, network.head, optimizer.recipe
     if not (type(network) is Network and type(body) is NativeChain and type(head) is nn.Linear):
+        return False
+    if not head.weight.is_cpu:
         return False
     weights = [*body.weights(), head.weight, head.bias]
     return (

@@ -27,6 +27,7 @@ from fedweave.training.accelerators import memory_format, name_of, seed_device
 from fedweave.training.direct import DirectStep, suits_direct_step
 from fedweave.training.dp_sgd import DpSgd
 from fedweave.training.graphs import GraphedStep, Graphs
+from fedweave.training.losses import SoftmaxLoss
 from fedweave.training.mechanisms import GaussianSums
 from fedweave.training.optimizers import Correction, optimizer_for
 from fedweave.training.schedules import scheduled
@@ -88,7 +89,7 @@ class Learner:
         pixels, ones = torch.zeros(1, *image_shape, dtype=torch.uint8), [1.0] * channels
         ((images, _),) = self._scoring_batches(Examples.of(pixels, torch.zeros(1), ones, ones))
         if suits_direct_step(self.network, optimizer):
-            DirectStep(self.cross_entropy, optimizer).prepare_for(images)
+            DirectStep(SoftmaxLoss(self.network), optimizer).prepare_for(images)
         elif isinstance(self.network.body, NativeChain):
             self.network.body(images)
 
@@ -322,8 +323,9 @@ class Learner:
     ) -> Step | GraphedStep:
         """Choose the quickest of three kinds of step."""
         optimizer = optimizer_for(parameters or self._parameters, recipe, correction)
-        if not loss and self.device.type == "cpu" and suits_direct_step(self.network, optimizer):
-            return DirectStep(self.cross_entropy, optimizer)
+        usual = loss or SoftmaxLoss(self.network)
+        if type(usual) is SoftmaxLoss and suits_direct_step(usual.network, optimizer):
+            return DirectStep(usual, optimizer)
         unfrozen = [layer for layer in self._batch_norms if layer.training]
         step = Step(loss or self.cross_entropy, optimizer, unfrozen, self.device, self.network.taps)
         # A method's own loss or correction holds this client's tensors, and serves it alone.

@@ -19,6 +19,7 @@ from fedweave.models.kernels.swap import speed_up
 from fedweave.models.model import build_model
 from fedweave.strategies import ClientData, Recipe
 from fedweave.strategies.fedavg import FedAvgClient
+from fedweave.training.losses import SoftmaxLoss
 from fedweave.training.optimizers import pull_towards
 from tests.support.kernels import higher_derivatives, run_under_sanitizers
 from tests.support.learning import random_examples
@@ -264,7 +265,24 @@ def test_a_step_without_autograd_equals_one_with_it(name, shape, most, monkeypat
     assert_close(*found)
 
 
-def test_a_label_that_is_no_class_gets_torchs_error():
+@pytest.mark.parametrize(("rate", "penalty"), [(0, 0), (0.5, 0), (0, 2), (0.3, 2)])
+def test_a_softmax_loss_without_autograd_equals_its_formula(rate, penalty, monkeypatch):
+    offset, learner = torch.tensor([-3, 0.5, 1]), begun("lenet5", (32, 32, 3))
+
+    def formula(images, labels):
+        features = learner.network.body(images)
+        scores = learner.network.head(functional.dropout(features, rate)) + offset
+        return functional.cross_entropy(scores, labels) + penalty * features.mean(0).square().sum()
+
+    learner.fit(formula)
+    expected = learner.weights() | {"loss": learner.mean_loss}
+    monkeypatch.delattr(torch.Tensor, "backward")
+    learner = begun("lenet5", (32, 32, 3))
+    learner.fit(SoftmaxLoss(learner.network, offset, rate, penalty))
+    assert_close(learner.weights() | {"loss": learner.mean_loss}, expected)
+
+
+def test_a_label_that_is_no_class_is_refused():
     learner = begun("lenet5", (32, 32, 3))
     with pytest.raises(IndexError, match="Target 3 is out of bounds"):
         learner.fit(examples=random_examples(8, (32, 32, 3), classes=4))
@@ -276,19 +294,19 @@ def test_the_heads_loss_and_gradients_equal_torchs(size):
     operands = size * torch.randn(7, 84), torch.randn(3, 84), torch.randn(3)
     labels, total = torch.arange(7) % 3, torch.ones(())
     head = CrossEntropy.of((7, 84), *operands[1:])
-    assert head(operands[0], labels, total)
+    grad_features = head(operands[0], labels, total)
     exact = [each.double().requires_grad_() for each in operands]
     loss = functional.cross_entropy(functional.linear(*exact), labels)
     expected = [1 + 7 * loss, *torch.autograd.grad(loss, exact)]
-    found = [total, head.grad_features, *head.gradients]
+    found = [total, grad_features, *head.gradients]
     assert_close(found, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
 HEAD = """
 int main(void) {
-    return cross_entropy(2, filled(2 * FEATURES), (int64_t[]){0, 2}, filled(3 * FEATURES),
-                         filled(3), filled(1), filled(2 * FEATURES), filled(3 * FEATURES),
-                         filled(3));
+    return 2 - cross_entropy(2, filled(2 * FEATURES), (int64_t[]){0, 2}, filled(1), filled(3),
+                             filled(3 * FEATURES), filled(3), filled(3), filled(2 * FEATURES),
+                             filled(3 * FEATURES), filled(3));
 }
 """
 

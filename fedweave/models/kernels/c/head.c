@@ -23,14 +23,14 @@ INLINE void add_times(float factor, const float *restrict row, float *restrict s
     for (int k = WHOLE; k < FEATURES; k++) sums[k] += row[k] * factor;
 }
 
-// Adds the examples' losses to `total`. Returns 0, or 1 if a label is no class or memory is short.
-int cross_entropy(long count, const float *features, const int64_t *labels, const float *weights,
-                  const float *biases, float *total, float *grad_features, float *grad_weights,
-                  float *grad_biases) {
+// Adds the examples' losses to `total`. `offsets` are added to the scores, and may be null.
+// `scores` is room for one example's. Returns `count`, or the place of a label that is no class.
+long cross_entropy(long count, const float *features, const int64_t *labels, float *total,
+                   const float *offsets, const float *weights, const float *biases, float *scores,
+                   float *grad_features, float *grad_weights, float *grad_biases) {
     for (long n = 0; n < count; n++)
-        if (labels[n] < 0 || labels[n] >= CLASSES) return 1;
-    float *scores = malloc(CLASSES * sizeof(float)), loss = 0;
-    if (!scores) return 1;
+        if (labels[n] < 0 || labels[n] >= CLASSES) return n;
+    float loss = 0;
     memset(grad_features, 0, count * FEATURES * sizeof(float));
     memset(grad_weights, 0, sizeof(float) * CLASSES * FEATURES);
     memset(grad_biases, 0, sizeof(float) * CLASSES);
@@ -38,6 +38,7 @@ int cross_entropy(long count, const float *features, const int64_t *labels, cons
         float best = -INFINITY, sum = 0;
         for (long c = 0; c < CLASSES; c++) {
             scores[c] = biases[c] + dot(features, weights + c * FEATURES);
+            if (offsets) scores[c] += offsets[c];
             best = MAX(best, scores[c]);
         }
         const float lead = best - scores[labels[n]];
@@ -51,6 +52,5 @@ int cross_entropy(long count, const float *features, const int64_t *labels, cons
         }
     }
     *total += loss;
-    free(scores);
-    return 0;
+    return count;
 }

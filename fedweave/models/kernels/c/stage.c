@@ -20,7 +20,8 @@
 #define CHOOSE(mask, yes, no) (((mask) & (WideInts)(yes)) | (~(mask) & (WideInts)(no)))
 
 // `argmax` gets the offset in the input of the window that won, or -1 under the ReLU.
-INLINE Wide pool(const Wide *upper, const Wide *lower, Wide bias, WideInts corner, WideInts *argmax) {
+INLINE Wide pool(const Wide *upper, const Wide *lower, Wide bias, WideInts corner,
+                 WideInts *argmax) {
     Wide best = upper[0];
     WideInts winner = corner;
     UNROLLED for (int window = 1; window < 4; window++) {
