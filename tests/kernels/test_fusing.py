@@ -33,6 +33,10 @@ def pooled_fire(padding=0):
     return nn.Sequential(fire(), nn.MaxPool2d(3, 2, padding, ceil_mode=True))
 
 
+def row_of_fires():
+    return pooled_fire().insert(0, Fire(32, 16, 16, 16)).append(fire((2, 2), folds=True))
+
+
 def stem():
     return nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.MaxPool2d(3, 2, ceil_mode=True))
 
@@ -49,7 +53,7 @@ def block(stride=1):
 
 FUSED = {
     "fire": (fire, (5, 32, 3, 3)),
-    "pooled": (pooled_fire, (5, 32, 4, 4)),
+    "row": (row_of_fires, (5, 32, 4, 4)),
     "stem": (stem, (5, 3, 9, 9)),
     "block": (block, (5, 32, 3, 3)),
 }
@@ -88,6 +92,19 @@ def test_a_fire_module_equals_torchs(shape, folds):
 def test_a_fire_module_with_its_pooling_equals_torchs(shape, padding, monkeypatch):
     monkeypatch.delattr(NativePool, "_in_c")  # so that it cannot run alone
     assert_fused_and_exact(pooled_fire(padding), torch.randn(shape[0], 32, *shape[1:]))
+
+
+def test_a_row_of_fire_modules_is_one_node_and_equals_torchs():
+    plain, maps = row_of_fires(), torch.randn(7, 32, 5, 5)
+    before = in_c(plain)(maps).grad_fn.next_functions
+    assert [node.name() for node, _ in before if node] == ["torch::autograd::AccumulateGrad"] * 18
+    assert_fused_and_exact(plain, maps)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 3), (2, 2)])
+def test_averaging_equals_torchs(size):
+    plain, maps = nn.AdaptiveAvgPool2d((1, 1)), torch.randn(3, 16, *size)
+    assert_close(results(in_c(plain), maps), results(plain, maps), rtol=0, atol=0)
 
 
 def test_a_folded_fire_module_leaves_the_pooling_to_its_layer():
@@ -158,15 +175,15 @@ def test_a_nan_gets_through_the_relus(make, shape):
 @each_kind
 def test_a_hook_on_any_layer_takes_effect(make, shape):
     maps = torch.randn(shape)
-    for name in ("squeeze", "expand3x3_activation", "0", "bn1", "relu"):
-        if hasattr(plain := make(), name):
-            fast = in_c(plain)
+    for name in dict(make().named_modules()):
+        if make is not stem or name == "0":  # the swap reorders its other two
+            fast = in_c(plain := make())
             for module in (plain, fast):
-                getattr(module, name).register_forward_hook(lambda _, __, output: output.cos())
+                module.get_submodule(name).register_forward_hook(lambda _, __, maps: 1 - maps)
             assert_near(results(fast, maps), results(plain.double(), maps.double()))
 
 
-@pytest.mark.parametrize(("make", "shape"), [FUSED["fire"], FUSED["pooled"], FUSED["stem"]])
+@pytest.mark.parametrize(("make", "shape"), [FUSED["fire"], FUSED["row"], FUSED["stem"]])
 def test_an_output_may_be_changed_in_place(make, shape):
     plain, maps = make(), torch.randn(shape)
     expected = results(copy.deepcopy(plain).double(), maps.double(), torch.neg)
@@ -215,8 +232,9 @@ def test_an_unused_output_is_freed_without_the_collector(make, shape):
 def test_a_weight_of_a_wrong_shape_gets_torchs_error(make, shape):
     fast = in_c(make())
     for name, tensor in fast.named_parameters():
-        with pytest.raises(RuntimeError):
-            torch.func.functional_call(fast, {name: tensor[:3]}, torch.randn(shape))
+        for cut in (tensor[:3], tensor[:, :2]) if tensor.dim() == 4 else (tensor[:3],):
+            with pytest.raises(RuntimeError):
+                torch.func.functional_call(fast, {name: cut}, torch.randn(shape))
 
 
 # It stands in for a product, and touches the last float of each operand.
@@ -233,27 +251,29 @@ static int touch(const void *sizes, const void *terms, long count, const float *
      PRODUCT(inputs, kernels, outputs)}
 """
 FIRE = """
-static Inputs operands(long maps) {
-    return (Inputs){maps ? filled(maps) : 0, filled(1536), filled(48), filled(768), filled(16),
-                    filled(6912), filled(16)};
-}
+#define PARAMETERS {filled(1536), filled(48), filled(768), filled(16), filled(6912), filled(16)}
+#define PLAN(n, kept, ...) \\
+    {n, 48, 16, 48 * n + kept, __VA_ARGS__, CONV(32 * n, 1536, 48 * n), \\
+     CONV(48 * n, 768, 32 * n - 16), CONV(48 * n, 6912, 32 * n - 16)}
 
 int main(void) {
     for (long count = 1; count <= 6; count += 5)
         for (long side = 2; side <= 8; side += 3)
-            for (long padding = -1; padding < 2; padding++) {  // the first has no pooling
-                const long n = count * side * side, rows = (side + padding) / 2;
-                Plan plan = {n, 48, 16, CONV(32 * n, 1536, 48 * n), CONV(48 * n, 768, 32 * n - 16),
-                             CONV(48 * n, 6912, 32 * n - 16)};
-                Shape pooling = {count, 32, side, side, rows, rows, padding};
-                const Shape *pool = padding < 0 ? 0 : &pooling;
-                const long outputs = 32 * (pool ? count * rows * rows : n);
-                Inputs in = operands(32 * n), of = operands(count > 1 ? 32 * n : 0);
-                int32_t *argmax = pool ? (int32_t *)filled(outputs) : 0;
-                fire(&plan, pool, &in, filled(48 * n), filled(outputs), argmax);
-                differentiate(&plan, pool, &in, filled(48 * n), filled(outputs), argmax,
-                              filled(outputs), &of);
-            }
+            for (long padding = 0; padding < 2; padding++)
+                for (long modules = 1; modules <= 3; modules++) {
+                    const long rows = (side + padding) / 2;
+                    const long n = count * side * side, m = count * rows * rows;
+                    Plan plans[] = {PLAN(n, 32 * n, {0}),
+                                    PLAN(n, 64 * m, {count, 32, side, side, rows, rows, padding}),
+                                    PLAN(m, 32 * m, {0})};
+                    Parameters in[] = {PARAMETERS, PARAMETERS, PARAMETERS};
+                    long kept = 0;
+                    for (long at = 0; at < modules; at++) kept += plans[at].kept;
+                    float *store = filled(kept), *outputs = filled(32 * (modules > 1 ? m : n));
+                    run_all(modules, plans, in, filled(32 * n), store, outputs);
+                    differentiate_all(modules, plans, in, filled(32 * n), store, outputs, in,
+                                      count > 1 ? filled(32 * n) : 0);
+                }
 }
 """
 STEM = """

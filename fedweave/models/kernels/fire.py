@@ -1,6 +1,7 @@
-"""SqueezeNet's Fire module as one function in C."""
+"""SqueezeNet's Fire modules in C: as many as follow one another, as one function."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch.nn import functional
 from fedweave.models.kernels.autograd import Pullback, are_unhooked, run_kernel
 from fedweave.models.kernels.compiler import call, library_of
 from fedweave.models.kernels.convolution import NativeConv, NativeFoldedConv
+from fedweave.models.kernels.geometry import Size
 from fedweave.models.kernels.operands import channels_last, empty_maps, suit_c
 from fedweave.models.kernels.pooling import NativePool
 from fedweave.models.kernels.products import (
@@ -24,14 +26,24 @@ from fedweave.models.kernels.products import (
 )
 
 LAYERS = [{NativeConv, NativeFoldedConv}, {nn.ReLU}] * 3
+NO_POOLING = (0,) * 7
 
 
-class FirePlan(NamedTuple):
-    for_c: Tensor
-    inner_shape: tuple[int, ...]
-    output_shape: tuple[int, ...]
+@dataclass(frozen=True, eq=False)
+class Plan:
+    numbers: list[int]  # the C source's `Plan`
+    output_shape: Size
+    kept: int  # floats that the gradient needs
     has_unused_taps: bool
-    can_pool: bool  # which takes whole kernels of the usual sizes
+
+
+class Link(NamedTuple):
+    """A Fire module that is ready to run in C, with the pooling that it takes along."""
+
+    plan: Plan
+    convs: list[Any]
+    pool: NativePool | None
+    parameters: list[Tensor]
 
 
 class NativeFire(nn.Module):
@@ -43,105 +55,115 @@ class NativeFire(nn.Module):
             self.add_module(name, layer)
 
     def forward(self, maps: Tensor) -> Tensor:
-        if (outputs := self.fused(maps)) is not None:
-            return outputs
+        if link := self.link_for(maps, maps.shape):
+            return run_fires([link], maps)
         inner = self._activated("squeeze", maps)
         return torch.cat([self._activated(name, inner) for name in ("expand1x1", "expand3x3")], 1)
 
-    def fused(self, maps: Tensor, pool: NativePool | None = None) -> Tensor | None:
-        """Run the layers, and `pool` after them, as one function. None if C cannot."""
+    def link_for(self, like: Tensor, shape: Size, pool: NativePool | None = None) -> Link | None:
+        """Prepare for maps of this shape, and of the kind of `like`. None if C cannot take them."""
         layers: list[Any] = list(self._modules.values())
         if not (_are_stock(layers) and are_unhooked(*layers)):
             return None
         convs = layers[::2]
         parameters = [each for conv in convs for each in (conv.weight, conv.bias)]
-        plan = _plan_for(convs, maps, parameters)
-        if not plan or (pool and not plan.can_pool):
+        if any(each is None for each in parameters) or not suit_c(like, *parameters):
             return None
-        ways = partial(_in_c, plan, pool), partial(_by_torch, convs, pool)
-        return run_kernel(*ways, maps, *parameters, reads_output=True)
+        plan = _plan_for(convs, parameters, shape, pool)
+        return Link(plan, convs, pool, parameters) if plan else None
 
     def _activated(self, name: str, maps: Tensor) -> Any:
         return getattr(self, f"{name}_activation")(getattr(self, name)(maps))
+
+
+def run_fires(links: Sequence[Link], maps: Tensor) -> Tensor:
+    """Run the modules in turn, in one call: Python is slow after C has had the caches."""
+    parameters = [each for link in links for each in link.parameters]
+    in_c = partial(_in_c, tuple(link.plan for link in links))
+    return run_kernel(in_c, partial(_by_torch, links), maps, *parameters)
 
 
 def _are_stock(layers: Sequence[nn.Module]) -> bool:
     return len(layers) == len(LAYERS) and all(map(set.__contains__, LAYERS, map(type, layers)))
 
 
-def _plan_for(convs: Sequence[Any], maps: Tensor, parameters: Sequence[Any]) -> FirePlan | None:
-    """Plan the module for these operands. None if it has to run layer by layer."""
-    weights, biases = parameters[::2], parameters[1::2]
-    if any(bias is None for bias in biases) or not suit_c(maps, *parameters):
+def _plan_for(
+    convs: Sequence[Any], parameters: Sequence[Tensor], shape: Size, pool: NativePool | None
+) -> Plan | None:
+    inner, half = parameters[0].shape[0], parameters[2].shape[0]
+    filters = [parameters[4].shape[:1], *(bias.shape for bias in parameters[1::2])]
+    (squeeze, narrow, wide), squeezed = convs, (shape[0], inner, *shape[2:])
+    if filters != [(half,), (inner,), (half,), (half,)]:
         return None
-    inner, half, other_half = filters = [weight.shape[0] for weight in weights]
-    if half != other_half or [bias.shape for bias in biases] != [(each,) for each in filters]:
-        return None
-    (squeeze, narrow, wide), shape = convs, maps.shape
-    squeezed = shape[0], inner, *shape[2:]
     if type(wide) is NativeConv and wide.suits_winograd(squeezed):
         return None
     plans = squeeze.plan_for(shape), narrow.plan_for(squeezed), wide.plan_for(squeezed)
-    return _plan(plans, shape, inner, half) if all(plans) else None
+    if not all(plans) or (pool and not pool.has_usual_window()):
+        return None
+    pooling = pool.shape_for((shape[0], 2 * half, *shape[2:])).tolist() if pool else NO_POOLING
+    return _plan(plans, shape, inner, half, tuple(pooling))
 
 
 @cache
 def _plan(
-    plans: tuple[ProductPlan, ...], shape: torch.Size, inner: int, half: int
-) -> FirePlan | None:
+    plans: tuple[ProductPlan, ...], shape: Size, inner: int, half: int, pooling: tuple[int, ...]
+) -> Plan | None:
     (count, channels, *size), (squeeze, narrow, wide) = shape, plans
+    pixels, pools = count * prod(size), pooling != NO_POOLING
     if any(list(plan.sizes[OUTPUTS]) != size for plan in plans):
+        return None
+    if pools and (narrow.sizes[KERNELS], wide.sizes[KERNELS]) != ((1, 1), (3, 3)):  # if folded
         return None
     products = [
         *(product_for_c(squeeze, role, count, channels, inner, 0, False) for role in ROLES),
         *(product_for_c(narrow, role, count, inner, half, half, False) for role in ROLES),
         *(product_for_c(wide, role, count, inner, half, half, role == INPUTS) for role in ROLES),
     ]
-    numbers = [count * prod(size), inner, half, *(each for one in products for each in one)]
-    return FirePlan(
-        torch.tensor(numbers, device="cpu"),
-        (count, inner, *size),
-        (count, 2 * half, *size),
-        has_unused_taps=not all(plan.is_covered[KERNELS] for plan in plans),
-        can_pool=(narrow.sizes[KERNELS], wide.sizes[KERNELS]) == ((1, 1), (3, 3)),
-    )
+    output_shape = count, 2 * half, *(pooling[4:6] if pools else size)
+    kept = pixels * inner + prod(output_shape) * (2 if pools else 1)
+    numbers = [pixels, inner, half, kept, *pooling, *(n for one in products for n in one)]
+    return Plan(numbers, output_shape, kept, not all(plan.is_covered[KERNELS] for plan in plans))
 
 
-def _in_c(plan: FirePlan, pool: NativePool | None, *given: Tensor) -> tuple[Tensor, Pullback]:
+def _in_c(plans: tuple[Plan, ...], maps: Tensor, *given: Tensor) -> tuple[Tensor, Pullback]:
     # A folded weight has its channels last as it is.
-    inputs = [channels_last(each) if each.dim() == 4 else each.contiguous() for each in given]
-    shape, pooling, library = plan.output_shape, None, library_of("fire")
-    if pool:
-        pooling = pool.shape_for(shape)
-        shape = *shape[:2], *pooling.tolist()[4:6]
-    inner, outputs = empty_maps(*plan.inner_shape), empty_maps(*shape)
-    argmax = torch.empty_like(outputs, dtype=torch.int32) if pool else None
-    arguments = plan.for_c, pooling, _addresses(inputs), inner, outputs, argmax
-    call(library.fire, *arguments)
+    parameters = [channels_last(each) if each.dim() == 4 else each.contiguous() for each in given]
+    maps, outputs = channels_last(maps), empty_maps(*plans[-1].output_shape)
+    kept = maps.new_empty(sum(plan.kept for plan in plans))
+    library, table = library_of("fire"), _table(plans)
+    call(library.run_all, len(plans), table, _addresses(parameters), maps, kept, outputs)
 
     def pullback(grads: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        new_like = torch.zeros_like if plan.has_unused_taps else torch.empty_like
-        results = torch.empty_like(inputs[0]) if wanted[0] else None, *map(new_like, inputs[1:])
-        call(library.differentiate, *arguments, channels_last(grads), _addresses(results))
-        return results
+        has_gaps = any(plan.has_unused_taps for plan in plans)
+        of_parameters = list(map(torch.zeros_like if has_gaps else torch.empty_like, parameters))
+        of_maps = torch.empty_like(maps) if wanted[0] else None
+        known = table, _addresses(parameters), maps, kept, channels_last(grads)
+        call(library.differentiate_all, len(plans), *known, _addresses(of_parameters), of_maps)
+        return of_maps, *of_parameters
 
     return outputs, pullback
 
 
-def _addresses(tensors: Sequence[Tensor | None]) -> Tensor:
-    """Build the C source's `Inputs`."""
-    return torch.tensor([0 if each is None else each.data_ptr() for each in tensors], device="cpu")
+@cache
+def _table(plans: tuple[Plan, ...]) -> Tensor:
+    return torch.tensor([plan.numbers for plan in plans], device="cpu")
 
 
-def _by_torch(
-    convs: Sequence[Any], pool: NativePool | None, maps: Tensor, *parameters: Tensor
-) -> Tensor:
-    def activated(at: int, maps: Tensor) -> Tensor:
-        conv, (weight, bias) = convs[at], parameters[2 * at : 2 * at + 2]
+def _addresses(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.tensor([each.data_ptr() for each in tensors], device="cpu")
+
+
+def _by_torch(links: Sequence[Link], maps: Tensor, *given: Tensor) -> Tensor:
+    parameters = iter(given)
+
+    def activated(conv: Any, maps: Tensor) -> Tensor:
+        weight, bias = next(parameters), next(parameters)
         if type(conv) is NativeFoldedConv:
             return conv.as_dense(maps, weight, bias).relu()
         return functional.conv2d(maps, weight, bias, conv.stride, conv.padding).relu()
 
-    inner = activated(0, maps)
-    outputs = torch.cat([activated(1, inner), activated(2, inner)], 1)
-    return pool.by_torch(outputs) if pool else outputs
+    for _, (squeeze, narrow, wide), pool, _ in links:
+        inner = activated(squeeze, maps)
+        maps = torch.cat([activated(narrow, inner), activated(wide, inner)], 1)
+        maps = pool.by_torch(maps) if pool else maps
+    return maps

@@ -1,4 +1,4 @@
-"""The max-pooling of ResNet18 and SqueezeNet in C."""
+"""The max-pooling of ResNet18 and SqueezeNet in C, and their averaging."""
 
 from functools import cache
 
@@ -44,6 +44,13 @@ class NativePool(nn.MaxPool2d):
             return [grad_maps]
 
         return pooled, pullback
+
+
+class SparingAverage(nn.AdaptiveAvgPool2d):
+    """Hands on maps that have the wanted size already."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps if maps.shape[-2:] == self.output_size else super().forward(maps)
 
 
 @cache

@@ -34,7 +34,7 @@ class NativeStem(StandInConv):
     def fused(self, images: Tensor, pool: NativePool) -> Tensor | None:
         """Run the convolution, a ReLU and `pool` at once. None if C cannot."""
         weight, bias = self.weight, self.bias
-        if bias is None or bias.shape != weight.shape[:1]:
+        if bias is None or bias.shape != weight.shape[:1] or not pool.has_usual_window():
             return None
         if (plan := self._plan_for(images, bias)) is None:
             return None

@@ -18,7 +18,7 @@ from fedweave.models.kernels.folding import FoldedConv
 from fedweave.models.kernels.geometry import is_plain_conv
 from fedweave.models.kernels.norm import NativeBlock, NativeNorm
 from fedweave.models.kernels.operands import CHANNEL_MULTIPLE
-from fedweave.models.kernels.pooling import NativePool
+from fedweave.models.kernels.pooling import NativePool, SparingAverage
 from fedweave.models.kernels.products import products_in
 from fedweave.models.kernels.sequence import FusingSequence
 from fedweave.models.kernels.small_maps import PoolingConv, SmallMapConv
@@ -89,6 +89,8 @@ def _fused(layer: nn.Module) -> nn.Module:
         return FusingSequence(OrderedDict(layer._modules))
     if type(layer) is nn.Dropout:
         return QuickDropout(layer.p, layer.inplace)
+    if type(layer) is nn.AdaptiveAvgPool2d:
+        return SparingAverage(layer.output_size)
     if kind == "Fire":
         return NativeFire(layer)
     if kind == "BasicBlock":

@@ -1,11 +1,10 @@
-// SqueezeNet's Fire module, alone or with the pooling after it, and its gradients. The two
-// expansions are written side by side.
+// A row of SqueezeNet's Fire modules, each with or without a pooling after it, and its gradients.
+// The two expansions are written side by side.
 
 #include "pooling.c"
 #include "fusing.h"
 
 #define GROUP 4  // images whose squeezed maps and their gradients fit the first cache
-#define OUTPUT_PIXELS (pool ? pool->count * pool->rows * pool->columns : plan->pixels)
 
 // A convolution's products, by what they compute.
 typedef struct {
@@ -14,32 +13,55 @@ typedef struct {
 
 typedef struct {
     int64_t pixels, inner, half;  // the last two are the filters of the squeeze and an expansion
-    Conv squeeze, narrow, wide;   // of which the last adds its `inputs` to those of `narrow`
+    int64_t kept;                 // floats in `Kept`
+    Shape pool;                   // all zero if there is none
+    Conv squeeze, narrow, wide;   // the last adds its `inputs` to those of `narrow`
 } Plan;
 
-// The module's operands, or their gradients.
+// A module's parameters, or their gradients.
 typedef struct {
-    float *maps, *squeeze, *squeeze_bias, *narrow, *narrow_bias, *wide, *wide_bias;
-} Inputs;
+    float *squeeze, *squeeze_bias, *narrow, *narrow_bias, *wide, *wide_bias;
+} Parameters;
 
-// `pool` and `argmax` may be null.
-int fire(const Plan *plan, const Shape *pool, const Inputs *in, float *inner, float *outputs,
-         int32_t *argmax) {
-    const long half = plan->half;
-    float *const expanded = pool ? scratch(plan->pixels * 2 * half) : outputs, bias[2 * half];
+// What a module leaves for the next one and for its gradient.
+typedef struct {
+    long pixels;  // of the outputs
+    float *inner, *outputs;
+    int32_t *argmax;
+} Kept;
+
+static Kept kept_at(const Plan *plan, float *start) {
+    const Shape pool = plan->pool;
+    const long pixels = pool.count ? pool.count * pool.rows * pool.columns : plan->pixels;
+    float *const outputs = start + plan->pixels * plan->inner;
+    return (Kept){pixels, start, outputs, (int32_t *)(outputs + pixels * 2 * plan->half)};
+}
+
+static int fire(const Plan *plan, const Parameters *in, const float *maps, Kept kept) {
+    const long half = plan->half, pools = plan->pool.count;
+    float *const expanded = pools ? scratch(plan->pixels * 2 * half) : kept.outputs, bias[2 * half];
     if (!expanded) return 1;
-    int fails = run(plan->squeeze.outputs, in->maps, in->squeeze, inner);
-    activate(plan->pixels, plan->inner, in->squeeze_bias, inner);
-    fails |= run(plan->wide.outputs, inner, in->wide, expanded + half);
-    fails |= run(plan->narrow.outputs, inner, in->narrow, expanded);
-    if (pool) {  // which commutes with the bias and the ReLU
-        forward(pool, expanded, outputs, argmax);
+    int fails = run(plan->squeeze.outputs, maps, in->squeeze, kept.inner);
+    activate(plan->pixels, plan->inner, in->squeeze_bias, kept.inner);
+    fails |= run(plan->wide.outputs, kept.inner, in->wide, expanded + half);
+    fails |= run(plan->narrow.outputs, kept.inner, in->narrow, expanded);
+    if (pools) {  // which commutes with the bias and the ReLU
+        forward(&plan->pool, expanded, kept.outputs, kept.argmax);
         free(expanded);
     }
     memcpy(bias, in->narrow_bias, half * sizeof(float));
     memcpy(bias + half, in->wide_bias, half * sizeof(float));
-    activate(OUTPUT_PIXELS, 2 * half, bias, outputs);
+    activate(kept.pixels, 2 * half, bias, kept.outputs);
     return fails;
+}
+
+int run_all(long count, const Plan *plans, const Parameters *in, const float *maps, float *store,
+            float *outputs) {
+    Kept kept = {0};
+    for (long at = 0; at < count; store += plans[at++].kept, maps = kept.outputs)
+        if (fire(plans + at, in + at, maps, kept = kept_at(plans + at, store))) return 1;
+    memcpy(outputs, kept.outputs, kept.pixels * 2 * plans[count - 1].half * sizeof(float));
+    return 0;
 }
 
 // One vector of the squeezed maps of a few images, with a margin of zeros, and its gradient.
@@ -72,9 +94,10 @@ INLINE void scatter(Group group, const float *grads, const int32_t *argmax, cons
 }
 
 // Does the work of the expansions' products for the maxima alone, which are a fifth of the outputs.
-static void through_maxima(const Plan *plan, Shape pool, const Inputs *in, const float *inner,
-                           const float *grads, const int32_t *argmax, const Inputs *of,
-                           float *of_inner) {
+static void through_maxima(const Plan *plan, const Parameters *in, Kept kept, const float *grads,
+                           const Parameters *of, float *of_inner) {
+    const Shape pool = plan->pool;
+    const int32_t *const argmax = kept.argmax;
     const long pixels = pool.height * pool.width, depth = plan->inner, half = plan->half;
     const long line = pool.width + 2, area = (pool.height + 2) * line;  // 10 × 10 at most
     long places[pixels];
@@ -93,7 +116,7 @@ static void through_maxima(const Plan *plan, Shape pool, const Inputs *in, const
     for (long first = 0; first < pool.count; first += GROUP)
         for (long k = 0; k < depth; k += WIDE_LANES) {
             group.images = MIN(GROUP, pool.count - first);
-            FOR_EACH_PIXEL values[image * area + places[at]] = PACKED(inner);
+            FOR_EACH_PIXEL values[image * area + places[at]] = PACKED(kept.inner);
             memset(sums, 0, sizeof sums);
             for (long f = 0, at = first * group.windows * 2 * half; f < half; f++, at++) {
                 scatter(group, grads + at, argmax + at, in->narrow + f * depth + k,
@@ -105,31 +128,46 @@ static void through_maxima(const Plan *plan, Shape pool, const Inputs *in, const
         }
 }
 
-// Writes the gradients to `of`, whose `maps` may be null.
-int differentiate(const Plan *plan, const Shape *pool, const Inputs *in, const float *inner,
-                  const float *outputs, const int32_t *argmax, const float *grads,
-                  const Inputs *of) {
-    const long half = plan->half, pixels = OUTPUT_PIXELS;
-    float *const of_outputs = scratch(pixels * 2 * half + plan->pixels * plan->inner);
-    if (!of_outputs) return 1;
-    float *const of_inner = of_outputs + pixels * 2 * half, of_bias[2 * half];
+// It overwrites `flow` and `of_inner`. `grads` may be `flow`, and `of_maps` that or null.
+static int differentiate(const Plan *plan, const Parameters *in, const float *maps, Kept kept,
+                         const float *grads, float *flow, float *of_inner, const Parameters *of,
+                         float *of_maps) {
+    const long half = plan->half;
+    float of_bias[2 * half];
     memset(of_bias, 0, sizeof of_bias);
-    deactivate(pixels, 2 * half, outputs, grads, of_outputs, of_bias);
+    deactivate(kept.pixels, 2 * half, kept.outputs, grads, flow, of_bias);
     memcpy(of->narrow_bias, of_bias, half * sizeof(float));
     memcpy(of->wide_bias, of_bias + half, half * sizeof(float));
     int fails = 0;
-    if (pool) {
-        through_maxima(plan, *pool, in, inner, of_outputs, argmax, of, of_inner);
+    if (plan->pool.count) {
+        through_maxima(plan, in, kept, flow, of, of_inner);
     } else {
-        fails |= run(plan->narrow.inputs, of_outputs, in->narrow, of_inner);
-        fails |= run(plan->narrow.kernels, of_outputs, inner, of->narrow);
-        fails |= run(plan->wide.inputs, of_outputs + half, in->wide, of_inner);
-        fails |= run(plan->wide.kernels, of_outputs + half, inner, of->wide);
+        fails |= run(plan->narrow.inputs, flow, in->narrow, of_inner);
+        fails |= run(plan->narrow.kernels, flow, kept.inner, of->narrow);
+        fails |= run(plan->wide.inputs, flow + half, in->wide, of_inner);
+        fails |= run(plan->wide.kernels, flow + half, kept.inner, of->wide);
     }
     memset(of->squeeze_bias, 0, plan->inner * sizeof(float));
-    deactivate(plan->pixels, plan->inner, inner, of_inner, of_inner, of->squeeze_bias);
-    fails |= run(plan->squeeze.kernels, of_inner, in->maps, of->squeeze);
-    if (of->maps) fails |= run(plan->squeeze.inputs, of_inner, in->squeeze, of->maps);
-    free(of_outputs);
+    deactivate(plan->pixels, plan->inner, kept.inner, of_inner, of_inner, of->squeeze_bias);
+    fails |= run(plan->squeeze.kernels, of_inner, maps, of->squeeze);
+    if (of_maps) fails |= run(plan->squeeze.inputs, of_inner, in->squeeze, of_maps);
+    return fails;
+}
+
+int differentiate_all(long count, const Plan *plans, const Parameters *in, const float *maps,
+                      float *store, const float *grads, const Parameters *of, float *of_maps) {
+    Kept kept[count];
+    long outputs = 0, inner = 0;  // the most floats in any module
+    for (long at = 0; at < count; store += plans[at++].kept) {
+        kept[at] = kept_at(plans + at, store);
+        outputs = MAX(outputs, kept[at].pixels * 2 * plans[at].half);
+        inner = MAX(inner, plans[at].pixels * plans[at].inner);
+    }
+    float *const flow = scratch(outputs + inner);
+    int fails = !flow;
+    for (long at = count; at-- && !fails; grads = flow)
+        fails = differentiate(plans + at, in + at, at ? kept[at - 1].outputs : maps, kept[at],
+                              grads, flow, flow + outputs, of + at, at ? flow : of_maps);
+    free(flow);
     return fails;
 }
