@@ -31,8 +31,8 @@ rivals_groups: >
   ifca.clusters=4 cfl.warm_up=5 fedphp.ramp_turns=16 apple.fade_rounds=2
 
 label_skew: >
-  strategies=[local,fedavg_ft,fedapa,fedphp,pfedfda,fedapa_prior] baseline=fedapa_prior seeds=[0,1,2]
-  experiment=fedapa_paper train.augment=true validation=0.1 eval.every=10
+  strategies=[local,fedavg_ft,fedapa,fedphp,pfedfda,fedprior,fedapa_prior] baseline=fedapa_prior
+  seeds=[0,1,2] experiment=fedapa_paper train.augment=true validation=0.1 eval.every=10
   fedavg_ft.finetune_epochs=5 fedphp.lam=0.05 fedphp.ramp_turns=40
   round=last local.ignores_participation=false local.patience=null
 
@@ -44,18 +44,25 @@ small_clients: >
   train.batch_size=16 train.drop_last=false fedphp.ramp_turns=10 local.train.epochs=10
 
 both_shifts: >
-  preset=label_skew strategies=[local,fedavg_ft,fedapa,fedapa_plus,fedphp,fedpac,fedapa_prior]
+  preset=label_skew strategies=[local,fedavg_ft,fedapa,fedapa_plus,fedphp,fedpac,fedprior,fedapa_prior]
   dataset.train_limit=20000 partition.alpha=0.5 partition.groups=4 rounds=40 train.augment=false
   fedphp.ramp_turns=32 fedpac.head_lr=0.1
 
-# The rivals get trials, at a seed that no table uses. FedAPA Prior had its trials in its design.
+# Client k sees its images turned by 18k degrees. There are no groups, but neighbours are alike.
+graded_rotation: >
+  preset=both_shifts strategies=[local,fedprior,fedapa_prior] partition.groups=1 partition.shift=graded
+  local.train.lr=0.03
+
+# The rivals get trials, at a seed that no table uses. Our two had their trials in their design.
 small_clients_tuned: >
   preset=small_clients tune_seeds=[10] tune.train.lr=0.01,0.02 tune.train.weight_decay=0,0.003
+  fedprior.train.lr=0.01 fedprior.train.weight_decay=0
   fedapa_prior.train.lr=0.01 fedapa_prior.train.weight_decay=0
 
 both_shifts_tuned: >
   preset=both_shifts tune_seeds=[10] tune.train.lr=0.01,0.03 tune.train.weight_decay=0,0.003
-  fedphp.train.lr=0.01,0.03,0.06 fedapa_prior.train.lr=0.01 fedapa_prior.train.weight_decay=0
+  fedphp.train.lr=0.01,0.03,0.06 fedprior.train.lr=0.01 fedprior.train.weight_decay=0
+  fedapa_prior.train.lr=0.01 fedapa_prior.train.weight_decay=0
 
 # Each variant lacks one part. So large a smoothing makes the prior uniform.
 prior_ablations: >
@@ -67,11 +74,12 @@ prior_ablations: >
 
 prior_ablations_groups: >
   preset=both_shifts seeds=[0]
-  strategies=[fedapa_prior,fedapa_prior@no_prior,fedapa_prior@no_momentum,fedapa_prior@no_average,fedapa_prior@no_groups,fedapa_prior@no_dropout]
+  strategies=[fedapa_prior,fedapa_prior@no_prior,fedapa_prior@no_momentum,fedapa_prior@no_average,fedapa_prior@no_weights,fedapa_prior@no_blend,fedapa_prior@no_dropout]
   fedapa_prior@no_prior.smoothing=1e9
   fedapa_prior@no_momentum.momentum=0
   fedapa_prior@no_average.average=0
-  fedapa_prior@no_groups.max_groups=1
+  fedapa_prior@no_weights.lr=0
+  fedapa_prior@no_blend.blend=0
   fedapa_prior@no_dropout.dropout=0
 
 prior_squeezenet: >

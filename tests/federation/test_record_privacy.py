@@ -34,7 +34,7 @@ ASKING_AGAIN = ("quorum=1", "deadline=600")  # without a deadline, a lost reply 
 BEARING = [
     *("apple", "cfl", "ditto", "fedadam", "fedamp", "fedapa", "fedapa_plus", "fedavg", "fedavg_ft"),
     *("fedavgm", "fedbabu", "fedbn", "fedmedian", "fedper", "fedprior", "fedprox", "fedtrimmedavg"),
-    *("fedyogi", "moon", "multikrum", "pfedgraph", "pfedhn", "pfedla", "scaffold"),
+    *("fedyogi", "moon", "multikrum", "pfedgraph", "pfedhn", "pfedla", "scaffold", "fedapa_prior"),
 ]
 
 

@@ -16,7 +16,7 @@ from fedweave.comparisons.reports.statistics import worst_tenth
 from fedweave.core.files import write_text
 from fedweave.core.settings.inputs import PartitionSettings
 from fedweave.core.settings.run import Settings
-from fedweave.datasets.partitions.groups import group_of
+from fedweave.datasets.partitions.groups import group_of, transforms_of
 from fedweave.errors import DamagedFileError
 from fedweave.store.comparisons import COMPARISON
 from fedweave.store.run_folder import RoundRecord, RunFolder
@@ -108,6 +108,13 @@ class Entry:
         return self.folder.read_mixing()
 
     @cached_property
+    def similarity(self) -> NDArray[np.floating] | None:
+        """Under graded rotation, the cosine of the angle between each two clients' views."""
+        views = transforms_of(self.settings.partition, self.settings.clients)
+        angles = np.radians([view.degrees for view in views if view.degrees is not None])
+        return np.cos(angles[:, None] - angles) if angles.any() else None
+
+    @cached_property
     def is_at_selected_round(self) -> bool:
         return self.round == "best" and served_round(self.folder).is_best
 
@@ -140,7 +147,7 @@ class Entry:
         return {"client_mean": fmean(clients), "worst_tenth": worst_tenth(clients)}
 
     def _sharing(self) -> dict[str, float]:
-        """Measure the mixing weight on other clients, and its share within the hidden groups."""
+        """Measure the mixing weight on other clients, and how well it follows the true shift."""
         if self.mixing is None:
             return {}
         peers, scheme = self.mixing.astype(np.float64), self.settings.partition
@@ -149,6 +156,11 @@ class Entry:
         if peers.sum() and len(scheme.group_sizes) > 1:
             groups = np.array([group_of(at, len(peers), scheme) for at in range(len(peers))])
             found["in_group_share"] = float(peers[groups[:, None] == groups].sum() / peers.sum())
+        if self.similarity is not None:
+            pairs = ~np.eye(len(peers), dtype=bool)
+            weights, truth = peers[pairs], self.similarity[pairs]
+            if min(weights.std(), truth.std()) > 1e-6:  # or else there is no correlation
+                found["similarity_correlation"] = float(np.corrcoef(weights, truth)[0, 1])
         return found
 
     @cached_property

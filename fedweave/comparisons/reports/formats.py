@@ -20,7 +20,7 @@ from fedweave.comparisons.reports.results import Scenario
 
 RUN_COLUMNS = (
     *("validation_accuracy", "selected_round", "peer_weight", "in_group_share"),
-    *("client_mean", "worst_tenth", BASELINE),
+    *("client_mean", "worst_tenth", BASELINE, "similarity_correlation"),
 )
 SELECTED_COLUMNS = [
     key

@@ -47,7 +47,12 @@ def plots_of(scenario: Scenario) -> Iterator[Plot]:
     yield Plot("labels", caption, holdings_plot(*first.folder.read_holdings(), scenario.site_names))
     if mixers := [(row.first, row.first.mixing) for row in rows if row.first.mixing is not None]:
         caption = "How much of each column's model goes into each row's, after the last round."
-        yield Plot("mixing", caption, _mixing(mixers))
+        if first.similarity is not None:
+            caption += (
+                " The true similarity is the cosine of the angle between two clients' images, and"
+                " r is its correlation with the weights on peers."
+            )
+        yield Plot("mixing", caption, _mixing(mixers, first.similarity))
 
 
 def mean_curve(row: Row, along: str) -> Curve:
@@ -146,17 +151,27 @@ def _gains(sites: list[Site]) -> Figure:
     return figure
 
 
-def _mixing(mixers: list[tuple[Entry, NDArray[np.floating]]]) -> Figure:
-    figure, panels = make_panels(len(mixers), 2, height=3.4)
+def _mixing(
+    mixers: list[tuple[Entry, NDArray[np.floating]]], similarity: NDArray[np.floating] | None
+) -> Figure:
+    figure, panels = make_panels(len(mixers) + (similarity is not None), 2, height=3.4)
     figure.set_layout_engine("compressed")  # keeps square panels together
-    for (run, weights), axes in zip(mixers, panels, strict=True):
+    for (run, weights), axes in zip(mixers, panels, strict=False):
         # Scaled to the peers, which a client's own weight would otherwise wash out.
         top = (weights - np.diag(weights.diagonal())).max() or 1
         cells = axes.imshow(weights, cmap="Blues", vmin=0, vmax=top)
         figure.colorbar(
             cells, ax=axes, shrink=0.85, extend="max" if weights.max() > top else "neither"
         )
-        axes.set(title=f"{run.strategy}, seed {run.seed}", xlabel="from client", ylabel="to client")
+        title = f"{run.strategy}, seed {run.seed}"
+        if (correlation := run.metrics.get("similarity_correlation")) is not None:
+            title += f", r = {correlation:.2f}"
+        axes.set(title=title, xlabel="from client", ylabel="to client")
+    if similarity is not None:
+        cells = panels[-1].imshow(similarity, cmap="Blues", vmin=-1, vmax=1)
+        figure.colorbar(cells, ax=panels[-1], shrink=0.85)
+        panels[-1].set(title="true similarity", xlabel="client", ylabel="client")
+    for axes in panels:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(6, integer=True))
     return figure

@@ -91,7 +91,14 @@ def sharing_table(scenario: Scenario) -> Table:
     columns: Columns = {"Weight on peers %": lambda row: _percent(row.estimate("peer_weight"))}
     if any(row.by_seed("in_group_share") for row in mixers):
         columns["Of it, in the own group %"] = lambda row: _percent(row.estimate("in_group_share"))
+    if any(row.by_seed("similarity_correlation") for row in mixers):
+        columns["Correlation with the true similarity"] = _correlation
     return _table("Mixing", columns, mixers)
+
+
+def _correlation(row: Row) -> str:
+    found = row.estimate("similarity_correlation")
+    return f"{found.mean:.2f}" if found else NOTHING
 
 
 def cost_table(scenario: Scenario) -> Table:

@@ -70,6 +70,19 @@ def test_the_tables_of_one_point_of_the_round_and_of_sharing(capsys):
 
 
 @pytest.mark.usefixtures("_without_plots")
+def test_under_graded_rotation_the_weights_are_held_against_the_true_similarity(capsys):
+    graded = DEFAULTS.partition.model_copy(update={"shift": "graded"})
+    rows = {"fedapa": [0.4, 0.4, 0, 0.2], "fedamp": [0.25] * 4}
+    for name, row in rows.items():
+        folder = made_up(f"all/{name}", name, 0, [0.5] * 4, partition=graded)
+        np.save(folder.mixing, [np.roll(row, client) for client in range(4)])
+    _, lines = report(capsys, "all", "out=out")
+    # Quarter turns apart, the peers' similarities are 0, −1, 0. Against 2, 0, 1, r = √3 / 2.
+    assert ["fedapa", "60.0", "0.87"] in lines
+    assert ["fedamp", "75.0", "–"] in lines
+
+
+@pytest.mark.usefixtures("_without_plots")
 def test_a_difference_is_marked_only_if_it_holds_among_all_that_are_tested(capsys):
     for seed, bonus in enumerate([0.0, 0.02, 0.04]):
         made_up(f"all/a{seed}", "fedavg", seed, [0.5])
