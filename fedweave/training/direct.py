@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
+from fedweave.core.settings.run import Recipe
+from fedweave.core.tensors import Tensors
 from fedweave.models.kernels.chain import NativeChain, Pass, has_hooks, is_laid_out, links_for
 from fedweave.models.kernels.head import CrossEntropy
 from fedweave.models.network import Network
 from fedweave.training.losses import SoftmaxLoss
-from fedweave.training.optimizers import Optimizer
+from fedweave.training.optimizers import Correction, Optimizer, optimizer_for
 from fedweave.training.step import Step
 
 
@@ -55,18 +57,40 @@ class DirectStep(Step):
             self._kernels = body, head, body.empty_gradients()
 
 
-def suits_direct_step(network: Network, optimizer: Optimizer) -> bool:
+class DirectSteps:
+    """Keeps the latest step for the next client. Setting one up takes as long as a small batch."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[object, DirectStep] | None = None
+
+    def step_for(
+        self, loss: SoftmaxLoss, trained: Tensors, recipe: Recipe, correction: Correction | None
+    ) -> DirectStep | None:
+        """Return a step in a fresh state. None if autograd has to do the work."""
+        if not _suits(loss.network, list(trained.values()), recipe):
+            return None
+        places = [(id(each), each.data_ptr(), each.shape) for each in trained.values()]
+        offset = None if loss.offset is None else loss.offset.data_ptr()
+        key = places, offset, loss.dropout, loss.penalty, recipe
+        if correction is None and self._kept and self._kept[0] == key:
+            self._kept[1].restart(recipe.lr)
+            return self._kept[1]
+        step = DirectStep(loss, optimizer_for(trained, recipe, correction))
+        self._kept = None if correction else (key, step)
+        return step
+
+
+def _suits(network: Network, trained: list[Tensor], recipe: Recipe) -> bool:
     """Tell whether all of a chain and its head is trained, and no hook would be passed over."""
-    body, head, recipe = network.body, network.head, optimizer.recipe
+    body, head = network.body, network.head
     if not (type(network) is Network and type(body) is NativeChain and type(head) is nn.Linear):
-        return False
-    if not head.weight.is_cpu:
         return False
     weights = [*body.weights(), head.weight, head.bias]
     return (
-        not (recipe.precision == "bf16" or recipe.compile or network.taps)
+        head.weight.is_cpu
+        and not (recipe.precision == "bf16" or recipe.compile or network.taps)
         and not has_hooks(network, body, head)
-        and list(map(id, weights)) == list(map(id, optimizer.parameters))
+        and list(map(id, weights)) == list(map(id, trained))
         and all(
             each.requires_grad and is_laid_out(each) and not _is_watched(each) for each in weights
         )

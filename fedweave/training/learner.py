@@ -24,7 +24,7 @@ from fedweave.models.kernels.pixels import prepared_in_c
 from fedweave.models.kernels.swap import runs_natively, trains_in_bf16
 from fedweave.models.network import Layout, Network
 from fedweave.training.accelerators import memory_format, name_of, seed_device
-from fedweave.training.direct import DirectStep, suits_direct_step
+from fedweave.training.direct import DirectSteps
 from fedweave.training.dp_sgd import DpSgd
 from fedweave.training.graphs import GraphedStep, Graphs
 from fedweave.training.losses import SoftmaxLoss
@@ -70,6 +70,7 @@ class Learner:
         ]
         self._parameters: Tensors = network.trained_parameters()
         self._in_place: Tensors = {}
+        self._direct = DirectSteps()
         self._layers = list(network.modules())
         self._batch_norms = [
             layer for layer in self._layers if isinstance(layer, nn.modules.batchnorm._BatchNorm)
@@ -85,11 +86,12 @@ class Learner:
         """Compile the C kernels that are built on first use, so that no deadline counts it."""
         if not (self.recipe.native and self.device.type == "cpu"):
             return
-        optimizer = optimizer_for(self._parameters, self.recipe, None)
+        optimizer_for(self._parameters, self.recipe, None)
         pixels, ones = torch.zeros(1, *image_shape, dtype=torch.uint8), [1.0] * channels
         ((images, _),) = self._scoring_batches(Examples.of(pixels, torch.zeros(1), ones, ones))
-        if suits_direct_step(self.network, optimizer):
-            DirectStep(SoftmaxLoss(self.network), optimizer).prepare_for(images)
+        loss = SoftmaxLoss(self.network)
+        if step := self._direct.step_for(loss, self._parameters, self.recipe, None):
+            step.prepare_for(images)
         elif isinstance(self.network.body, NativeChain):
             self.network.body(images)
 
@@ -193,7 +195,7 @@ class Learner:
             return self._fit_privately(loss, parameters, correction, examples, recipe_changes)
         if "epochs" in recipe_changes:
             recipe_changes = {"steps": None, "min_steps": None} | recipe_changes
-        recipe = self.recipe.model_copy(update=recipe_changes)
+        recipe = self.recipe.model_copy(update=recipe_changes) if recipe_changes else self.recipe
         examples = self.data.train if examples is None else examples
         if self._is_training_round:
             recipe = _with_enough_steps(recipe, len(examples))
@@ -322,10 +324,12 @@ class Learner:
         same_loss: Hashable | None,
     ) -> Step | GraphedStep:
         """Choose the quickest of three kinds of step."""
-        optimizer = optimizer_for(parameters or self._parameters, recipe, correction)
-        usual = loss or SoftmaxLoss(self.network)
-        if type(usual) is SoftmaxLoss and suits_direct_step(usual.network, optimizer):
-            return DirectStep(usual, optimizer)
+        trained, usual = parameters or self._parameters, loss or SoftmaxLoss(self.network)
+        if type(usual) is SoftmaxLoss and (
+            direct := self._direct.step_for(usual, trained, recipe, correction)
+        ):
+            return direct
+        optimizer = optimizer_for(trained, recipe, correction)
         unfrozen = [layer for layer in self._batch_norms if layer.training]
         step = Step(loss or self.cross_entropy, optimizer, unfrozen, self.device, self.network.taps)
         # A method's own loss or correction holds this client's tensors, and serves it alone.

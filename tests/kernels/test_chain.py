@@ -282,6 +282,24 @@ def test_a_softmax_loss_without_autograd_equals_its_formula(rate, penalty, monke
     assert_close(learner.weights() | {"loss": learner.mean_loss}, expected)
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_a_step_that_is_kept_gives_the_bits_of_a_new_one(optimizer):
+    def trained(learner, offset, correction=None, moves=False, **changes):
+        learner.begin(learner.data, 0, 0, 1, "train")
+        for each in learner.network.parameters() if moves else ():
+            each.data = each.data.clone()
+        prior = learner.in_place("prior", torch.tensor([offset, 0.0, 0.0]))
+        learner.fit(SoftmaxLoss(learner.network, prior), correction=correction, **changes)
+        return learner.weights() | {"loss": learner.mean_loss}
+
+    used = begun("lenet5", (32, 32, 3), optimizer=optimizer)
+    pull = pull_towards(used.initial, 0.5)
+    turns = [{}, {}, {"moves": True}, {"correction": pull}, {}, {"momentum": 0.5}]
+    for offset, turn in enumerate(turns):
+        fresh = begun("lenet5", (32, 32, 3), optimizer=optimizer)
+        assert_close(trained(used, offset, **turn), trained(fresh, offset, **turn), rtol=0, atol=0)
+
+
 def test_a_label_that_is_no_class_is_refused():
     learner = begun("lenet5", (32, 32, 3))
     with pytest.raises(IndexError, match="Target 3 is out of bounds"):

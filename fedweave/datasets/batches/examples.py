@@ -90,7 +90,7 @@ class Examples:
                 reach = 2 * CROP_PADDING + 1
                 drawn.append(shuffle.integers((reach, reach, 2), size=(len(self), 3)))
             order, *rest = move(list(map(torch.from_numpy, drawn)), self.rows.device)
-            rows, moves = rows[order], rest[0] if augment else None
+            rows, moves = rows.index_select(0, order), rest[0] if augment else None
             if features is not None:
                 features = None if augment else features[self._on_device(order)]
         labels = self.labels.index_select(0, self._on_device(rows))
@@ -101,7 +101,10 @@ class Examples:
             return
         room = CPU_BLOCK_BYTES if self.labels.is_cpu else GPU_BLOCK_BYTES
         step = size * max(1, room // (size * self.images.shape[1:].numel()))
-        prepare, blocks = prepare or Examples.prepared, rows.split(step)
+        prepare, blocks = (
+            prepare or Examples.prepared,
+            rows.split(step) if step < len(self) else [rows],
+        )
         moves_of = [None] * len(blocks) if moves is None else moves.split(step)
         made = (prepare(self, *block) for block in zip(blocks, moves_of, strict=True))
         batches = made if step == size else (each for block in made for each in block.split(size))
@@ -130,7 +133,8 @@ class Examples:
         return images.contiguous() if images.is_mps else images
 
     def _on_device(self, tensor: Tensor) -> Tensor:
-        return move([tensor], self.labels.device)[0]
+        is_there = tensor.is_cpu and self.labels.is_cpu
+        return tensor if is_there else move([tensor], self.labels.device)[0]
 
 
 def transformed(pixels: Tensor, transform: Transform) -> Tensor:

@@ -17,9 +17,9 @@ class Descent:
 
     def __init__(self, library: Any, values: Sequence[Tensor], momentum: float) -> None:
         self._library, self._values, self._momentum = library, values, momentum
-        self._sizes = [each.numel() for each in values]
-        self._list = ctypes.c_long(len(values)), (ctypes.c_long * len(values))(*self._sizes)
-        room = sum(self._sizes) + CHANNEL_MULTIPLE * len(values) if momentum else 0
+        sizes, self._bytes = [each.numel() for each in values], [each.nbytes for each in values]
+        self._list = ctypes.c_long(len(values)), (ctypes.c_long * len(values))(*sizes)
+        room = sum(sizes) + CHANNEL_MULTIPLE * len(values) if momentum else 0
         self._velocities, self.is_at_rest = values[0].new_empty(room), True
         library.sum_of_squares.restype = ctypes.c_double
 
@@ -42,7 +42,7 @@ class Descent:
         torch.autograd.graph.increment_version(self._values)
 
     def _addresses(self, tensors: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
-        if [each.nbytes // 4 for each in tensors] != self._sizes:
+        if [each.nbytes for each in tensors] != self._bytes:
             raise RuntimeError("A parameter has changed its size or type during training.")
         return (ctypes.c_void_p * len(tensors))(*[each.data_ptr() for each in tensors])
 
