@@ -92,7 +92,7 @@ class Learner:
         loss = SoftmaxLoss(self.network)
         if step := self._direct.step_for(loss, self._parameters, self.recipe, None):
             step.prepare_for(images)
-        elif isinstance(self.network.body, NativeChain):
+        elif isinstance(self.network.body, NativeChain) and not self.recipe.compile:
             self.network.body(images)
 
     def begin(self, data: ClientData, client: int, seed: int, server_round: int, task: str) -> None:

@@ -23,6 +23,6 @@ class SoftmaxLoss:
         if self.offset is not None:
             scores = scores + self.offset
         fit = functional.cross_entropy(scores, labels)
-        if not self.penalty:
-            return fit
-        return fit + self.penalty * features.float().mean(dim=0).square().sum()
+        if self.penalty:
+            fit = fit + self.penalty * features.float().mean(dim=0).square().sum()
+        return fit

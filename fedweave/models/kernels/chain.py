@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,13 +31,13 @@ class NativeChain(nn.Sequential):
     """
 
     _layers: tuple[nn.Module | None, ...] = ()
-    _weighted: Sequence[nn.Module] = ()
+    _weighted: Sequence[Any] = ()
 
     def forward(self, maps: Tensor) -> Tensor:
-        weights = self.weights()
+        weights = [] if torch.compiler.is_compiling() else self.weights()
         if links := links_for(maps, weights):
             return run_kernel(partial(_in_c, links), _by_torch, maps, *weights)
-        return super().forward(maps)  # type: ignore[no-any-return]
+        return super().forward(maps)  # type: ignore[no-any-return, no-untyped-call]
 
     def weights(self) -> list[Tensor]:
         """List each layer's weight and bias. Empty if the layers have to be called."""
@@ -188,7 +189,8 @@ def _check(failed: int) -> None:
 
 def _weighted_layers(layers: list[nn.Module]) -> list[nn.Module]:
     """Pick the convolutions and dense layers. Empty unless all layers are what C computes."""
-    found, rest = [], [each for each in layers if type(each).forward is not nn.Identity.forward]
+    found: list[nn.Module] = []
+    rest = [each for each in layers if type(each).forward is not nn.Identity.forward]
     while len(rest) >= 3 and _is_stage(*rest[:3]):
         found, rest = [*found, rest[0]], rest[3:]
     if found and len(rest) >= 3 and _is_flattening(rest[0]):
