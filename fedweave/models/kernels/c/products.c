@@ -131,7 +131,8 @@ INLINE void multiply_tile(Block *block, long first, const int rows, const int ve
                 if (row < kept) sums[row][v] = WIDE(result + row * result_row + v * WIDE_LANES);
     Ahead left = block->left, right = block->right;
     for (long k = block->words; k--; strip += word_step, panel += vectors * WIDE_LANES) {
-        fetch_line(&left), fetch_line(&right);
+        if (WIDE_LANES == 16) fetch_line(&left);  // a narrower step is too short for both
+        fetch_line(&right);
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int v = 0; v < vectors; v++)
                 sums[row][v] =
