@@ -29,14 +29,14 @@ def by_winograd(maps: Tensor, kernels: Tensor, bf16: bool = False) -> tuple[Tens
     (count, channels, *size), filters = maps.shape, kernels.shape[0]
     # Each block goes through all the kernels' points, so many channels need many tiles.
     block = min(count_tiles(maps.shape), max(BLOCK, channels))
-    task = address_of_multiply(bf16), count, *size, channels, filters, block, maps, kernels
+    task = address_of_multiply(bf16), count, *size, channels, filters, block
     outputs = empty_maps(count, filters, *size)
-    call(winograd_library().forward, *task, outputs)
+    call(winograd_library().forward, *task, maps, kernels, outputs)
 
     def pullback(grads: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
         pairs = zip((maps, kernels), wanted, strict=True)
         found = [empty_maps(*each.shape) if is_wanted else None for each, is_wanted in pairs]
-        call(winograd_library().backward, *task, channels_last(grads), *found)
+        call(winograd_library().backward, *task, maps, kernels, channels_last(grads), *found)
         return found
 
     return outputs, pullback
