@@ -5,7 +5,6 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedweave.comparisons.grid import expand_multirun
 from fedweave.conf.compose import compose_settings, composing_new
 from fedweave.conf.default_out import claiming_out, default_out
 from fedweave.conf.overrides import separate_text
@@ -30,6 +29,8 @@ def main(options: Namespace) -> None:
 
 
 def _sweep(overrides: list[str], show_only: bool) -> None:
+    from fedweave.comparisons.grid import expand_multirun  # which imports scipy
+
     given = separate_text(overrides)[1].get("out")
     if show_only:
         runs = expand_multirun(overrides, Path(given or default_out("multirun")))
