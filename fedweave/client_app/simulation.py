@@ -55,7 +55,7 @@ class Simulation:
             settings.train,
             half,
             device,
-            data.of_client,
+            lru_cache(maxsize=1)(data.of_client),  # a request asks twice
             folder,
             durable=False,
             data_digest=images.digest,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 
 from flwr.app import Context, Message, RecordDict
 from flwr.supercore.run import Run
@@ -30,6 +30,7 @@ class LocalGrid(StreamingGrid):
         self._pool, self._clients = pool, clients
         self._run = Run.create_empty(run_id=secrets.randbits(63))
         self._pending: dict[str, Future[Message]] = {}
+        self._message_ids = count()
         assume_identity(self._run.run_id)
 
     @property
@@ -58,7 +59,7 @@ class LocalGrid(StreamingGrid):
             node = message.metadata.dst_node_id
             place = {"partition-id": node - FIRST_NODE_ID, "num-partitions": self._clients}
             context = Context(self._run.run_id, node, {**place}, RecordDict(), {})
-            ids.append(assign_id(message))
+            ids.append(assign_id(message, str(next(self._message_ids))))
             self._pending[ids[-1]] = self._pool.submit(message, context)
         return ids
 

@@ -13,6 +13,7 @@ from flwr.app import Context, Message
 from fedweave.engines.process_pool import ProcessPool, Worker
 from fedweave.engines.worker import handle
 from fedweave.federation import protocol
+from fedweave.federation.mask_messages import MASKS
 from fedweave.federation.refusals import WORKER_FAILED, refusal, worker_failure
 
 TRIES = 2  # at a request that has a process to itself
@@ -49,6 +50,7 @@ class WorkerPool:
         The deadline counts from when a worker takes a request, as if each client had a device.
         """
         self._deadline, self._began, self._answered = deadline, time.monotonic(), 0
+        self._sends_ahead = deadline is None and self._streams == 1
 
     def room(self, unread: int) -> int:
         """Count the requests to submit now, if the replies to so many have yet to be read."""
@@ -61,6 +63,9 @@ class WorkerPool:
     def submit(self, request: Message, context: Context) -> Future[Message]:
         if request.metadata.message_type == protocol.HANDSHAKE and self._handshake is None:
             self._handshake = request, context
+        if MASKS in request.content:
+            # A worker that dies loses its burst of replies, and a client masks an upload only once.
+            self._sends_ahead = False
         loads = list(map(len, self._calls))
         call = _Call(request, context, loads.index(min(loads)))
         self._calls[call.index].add(call)
@@ -71,7 +76,7 @@ class WorkerPool:
         self._pool.close()
 
     def _ahead(self) -> int:
-        if not self._answered or self._deadline is not None or self._streams > 1:
+        if not (self._sends_ahead and self._answered):
             return 0
         worked = (time.monotonic() - self._began) * len(self._calls)
         return min(MOST_AHEAD, int(AHEAD_SECONDS * self._answered / worked))

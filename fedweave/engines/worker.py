@@ -73,7 +73,7 @@ def _serve_streams(
 def _make_some(receive: Callable[[], Call]) -> list[Result]:
     """Make a call, and for a moment those that wait behind it.
 
-    The parent reads results in a burst at half the cost, since its code is then in the caches.
+    The parent reads results in a burst more cheaply, since its code is then in the caches.
     """
     call, end = receive(), time.monotonic() + BURST_SECONDS
     results = [_make(call)]

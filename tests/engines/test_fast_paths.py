@@ -87,6 +87,7 @@ def test_our_arrays_are_flowers_byte_for_byte():
         {n: Array(t.contiguous()) for n, t in TENSORS.items()},
     )
     assert dict(ours) == theirs
+    assert ours.object_id == ArrayRecord(theirs).object_id
     assert_close(protocol.from_record(ours), TENSORS)
 
 

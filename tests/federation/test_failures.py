@@ -49,12 +49,24 @@ def one_bad_value(value):
     return Array(np.array([0, 0, value, 0, 0, 0], np.float32))
 
 
+def with_a_further_byte(array):
+    return Array(array.dtype, array.shape, array.stype, array.data + b"0")
+
+
+def of_objects(count):
+    """Make an array whose bytes, read as its header says, would be addresses."""
+    data = Array(np.ones(count, np.int64)).data.replace(b"'<i8',", b"'|O',").replace(b"}", b"} ")
+    return Array("object", (count,), "numpy.ndarray", data)
+
+
 SPOILERS = {
     "holds NaN": replacing(one_bad_value(np.nan)),
     "or infinity": replacing(one_bad_value(-np.inf)),
     r"(7,)": replacing(Array(np.zeros(7, np.float32))),
     "float64": replacing(Array(np.zeros(6))),
     "cannot be decoded": replacing(Array("float32", (6,), "numpy.ndarray", b"junk")),
+    "not of the type and shape that it states": replacing(with_a_further_byte(one_bad_value(0))),
+    "holds objects": replacing(of_objects(6)),
     "extra is unexpected": replacing(Array(np.zeros(1)), "extra"),
     "is missing": dropping_a_tensor,
     "num-examples is 1000000": claiming("num-examples", 10**6),
@@ -138,6 +150,16 @@ def test_a_worker_that_dies_is_replaced_and_its_client_redone(caplog):
     assert Path("died").exists()
     assert "A worker died" in caplog.text
     assert outcome(folder) == outcome(run("unbroken"))
+
+
+@pytest.mark.parametrize("secure", ["false", "true"])
+def test_a_worker_that_dies_with_requests_sent_ahead_changes_no_bit(monkeypatch, caplog, secure):
+    monkeypatch.setattr("fedweave.engines.pool.AHEAD_SECONDS", 1e6)
+    many = ("strategy=fedper", "clients=12", "partition.alpha=100", "rounds=2", f"secure={secure}")
+    dying = (*many, "strategy.client=tests.support.faulty.DiesOnce")
+    folder = run("run", *dying, "engine.workers=1")
+    assert caplog.text.count("A worker died") == 1
+    assert outcome(folder) == outcome(run("unbroken", *dying))
 
 
 BREAKING = "strategy.client=tests.support.faulty.BreaksItsProcess"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fedweave.errors import RunError
-from fedweave.federation.quantizer import CHUNK, RING_BITS, Quantizer
+from fedweave.federation.quantizer import CHUNK, RING_BITS, SMALL, Quantizer
 from fedweave.federation.summation import (
     Contribution,
     OutOfRangeError,
@@ -172,6 +172,16 @@ def test_what_does_not_fit_is_refused_and_leaves_no_trace(changes, reason):
     total = summation.finish()
     assert_close(total.mean(), good["model"], rtol=0, atol=0)
     assert (total.weight, total.loss, total.clients) == (5, 0.25, [1])
+
+
+def test_small_tensors_that_are_summed_together_keep_their_places_and_their_names():
+    good = model(a=[0.5], b=[[1.0, -2.0]], c=[0.25] * (SMALL + 1), d=[3.0], e=[-4.0])
+    narrow = narrow_tensors(good, good, "abcde")
+    summation = Summation(quantizer_for([3, 3], narrow, largest_loss=LARGEST_LOSS), good)
+    with pytest.raises(OutOfRangeError, match=r"^e holds NaN"):
+        summation.add(0, Contribution(model(**good["model"] | {"e": [math.nan]}), 3))
+    summation.add(1, Contribution(good, 3))
+    assert_close(summation.finish().mean(), good["model"], rtol=0, atol=0)
 
 
 def test_a_sum_of_more_than_it_has_room_for_is_no_result():
