@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import os
+import platform
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +14,10 @@ from torch.testing import assert_close
 from torchvision.models.resnet import BasicBlock
 from torchvision.models.squeezenet import Fire
 
+from fedweave.models.kernels import compiler
 from fedweave.models.kernels.folding import fold
 from fedweave.models.kernels.pooling import NativePool
+from fedweave.models.kernels.swap import speed_up
 from tests.kernels.test_layers import assert_near, in_c
 from tests.support.kernels import higher_derivatives, run_under_sanitizers
 
@@ -235,6 +240,37 @@ def test_a_weight_of_a_wrong_shape_gets_torchs_error(make, shape):
         for cut in (tensor[:3], tensor[:, :2]) if tensor.dim() == 4 else (tensor[:3],):
             with pytest.raises(RuntimeError):
                 torch.func.functional_call(fast, {name: cut}, torch.randn(shape))
+
+
+def test_a_swap_keeps_a_layer_in_evaluation_mode():
+    maps = torch.randn(2, 16, 2, 2)
+    assert torch.equal(in_c(nn.Sequential(nn.Dropout()).eval())(maps), maps)
+
+
+@pytest.mark.skipif(not compiler.has_bf16(), reason="needs AVX-512 BF16")
+@each_kind
+def test_bf16_changes_the_outputs_a_little(make, shape):
+    plain, maps = make(), torch.randn(shape)
+    found = speed_up(copy.deepcopy(plain), native=True, bf16=True)(maps)
+    assert found.grad_fn.name() == "CFunctionBackward"
+    assert 1e-4 < (found - plain(maps)).norm() / found.norm() < 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
+def test_narrower_vectors_give_the_same_results(monkeypatch):
+    plain = stem().extend(row_of_fires()).append(nn.BatchNorm2d(32, eps=1))
+    fast, images = in_c(plain), torch.randn(5, 3, 23, 23)
+    copy.deepcopy(fast)(images)  # plans the products, so that they are not compiled again
+    Path("sse-cc").write_text('#!/bin/sh\nexec cc "$@" -march=x86-64\n')
+    Path("sse-cc").chmod(0o755)
+    monkeypatch.setenv("CC", os.fspath(Path("sse-cc").absolute()))
+    compiler.library_of.cache_clear()
+    try:
+        found = results(fast, images)
+    finally:
+        compiler.library_of.cache_clear()
+    assert_near(found, results(plain.double(), images.double()))
 
 
 # It stands in for a product, and touches the last float of each operand.

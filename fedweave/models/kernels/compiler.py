@@ -26,7 +26,7 @@ NATIVE_MODELS = ("lenet5", "cnn4", "resnet18", "squeezenet")
 # The source is in vectors already, and GCC's vectorizer would push its sums out of the registers.
 FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-x", "c")
 SOURCE_FOLDER = Path(__file__).with_name("c")
-SOURCE_DIGEST = "8bb89a1031596b565de42f42"  # after an edit, a test gives the new one
+SOURCE_DIGEST = "d1b0a2872a3c4184f8645bad"  # after an edit, a test gives the new one
 NO_COMPILER = "train.native: %s. Until then torch's slower kernels run, with other last bits."
 TRIES = 3  # at a compiler that is killed
 KILLED = re.compile("Killed|signal terminated|with signal|out of memory|Cannot allocate")

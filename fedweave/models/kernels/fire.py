@@ -25,7 +25,7 @@ from fedweave.models.kernels.products import (
     product_for_c,
 )
 
-LAYERS = [{NativeConv, NativeFoldedConv}, {nn.ReLU}] * 3
+LAYERS: list[tuple[type, ...]] = [(NativeConv, NativeFoldedConv), (nn.ReLU,)] * 3
 NO_POOLING = (0,) * 7
 
 
@@ -55,7 +55,7 @@ class NativeFire(nn.Module):
             self.add_module(name, layer)
 
     def forward(self, maps: Tensor) -> Tensor:
-        if link := self.link_for(maps, maps.shape):
+        if suit_c(maps) and (link := self.link_for(maps, maps.shape)):
             return run_fires([link], maps)
         inner = self._activated("squeeze", maps)
         return torch.cat([self._activated(name, inner) for name in ("expand1x1", "expand3x3")], 1)
@@ -84,7 +84,8 @@ def run_fires(links: Sequence[Link], maps: Tensor) -> Tensor:
 
 
 def _are_stock(layers: Sequence[nn.Module]) -> bool:
-    return len(layers) == len(LAYERS) and all(map(set.__contains__, LAYERS, map(type, layers)))
+    pairs = zip(layers, LAYERS, strict=False)
+    return len(layers) == len(LAYERS) and all(type(layer) in kinds for layer, kinds in pairs)
 
 
 def _plan_for(

@@ -85,15 +85,15 @@ class NativeBlock(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         inner = self.conv2(self._activated(self.bn1, self.conv1(maps)))
         shortcut = maps if self.downsample is None else self.downsample(maps)
-        return self._activated(self.bn2, inner, shortcut)
+        return self._activated(self.bn2, inner, shortcut)  # type: ignore[no-any-return]
 
-    def _activated(self, norm: nn.Module, maps: Tensor, *shortcut: Tensor) -> Tensor:
+    def _activated(self, norm: Any, maps: Tensor, *shortcut: Tensor) -> Any:
         relu = self.relu
-        is_stock = type(relu) is nn.ReLU and are_unhooked(norm, relu)
-        if is_stock and type(norm) is NativeNorm and norm.can_fuse(maps, *shortcut):
+        is_stock = type(norm) is NativeNorm and type(relu) is nn.ReLU
+        if is_stock and norm.can_fuse(maps, *shortcut) and are_unhooked(norm, relu):
             return norm.fused(maps, True, *shortcut)
         normalized = norm(maps)
-        return relu(normalized.add_(*shortcut) if shortcut else normalized)  # type: ignore[no-any-return]
+        return relu(normalized.add_(*shortcut) if shortcut else normalized)
 
 
 @cache

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from fedweave.models.kernels.autograd import are_unhooked
 from fedweave.models.kernels.fire import Link, NativeFire, run_fires
+from fedweave.models.kernels.operands import suit_c
 from fedweave.models.kernels.pooling import NativePool
 from fedweave.models.kernels.stem import NativeStem
 
@@ -14,6 +15,8 @@ class FusingSequence(nn.Sequential):
     """Holds the layers as they were, so that it can be sliced and hooked like any other."""
 
     def forward(self, maps: Tensor) -> Tensor:
+        if not suit_c(maps):
+            return super().forward(maps)  # type: ignore[no-any-return, no-untyped-call]
         layers = list(self)
         while layers:
             maps, done = _stem(layers, maps) or _fires(layers, maps) or (layers[0](maps), 1)

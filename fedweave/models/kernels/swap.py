@@ -63,7 +63,9 @@ def _can_build_all(bf16: bool) -> bool:
 
 def _swapped(layer: nn.Module, in_c: bool, winograd: bool, bf16: bool) -> nn.Module:
     for name, child in layer.named_children():
-        layer.add_module(name, _swapped(child, in_c, winograd, bf16))
+        stand_in = _swapped(child, in_c, winograd, bf16)
+        stand_in.training = child.training
+        layer.add_module(name, stand_in)
     if in_c and is_plain_conv(layer) and layer.in_channels < CHANNEL_MULTIPLE:
         return NativeStem(layer, bf16)
     if is_plain_conv(layer):

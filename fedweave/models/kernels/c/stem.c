@@ -67,7 +67,7 @@ int convolve(const Plan *plan, const Shape *pool, long count, const float *image
     return fails;
 }
 
-// Adds to the gradient of the kernels, which is patch × filters, after a `convolve` without `pool`.
+// Adds to the gradient of the kernels, which is patch × filters, where there is no `pool`.
 int differentiate(const Plan *plan, long count, const float *images, const float *grads,
                   float *grad_kernels) {
     const Shape *const pool = NULL;
