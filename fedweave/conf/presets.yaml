@@ -13,6 +13,11 @@ defaults_label_skew: >
 defaults_groups: preset=defaults_label_skew partition.groups=4
 defaults_graded: preset=defaults_label_skew partition.shift=graded
 
+# FedAvg, FedAPA and this project's methods on all of CIFAR-10, with ResNet18 and SqueezeNet.
+full_size: >
+  experiment=full_size_resnet18,full_size_squeezenet seeds=[0] baseline=local
+  strategies=[local,fedavg,fedapa,fedprior,fedapa_prior]
+
 # One short run of each personalized strategy, with its authors' settings. Its validation accuracy
 # chooses the rivals of the tables, which have other seeds. The batches are small so that a client
 # takes about as many steps as in a full run: with few steps, nothing beats training alone.
