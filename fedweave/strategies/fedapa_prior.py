@@ -190,7 +190,7 @@ def _stretches(*stacks: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _dots(rows: Tensor, others: Tensor) -> Tensor:
-    return torch.linalg.vecdot(rows, others)[:, None]
+    return (rows * others).sum(dim=1, keepdim=True)
 
 
 @dataclass(frozen=True, kw_only=True)
