@@ -5,6 +5,9 @@ The values here are those that such a run goes on with. They never change with t
 
 from pathlib import Path
 
+import psutil
+
+from fedweave.errors import UsageError
 from fedweave.store.versioning import Content
 
 HALVES = {
@@ -33,14 +36,21 @@ def state(content: Content, file: Path) -> Content:
     import torch
 
     groups = old["clusters/of_client"]
+    stacked = [key for key in old if key.partition("/")[0] in STACKS]
+    needed = len(groups) * (sum(old[key].nbytes for key in stacked) + 4 * len(groups))
+    if needed > psutil.virtual_memory().total / 2:
+        raise UsageError(
+            f"{file} has fedapa_prior's groups, which become three models for each of "
+            f"{len(groups)} clients. That takes {needed / 1e9:.1f} GB, more than half of this "
+            "machine's memory. The run's saved models still predict."
+        )
     tensors = {
         "server/scores": torch.where(groups[:, None] == groups, 0.3, -1.0),
         "server/has_trained": torch.ones(len(groups), dtype=torch.bool),
         "server/rounds": old["history/rounds"],
     }
     suffixes = [f" {group}" if group else "" for group in groups.tolist()]
-    for kind, _, name in (key.partition("/") for key in old):
-        if kind in STACKS:
-            rows = [old[f"{kind}{suffix}/{name}"] for suffix in suffixes]
-            tensors[f"{STACKS[kind]}/{name}"] = torch.stack(rows).float()
+    for kind, name in (key.split("/", 1) for key in stacked):
+        rows = [old[f"{kind}{suffix}/{name}"] for suffix in suffixes]
+        tensors[f"{STACKS[kind]}/{name}"] = torch.stack(rows).float()
     return content | {"tensors": tensors, "parts": sorted([*STACKS.values(), "server"])}

@@ -34,7 +34,7 @@ from fedweave.training.threads import on_all_cores
 
 MOST_CREDIT = 0.3  # above 0, so that one round's noise does not lower a good peer's weight
 MOST_FOR_NEWCOMERS = 8
-FEWEST_SERVED = 3  # clients by each further model for newcomers, so that none is a client's own
+FEWEST_SERVED = 3  # clients that a further model for newcomers must suit, so none is a client's own
 IMAGES_FOR_CHOICE = 256
 
 
@@ -51,7 +51,7 @@ class FedAPAPrior(ServerHalf):
         models = 3 * self.clients + most_in_a_round(self.clients, self.participation)
         size = sum(initial[name].numel() for name in self.shared())
         why = f"FedAPAPrior keeps three models for each of {self.clients} clients"
-        check_memory(models * size + 3 * self.clients**2, f"{why} (fedprior keeps three in all)")
+        check_memory(models * size + 4 * self.clients**2, f"{why} (fedprior keeps three in all)")
 
     def initial_state(self) -> Bundle:
         """Stack each tensor, with a row for each client."""
@@ -122,7 +122,7 @@ class FedAPAPrior(ServerHalf):
         return cosine(*sum(on_all_cores(products, self.layout.parameters), torch.zeros(3, 1, 1)))
 
     def _learn(self, cohort: Tensor, cosines: Tensor) -> None:
-        """Step the scores. A client that has never trained has no evidence for or against it."""
+        """Step the scores. There is no evidence about a client that has never trained."""
         server, everyone = self.state["server"], torch.arange(self.clients)
         is_present, is_other = torch.isin(everyone, cohort), everyone != cohort[:, None]
         evidence = torch.zeros_like(server["scores"])
@@ -134,6 +134,7 @@ class FedAPAPrior(ServerHalf):
         server["has_trained"] |= is_present
 
     def _mix(self, cohort: Tensor, sizes: Tensor, trained: Tensors) -> None:
+        """Step every client's model, velocity and average, in place."""
         trust = self.trust()[:, cohort]
         weights = normalize(trust * sizes, p=1)
         # A mix of fewer images is noisier, so β_i = β √(its share of the round's images).
@@ -195,7 +196,7 @@ def _dots(rows: Tensor, others: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class FedAPAPriorClient(FedPriorClient):
-    """Is FedPrior's client, but as a newcomer it first chooses the model with its least loss."""
+    """Does as FedPrior's client, but as a newcomer first chooses the model with its least loss."""
 
     obstacle_to_dp_sgd = None
 

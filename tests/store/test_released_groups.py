@@ -1,17 +1,20 @@
 """A stored run of `fedapa_prior` with hard groups goes on with learned weights."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+import fedweave
+from fedweave.errors import UsageError
 from fedweave.serving.shared_parts import SharedParts
 from fedweave.store.formats import SETTINGS
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.tensor_files import load_bundle, save_tensors
 from tests.formats import NETWORK
-from tests.store.released import unpack
+from tests.store.released import assert_predicts, unpack
 from tests.support.runs import run
 
 RUN = "runs/hard_groups"
@@ -43,6 +46,15 @@ def test_the_state_of_a_selected_round_migrates_too(monkeypatch):
         patch.setattr(type(SETTINGS), "stamp", lambda _, content: content | {"format": 2})
         save_tensors(best := Path("best.safetensors"), load_file(CHECKPOINT), {"parts": []})
     assert_close(load_bundle(best)[0], load_bundle(CHECKPOINT)[0], rtol=0, atol=0)
+
+
+def test_a_state_that_would_not_fit_is_refused_and_the_models_still_predict(monkeypatch):
+    expected = unpack("0.2")["stored"]
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1000))
+    with pytest.raises(UsageError, match="three models for each of 6 clients"):
+        load_bundle(CHECKPOINT)
+    assert fedweave.open_run(RUN).model(client=0, trust=NETWORK).classes
+    assert_predicts(expected, RUN, 1e-5)
 
 
 @pytest.mark.parametrize(("most", "rate"), [(8, 5.0), (1, 0.0)])
