@@ -81,7 +81,7 @@ def test_a_run_reports_equation_8_and_keeps_its_bits(strategy):
         expected += torch.stack([misaligned(w, final) for w in (start, middle, final)]) / len(names)
     found = stability(noted)
     assert expected[0].sum() > 0
-    assert (found["format"], found["rounds"]) == (2, [0, 1, 2])
+    assert (found["format"], found["rounds"]) == (3, [0, 1, 2])
     torch.testing.assert_close(torch.tensor(list(found["layers"].values())).T, expected)
     assert found["misaligned"] == pytest.approx((expected @ torch.tensor([6, 16.0]) / 22).tolist())
 

@@ -206,4 +206,4 @@ def test_images_that_stay_on_the_host_are_uploaded_a_block_at_a_time_and_never_w
     with OneDevice() as mode:
         batches = list(examples.batches(2, np.random.default_rng(0)))
     assert [images.is_meta for images, _ in batches] == [True] * 25
-    assert mode.transfers == 4  # the pixels and the rows of two blocks
+    assert mode.transfers == 3  # the rows once, and the pixels of two blocks
