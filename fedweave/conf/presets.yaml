@@ -17,7 +17,7 @@ defaults_graded: preset=defaults_label_skew partition.shift=graded
 full_size: >
   experiment=full_size_resnet18,full_size_squeezenet seeds=[0] baseline=local
   strategies=[local,fedavg,fedapa,fedprior,fedapa_prior]
-  local.patience=null
+  local.patience=null round=last
 
 # One short run of each personalized strategy, with its authors' settings. Its validation accuracy
 # chooses the rivals of the tables, which have other seeds. The batches are small so that a client

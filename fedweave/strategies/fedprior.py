@@ -6,6 +6,7 @@
     momentum  v ← β v + Δ and w ← w + Δ + β v, where Δ is the size-weighted mean update
     average   w̄ ← ρ w̄ + (1 − ρ) w
     blend     a client predicts with the scores of w̄ + b d_k, plus log π_k
+    norms     and with BatchNorm's statistics halfway between w̄'s and its own
 
 The prior takes label skew out of the updates, so what is left of a client's own update shows its
 feature shift. d_k is a moving average of those updates, so an evaluation trains nothing. The client
@@ -25,6 +26,7 @@ from fedweave.core.settings.values import BelowOne, NonNegative, Positive
 from fedweave.core.tensors import Bundle, Tensors, average
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.base.prior import fitting_smoothing, log_prior, with_bias
+from fedweave.strategies.base.statistics import with_own_statistics
 from fedweave.strategies.base.summing import Total
 from fedweave.strategies.fedavg import PersonalFedAvg
 from fedweave.training.learner import Learner
@@ -143,7 +145,7 @@ class FedPriorClient(PriorClient):
         if not (drift := state.get("drift")):
             return shared
         blend = fitting_blend(learner, shared, drift) if self.blend is None else self.blend
-        return blended(shared, drift, blend)
+        return with_own_statistics(learner, blended(shared, drift, blend))
 
     def serve_newcomer(self, learner: Learner, received: Bundle) -> Predictor:
         if not received:

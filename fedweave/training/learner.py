@@ -59,7 +59,7 @@ class Learner:
             network.body.compile()
         self.layout = Layout.of(network)
         self.recipe = self._unscheduled = recipe
-        self._graphs, self._scoring_batch = graphs, scoring_batch
+        self._graphs, self.scoring_batch = graphs, scoring_batch
         self._prepare = prepared_in_c if recipe.native else None
         self._live: Tensors = network.trained_state()  # a layer may set `.data`
         self._buffers = [
@@ -301,7 +301,7 @@ class Learner:
             yield from islice(batches, per_epoch or None)
 
     def _scoring_batches(self, examples: Examples) -> Iterator[Batch]:
-        return examples.batches(self._scoring_batch, prepare=self._prepare)
+        return examples.batches(self.scoring_batch, prepare=self._prepare)
 
     def _follow_buffers(self) -> None:
         """Look the buffers up again, since a `forward` may have assigned new tensors to them."""

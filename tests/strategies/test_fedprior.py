@@ -22,7 +22,15 @@ from tests.support.by_hand import (
     train,
     vector,
 )
-from tests.support.learning import opened, play_round, random_weights
+from tests.support.learning import (
+    as_floats,
+    learner_for,
+    opened,
+    play_round,
+    random_examples,
+    random_weights,
+    tiny_network,
+)
 from tests.support.runs import metrics, run
 
 START = random_weights(0)
@@ -120,6 +128,26 @@ def test_the_blend_follows_the_validation_images_alone(rows, right):
     blend = fitting_blend(learner, moved(START, 50, 0, 0), drift)
     expected = np.average([0, 0.5, 1, 1.5], weights=np.exp(np.array(right) / 2))
     assert float(blend) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("count", "share"), [(31, 0.0), (32, 0.5)])
+def test_it_predicts_with_statistics_halfway_to_those_of_its_training_images(count, share):
+    examples, start = random_examples(count), random_weights(0, norm=True)
+    learner = learner_for(tiny_network(norm=True), examples)
+    learner.data = replace(learner.data, validation=EXAMPLES, test=EXAMPLES)
+    drift = {"body.1.bias": torch.full((5,), 4.0)}
+    model = replace(CLIENT, blend=0.25).model(learner, {"model": start}, {"drift": drift})
+    hidden = as_floats(examples)[0].flatten(1) @ start["body.1.weight"].T + start["body.1.bias"] + 1
+    assert_close(model["body.2.running_mean"], share * hidden.mean(dim=0))
+    assert_close(model["body.2.running_var"], 1 - share + share * hidden.var(dim=0))
+
+
+def test_predicting_with_its_own_statistics_changes_no_later_training():
+    received = {"model": random_weights(0, norm=True)}
+    fresh, used = (learner_for(tiny_network(norm=True), random_examples(40)) for _ in range(2))
+    upload, state = CLIENT.train(fresh, received, {})
+    CLIENT.model(used, received, state)
+    assert_close(CLIENT.train(used, received, {})[0], upload)
 
 
 def test_a_newcomer_blends_in_its_own_fine_tuning():
