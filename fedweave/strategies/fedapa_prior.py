@@ -13,6 +13,7 @@ client towards that peer's model. The prior takes label skew out of the updates,
 divides them is feature shift. While no score is negative, this is FedPrior.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -33,9 +34,12 @@ from fedweave.training.predictors import Predictor
 from fedweave.training.threads import on_all_cores
 
 MOST_CREDIT = 0.3  # above 0, so that one round's noise does not lower a good peer's weight
+FEWEST_TO_LEARN = 3
 MOST_FOR_NEWCOMERS = 8
 FEWEST_SERVED = 3  # clients that a further model for newcomers must suit, so none is a client's own
 IMAGES_FOR_CHOICE = 256
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -52,6 +56,12 @@ class FedAPAPrior(ServerHalf):
         size = sum(initial[name].numel() for name in self.shared())
         why = f"FedAPAPrior keeps three models for each of {self.clients} clients"
         check_memory(models * size + 4 * self.clients**2, f"{why} (fedprior keeps three in all)")
+        if self.lr and most_in_a_round(self.clients, self.participation) < FEWEST_TO_LEARN:
+            log.warning(
+                "FedAPA Prior compares a client's peers with each other, so it learns no weights "
+                "with fewer than %d clients in a round. This run is FedPrior.",
+                FEWEST_TO_LEARN,
+            )
 
     def initial_state(self) -> Bundle:
         """Stack each tensor, with a row for each client."""

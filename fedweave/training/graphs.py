@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fedweave.core.settings.run import Settings
+from fedweave.models.kernels.compiler import NATIVE_MODELS
 from fedweave.training.step import Step
 
 # Steps on a size of batch before it is recorded. They let cuDNN choose its kernels, and the
@@ -24,7 +25,19 @@ MAX_STEPS = 2  # FedRep alternates between two
 
 
 def wants_graphs(settings: Settings) -> bool:
-    return bool(settings.cuda.graphs)
+    """Follow `cuda.graphs`, or else record only steps that are known to repeat under a graph.
+
+    A user's code may keep state in Python, which a replay would pass over without an error.
+    """
+    if settings.cuda.graphs is not None:
+        return settings.cuda.graphs
+    return (
+        settings.engine.name == "local"
+        and settings.model.name in NATIVE_MODELS
+        and settings.model.tune == "all"
+        and settings.strategy.client.startswith("fedweave.strategies.")
+        and not (settings.train.compile or settings.privacy.per_record)
+    )
 
 
 class Graph(Protocol):

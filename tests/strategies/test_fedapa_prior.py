@@ -197,3 +197,11 @@ def test_it_finds_hidden_groups_under_label_skew_and_none_where_there_are_none()
     grouped = run("grouped", "eval.every=12", "partition.groups=2", base=base)
     within = np.load(grouped / "mixing.npy") * np.kron(np.eye(2), np.ones((5, 5)))
     assert within.sum(axis=1).min() > 0.9
+
+
+@pytest.mark.parametrize(("clients", "is_told"), [(2, True), (3, False)])
+def test_a_run_is_told_if_its_rounds_are_too_small_to_learn_weights(clients, is_told, caplog):
+    server = opened(FedAPAPrior, [4] * clients)
+    caplog.clear()
+    server.check(server.initial)
+    assert ("learns no weights" in caplog.text) == is_told

@@ -82,7 +82,13 @@ def test_local_workers_take_the_visible_gpus_in_turn():
 @pytest.mark.parametrize(
     ("overrides", "workers", "streams"),
     [
-        ("clients=100 cuda.graphs=true", 3, 16),
+        ("clients=100", 3, 16),
+        ("clients=100 strategy=fedapa model=resnet18", 3, 16),
+        ("clients=100 strategy.client=tests.support.faulty.ReadsItsLoss strategy=fedavg", 8, 1),
+        ("clients=100 model=torchvision.models.resnet18", 8, 1),
+        ("clients=100 privacy.epsilon=1", 8, 1),
+        ("clients=100 train.compile=true", 8, 1),
+        ("clients=100 train.compile=true cuda.graphs=true", 3, 16),
         ("clients=10 cuda.graphs=true", 3, 4),
         ("clients=100 engine.workers=6 cuda.streams=2", 6, 2),
         ("clients=100 cuda.graphs=true deadline=60", 8, 1),
