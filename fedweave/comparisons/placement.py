@@ -24,6 +24,7 @@ from fedweave.engines.launch import check_engine
 from fedweave.errors import UsageError
 from fedweave.server_app.plan import Plan, check_data, dealing, make_plan, validate
 from fedweave.store.digests import SUBJECTS, first_change
+from fedweave.store.faults import replaced_method
 from fedweave.store.run_folder import RunFolder
 
 
@@ -150,6 +151,8 @@ def _reason_not_to_reuse(run: ListedRun, plan: Plan, digests: Digests) -> str:
             return "; ".join(faults)
     except UsageError as damage:
         return str(damage).rstrip(".")
+    if replaced := replaced_method(run.folder.path):
+        return f"the stored run {replaced}"
     if "dataset" not in run.digests:
         return "the stored run has no checkpoint, which would tell what data it had"
     changed = first_change(run.digests, digests)

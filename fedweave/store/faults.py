@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedweave.store.format_1 import logged_rounds, read_config
+from fedweave.store.format_2 import HALVES
 
 Numbers = NDArray[np.int64]
 
@@ -52,6 +53,14 @@ def scoring_faults(run: Path) -> list[str]:
     if any("trained_accuracy" in line and "loss" not in line for line in rounds):
         return ["fedweave 0.1 scored DBE without its bias under eval.after_training"]
     return []
+
+
+def replaced_method(run: Path) -> str | None:
+    """Say so if the run's result is right, but of a method that its name no longer stands for."""
+    is_ours = read_config(run).get("strategy", {}).get("server") == HALVES["server"]
+    if is_ours and any("clusters" in line for line in logged_rounds(run)):
+        return "trained with hard groups, and fedapa_prior now learns weights"
+    return None
 
 
 def may_be_misread(run: Path) -> bool:

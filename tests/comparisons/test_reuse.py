@@ -16,7 +16,7 @@ from fedweave.store.digests import code_digests
 from fedweave.store.run_folder import RunFolder
 from tests.comparisons.test_growth import seconds
 from tests.formats.comparisons.write import COMMANDS, DIGITS, HERE, PHOTOS, draw_photos
-from tests.formats.write import MASKS, RECIPE
+from tests.formats.write import MASKS, RECIPE, TINY
 from tests.store.released import unpack
 from tests.support.runs import metrics, refusal
 
@@ -139,6 +139,22 @@ def test_a_run_whose_data_was_misread_reports_the_reason_and_is_run_again(capsys
     printed = capsys.readouterr().out
     assert "are run again, since fedweave 0.1 misread its data" in printed
     assert "wrong result" not in printed
+
+
+def test_a_run_with_hard_groups_is_marked_and_not_taken_for_one_with_learned_weights(capsys):
+    unpack("0.2")
+    old = Path(shutil.copytree("runs/hard_groups", "out/runs/hard_groups")).absolute()
+    Manifest([Entry(str(old), "fedapa_prior", 0)]).save(old.parents[1])
+    assert main(["report", "out"]) == 0
+    assert "trained with hard groups" in capsys.readouterr().out
+
+    words = (*RECIPE.split(), "clients=6", "partition=iid", "partition.groups=2", "seeds=[0]")
+    words += (*TINY.split(), "dataset.train_limit=240", "dataset.test_limit=24", "jobs=1")
+    words += ("strategies=[fedapa_prior]",)
+    assert folders(*words) != [old]
+    printed = capsys.readouterr().out
+    assert "are run again, since the stored run trained with hard groups" in printed
+    assert printed.count("hard groups") == 1
 
 
 @pytest.mark.parametrize("release", COMMANDS)

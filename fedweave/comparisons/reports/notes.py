@@ -11,6 +11,7 @@ from fedweave.core.intervals import describe_luck
 from fedweave.datasets.names import some_of
 from fedweave.datasets.partitions.run_split import load_split
 from fedweave.errors import UsageError
+from fedweave.store.faults import replaced_method
 from fedweave.store.locations import without_paths
 
 MOST_WARNINGS = 3
@@ -117,6 +118,8 @@ def _faults(entry: Entry) -> Iterator[str]:
             yield "may have misread its data, which is not at hand to check."
     for fault in entry.folder.known_faults(data):
         yield f"has a wrong result: {fault}. Run it again."
+    if replaced := replaced_method(entry.folder.path):
+        yield f"{replaced}."
 
 
 def _troubles(entry: Entry) -> Iterator[str]:
