@@ -3,6 +3,8 @@
 import os
 import socket
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import httpx
 import uvicorn
@@ -17,6 +19,8 @@ from fedweave.deployment.kit import ServerFolder
 from fedweave.engines.programs import flower_environment, is_listening, running_superlink
 from fedweave.errors import RunError, UsageError
 from fedweave.store.fleet_records import NODE_NAME, SERVER_VARIABLE
+
+GRACE_SECONDS, STOP_SECONDS = 1, 10
 
 
 def serve_devices(server: ServerFolder) -> None:
@@ -45,12 +49,27 @@ def serve_devices(server: ServerFolder) -> None:
             ssl_keyfile=server.key,
             log_level="warning",
             server_header=False,
+            lifespan="off",
         )
-        port.listen()
-        threading.Thread(target=uvicorn.Server(gateway).run, args=([port],), daemon=True).start()
-        server.records.audit("server_started", fedweave=__version__)
-        print(f"Serving {len(server.clients())} devices at {settings.address}.", flush=True)
-        raise RunError(f"The SuperLink ended with code {superlink.wait()}.")
+        with serving(gateway, port):
+            server.records.audit("server_started", fedweave=__version__)
+            print(f"Serving {len(server.clients())} devices at {settings.address}.", flush=True)
+            raise RunError(f"The SuperLink ended with code {superlink.wait()}.")
+
+
+@contextmanager
+def serving(config: uvicorn.Config, port: socket.socket) -> Iterator[None]:
+    """Serve in a thread, and stop it. An event loop that outlives the interpreter crashes it."""
+    config.timeout_graceful_shutdown = GRACE_SECONDS
+    server = uvicorn.Server(config)
+    port.listen()
+    thread = threading.Thread(target=server.run, args=([port],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = server.force_exit = True
+        thread.join(STOP_SECONDS)
 
 
 def register_keys(server: ServerFolder) -> bool:
