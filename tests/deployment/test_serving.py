@@ -12,7 +12,7 @@ from fedweave.deployment.server import serving
 def test_its_thread_ends_with_the_server_although_a_request_is_open():
     was_asked = threading.Event()
 
-    async def never_answer(*_):
+    async def never_answer(_scope, _receive, _send):
         was_asked.set()
         await asyncio.Event().wait()
 
