@@ -9,7 +9,8 @@ from torch.nn.functional import dropout
 
 from fedweave.core.settings.run import Recipe
 from fedweave.core.tensors import Tensors
-from fedweave.models.kernels.chain import NativeChain, Pass, has_hooks, is_laid_out, links_for
+from fedweave.models.kernels.autograd import are_unhooked
+from fedweave.models.kernels.chain import NativeChain, Pass, is_laid_out, links_for
 from fedweave.models.kernels.head import CrossEntropy
 from fedweave.models.network import Network
 from fedweave.training.losses import SoftmaxLoss
@@ -89,7 +90,7 @@ def _suits(network: Network, trained: list[Tensor], recipe: Recipe) -> bool:
     return (
         head.weight.is_cpu
         and not (recipe.precision == "bf16" or recipe.compile or network.taps)
-        and not has_hooks(network, body, head)
+        and are_unhooked(network, body, head)
         and list(map(id, weights)) == list(map(id, trained))
         and all(
             each.requires_grad and is_laid_out(each) and not _is_watched(each) for each in weights

@@ -357,3 +357,9 @@ int main(void) {
 )
 def test_the_kernels_stay_within_their_buffers_under_the_sanitizers(name, main):
     run_under_sanitizers(name, TOUCHING + main)
+
+
+def test_a_layer_whose_forward_was_replaced_is_called_and_not_fused():
+    block = speed_up(BasicBlock(16, 16), native=True)
+    block.relu.forward = torch.zeros_like
+    assert not block(torch.ones(8, 16, 4, 4)).any()

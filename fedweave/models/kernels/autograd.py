@@ -23,12 +23,13 @@ def run_kernel(
 
 
 def are_unhooked(*layers: nn.Module) -> bool:
-    """Whether no hook would notice that these layers are fused, and not called."""
+    """Tell whether calling these layers would do no more than their classes' `forward`."""
     return not nn.modules.module._has_any_global_hook() and not any(
         layer._forward_hooks
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
+        or "forward" in vars(layer)
         for layer in layers
     )
 

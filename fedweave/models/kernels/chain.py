@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedweave.models.kernels.autograd import Pullback, run_kernel
+from fedweave.models.kernels.autograd import Pullback, are_unhooked, run_kernel
 from fedweave.models.kernels.compiler import library_of
 from fedweave.models.kernels.geometry import is_plain_conv
 from fedweave.models.kernels.operands import CHANNEL_MULTIPLE, channels_last, empty_maps, suit_c
@@ -43,7 +43,7 @@ class NativeChain(nn.Sequential):
         """List each layer's weight and bias. Empty if the layers have to be called."""
         if (layers := tuple(self._modules.values())) != self._layers:
             self._layers, self._weighted = layers, _weighted_layers(list(self))
-        if has_hooks(*self):
+        if not are_unhooked(*self):
             return []
         return [each for layer in self._weighted for each in (layer.weight, layer.bias)]
 
@@ -59,18 +59,6 @@ def chained(network: nn.Module) -> nn.Module | None:
         return chain
     network.body = chain
     return network
-
-
-def has_hooks(*layers: nn.Module) -> bool:
-    """Tell whether calling one of these layers would do more than its `forward`."""
-    return bool(nn.modules.module._has_any_global_hook()) or any(
-        each._forward_hooks
-        or each._forward_pre_hooks
-        or each._backward_hooks
-        or each._backward_pre_hooks
-        or "forward" in vars(each)
-        for each in layers
-    )
 
 
 @dataclass(frozen=True)
