@@ -133,8 +133,7 @@ class Examples:
         return images.contiguous() if images.is_mps else images
 
     def _on_device(self, tensor: Tensor) -> Tensor:
-        is_there = tensor.is_cpu and self.labels.is_cpu
-        return tensor if is_there else move([tensor], self.labels.device)[0]
+        return move([tensor], self.labels.device)[0]
 
 
 def transformed(pixels: Tensor, transform: Transform) -> Tensor:
