@@ -42,8 +42,7 @@ label_skew: >
   fedavg_ft.finetune_epochs=5 fedphp.lam=0.05 fedphp.ramp_turns=40
   round=last local.ignores_participation=false local.patience=null
 
-many_classes: >
-  preset=label_skew dataset=cifar100 strategies=[local,fedavg_ft,fedapa,fedphp,pfedfda] baseline=local
+many_classes: preset=label_skew dataset=cifar100
 
 # A client has about 225 images, and trains in about ten rounds. Alone, it needs more epochs.
 small_clients: >
@@ -146,7 +145,7 @@ pfllib: >
   metric=selected_accuracy best_test_round=true round=last eval.ties=first
 
 pfllib_leaders: >
-  preset=pfllib strategies=[gpfl,dbe]
+  preset=pfllib strategies=[gpfl,dbe,fedapa_prior] baseline=fedapa_prior
   dbe.kappa=25 dbe.batch_weight=1
 
 niid_bench: strategies=[fedavg] seeds=[0] experiment=niid_bench round=last
