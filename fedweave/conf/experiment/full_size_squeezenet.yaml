@@ -4,7 +4,7 @@ defaults:
   - cifar10_squeezenet_cpu
   - _self_
 
-rounds: 80
+rounds: 150
 train:
   lr: 0.02
   precision: bf16
