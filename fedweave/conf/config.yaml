@@ -14,6 +14,7 @@ participation: 1.0  # a fraction, or [low,high] drawn afresh each round
 validation: 0.1     # share of each client's training data held out
 folds: null         # cross-validation by subject; `compare` runs every fold
 fold: null          # the fold that this run tests on, from 0
+fleet: null         # the simulated clients' speeds, links and absences: uniform, phones or a CSV file
 deadline: null      # seconds that a client has for a request; null waits for ever in a simulation
 quorum: 0.0         # share of a round's clients that must answer; at least one always
 transfer: float32   # or float16, for half the bytes

@@ -12,11 +12,13 @@ A device.toml lists only the keys that its owner set, so a new default there tak
 from pathlib import Path
 
 from fedweave.errors import UsageError
-from fedweave.store import format_1, format_2
+from fedweave.store import format_1, format_2, format_3
 from fedweave.store.versioning import Content, Format
 
-RUN_VERSION = 3
-SETTINGS = Format("run", RUN_VERSION, {2: format_1.settings, 3: format_2.settings})
+RUN_VERSION = 4
+SETTINGS = Format(
+    "run", RUN_VERSION, {2: format_1.settings, 3: format_2.settings, 4: format_3.settings}
+)
 SUMMARY = Format("run", RUN_VERSION, {2: format_1.summary})
 CHECKPOINT = Format(
     "run", RUN_VERSION, {2: format_1.checkpoint, 3: format_2.state}, {"identity.settings": SETTINGS}

@@ -194,7 +194,7 @@ def test_a_released_run_that_asked_for_kernels_and_got_none_is_found(capsys):
     (first,) = folders(*words, "train.native=false")
     config = first / "config.yaml"
     as_released = config.read_text().replace("native: false", "native: true")
-    config.write_text(as_released.replace("format: 3\n", ""))
+    config.write_text(as_released.replace("format: 4\n", ""))
     Path("out/runs.json").unlink()
     assert folders(*words, "train.native=true") == folders(*words) == [first]
 

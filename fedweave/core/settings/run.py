@@ -7,7 +7,7 @@ A run stores every key. So a default may change freely, and a new key needs a st
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from annotated_types import Ge, Le, Lt
+from annotated_types import Ge, Le, Lt, MinLen
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 
 from fedweave.core.settings.framing import LIBRARY
@@ -131,6 +131,7 @@ class Settings(Section):
     device: Literal["auto", "cpu", "cuda", "mps"]
     threads: Workers
     cuda: CudaSettings = CudaSettings()
+    fleet: Annotated[str, MinLen(1)] | None = None  # a preset, or the path of a table
     quorum: Share = 0.0
     transfer: Transfer = "float32"
     secure: Literal["auto"] | bool = "auto"
@@ -171,6 +172,11 @@ class Settings(Section):
     @property
     def connection(self) -> str | None:
         return self.engine.connection if isinstance(self.engine, FlowerEngine) else None
+
+    @property
+    def real_deadline(self) -> float | None:
+        """The deadline on the host's clock. Under a fleet, it is in simulated time instead."""
+        return None if self.fleet else self.deadline
 
     @property
     def awaits_devices(self) -> bool:

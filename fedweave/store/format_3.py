@@ -1,0 +1,23 @@
+"""Migrates from format 3, which knew no fleet, compression or pacing.
+
+The values here are those that such a run goes on with. They never change with today's defaults.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from fedweave.store.versioning import Content, nested
+
+# By dotted key.
+UNWRITTEN: dict[str, Any] = {
+    "fleet": None,
+}
+
+
+def settings(content: Content, file: Path) -> Content:
+    """Write in the keys that came later."""
+    values = dict(content)
+    for key, unwritten in nested(UNWRITTEN).items():
+        is_section = isinstance(unwritten, dict)
+        values[key] = unwritten | values.get(key, {}) if is_section else values.get(key, unwritten)
+    return values
