@@ -20,6 +20,13 @@ def check_combination(settings: Settings, given_keys: set[str]) -> None:
     for key in ("init_round", "init_head"):
         if getattr(settings, key) and not settings.init:
             raise UsageError(f"{key} has no effect without init.")
+    if settings.pacing.buffer and not settings.pacing.is_buffered:
+        raise UsageError("pacing.buffer has no effect without pacing=buffered.")
+    if settings.pacing.is_buffered and settings.pacing.over_select not in (None, 1):
+        raise UsageError(
+            "pacing.over_select has no effect under pacing=buffered, which leaves no client out. "
+            "Raise participation to have more clients train at a time."
+        )
     _check_folds(settings, given_keys)
     _check_privacy(settings, given_keys)
 

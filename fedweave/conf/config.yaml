@@ -3,6 +3,7 @@ defaults:
   - dataset: digits
   - partition: dirichlet
   - model: lenet5
+  - pacing: sync
   - engine: local
   - _self_
   - experiment: null

@@ -11,6 +11,9 @@ from fedweave.store.versioning import Content, nested
 # By dotted key.
 UNWRITTEN: dict[str, Any] = {
     "fleet": None,
+    "pacing.name": "sync",
+    "pacing.over_select": None,
+    "pacing.buffer": None,
 }
 
 

@@ -86,6 +86,23 @@ class EvalSettings(Section):
     per_class: bool | None = None
 
 
+class PacingSettings(Section):
+    name: Literal["sync", "buffered"] = "sync"
+    over_select: Annotated[float, Ge(1), Le(100)] | None = None
+    buffer: Clients | None = None
+
+    @property
+    def is_buffered(self) -> bool:
+        return self.name == "buffered"
+
+    @property
+    def key(self) -> str | None:
+        """The setting by which a round does not wait for all its clients, if there is one."""
+        if self.is_buffered:
+            return "pacing=buffered"
+        return "pacing.over_select" if self.over_select not in (None, 1) else None
+
+
 class LocalEngine(Section):
     name: Literal["local"]
     workers: Annotated[int, Ge(0), Le(MOST_WORKERS)] | None
@@ -133,6 +150,7 @@ class Settings(Section):
     cuda: CudaSettings = CudaSettings()
     fleet: Annotated[str, MinLen(1)] | None = None  # a preset, or the path of a table
     quorum: Share = 0.0
+    pacing: PacingSettings = PacingSettings()
     transfer: Transfer = "float32"
     secure: Literal["auto"] | bool = "auto"
     privacy: PrivacySettings = PrivacySettings()
