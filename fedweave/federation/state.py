@@ -1,7 +1,7 @@
 """Holds what a run remembers beside its strategy's tensors, and draws each round's clients."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -81,6 +81,27 @@ class RunState:
         self.strategy.begin(initial, self.registry.clients)
 
     def select(self, server_round: int) -> Cohort:
+        """Draw a round's clients among those that are online."""
+        return self.with_stand_ins(self.draw(server_round))
+
+    def with_stand_ins(self, cohort: Cohort) -> Cohort:
+        """Replace the cohort's offline clients by others, as far as any are online.
+
+        The cohort keeps its size, of which `quorum` is a share, and its online members, whose
+        masks may be prepared.
+        """
+        offline, drawn = self.registry.offline, set(cohort.clients)
+        # Under a client-level budget, no client's chance may depend on another client.
+        if self.strategy.privacy.per_client or not (absent := sorted(drawn & offline)):
+            return cohort
+        stream = random_stream(self.strategy.seed, "stand-ins", cohort.server_round)
+        order = stream.permutation(self.candidates()).tolist()
+        spare = [each for each in order if each not in drawn and each not in offline]
+        stand_ins = dict(zip(absent, spare, strict=False))
+        return replace(cohort, clients=sorted(stand_ins.get(each, each) for each in drawn))
+
+    def draw(self, server_round: int) -> Cohort:
+        """Draw a round's clients as if all were online."""
         participation, seed = self.strategy.participation, self.strategy.seed
         rate = _draw_rate(participation, random_stream(seed, "sampling", server_round))
         if not self.strategy.is_federated:

@@ -155,7 +155,7 @@ class PrivacyAccountant:
         if self._privacy.per_record:  # its cohorts follow from the seed, and from who has joined
             if self._members != (members := len(run.registry.joined)):
                 self._members, self._cohorts = members, {}
-            self._cohorts |= {at: run.select(at).clients for at in rounds - self._cohorts.keys()}
+            self._cohorts |= {at: run.draw(at).clients for at in rounds - self._cohorts.keys()}
             times = self._times([each for at in rounds for each in self._cohorts[at]])
         return lambda noise: (self._round(noise, float(rate)), times)
 

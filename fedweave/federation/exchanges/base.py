@@ -83,6 +83,10 @@ class Exchange(ABC, Generic[Outcome]):
         """Count the accepted replies that the exchange insists on."""
         return 1
 
+    def replace_offline(self) -> bool:
+        """Put others in the place of offline clients before another try. Tell if any came in."""
+        return False
+
     @abstractmethod
     def collect(self, replies: Iterable[Message]) -> Outcome:
         """Check the replies, note the clients that failed, and return what the others gave."""

@@ -54,23 +54,33 @@ class Training(SummingExchange[Received]):
     consequence = "is left out"
 
     def __init__(self, run: RunState, cohort: Cohort) -> None:
+        super().__init__(run, cohort.server_round, [])
         strategy = run.strategy
-        wanted = strategy.wanted(cohort.clients)
         self._has_uploads = any(strategy.upload_form().values())  # or else records cost nothing
-        payers: list[int] | None = wanted
-        if run.accountant and (self._has_uploads or strategy.privacy.per_client):
-            payers = run.accountant.payers(run, cohort, wanted)
-        super().__init__(run, cohort.server_round, payers or [])
-        self._is_paid, self._noise = payers is not None, math.nan
-        self._unpaid = {} if payers == wanted else {UNPAID: len(wanted) - len(self._clients)}
-        self.cohort = cohort
         is_summed = strategy.needs_only_sums and not strategy.privacy.per_client
         self._summing = cast(SummingStrategy, strategy) if is_summed else None
-        self.contributors = self._clients if is_summed else []
+        self._noise = math.nan
+        self._enlist(cohort)
         self._buffer = SpillBuffer(run.scratch)
         self._sent: dict[int, Parts] = {}
         self._uploads: dict[int, Upload] = {}
         self._bytes_down = self._bytes_up = 0
+
+    def _enlist(self, cohort: Cohort) -> None:
+        """Ask those of the cohort that the strategy wants, and that the budget has room for."""
+        run, wanted = self._run, self._strategy.wanted(cohort.clients)
+        payers: list[int] | None = wanted
+        if run.accountant and (self._has_uploads or self._strategy.privacy.per_client):
+            payers = run.accountant.payers(run, cohort, wanted)
+        self.cohort, self._clients, self._is_paid = cohort, payers or [], payers is not None
+        self._unpaid = {} if payers == wanted else {UNPAID: len(wanted) - len(self._clients)}
+        self.contributors = self._clients if self._summing else []
+
+    def replace_offline(self) -> bool:
+        before, cohort = set(self._clients), self._run.with_stand_ins(self.cohort)
+        if cohort != self.cohort and not cohort.step:  # a follow-up needs its round's own clients
+            self._enlist(cohort)
+        return not before.issuperset(self._clients)
 
     def schema(self) -> Bundle:
         return self._strategy.upload_form()

@@ -87,7 +87,9 @@ class Pending(Generic[Outcome]):
                     raise
                 log.warning("%s. They are asked again.", error)
                 exchange.attempt += 1
-                self._transport.refresh(awaited=exchange.failures)
+                self._transport.refresh()
+                if not exchange.replace_offline():
+                    self._transport.refresh(awaited=exchange.failures)
                 self._replies = self._transport.submit(exchange)
 
 

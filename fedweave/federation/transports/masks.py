@@ -168,7 +168,9 @@ class MaskedSums:
                 shortfall = self._shortfall(exchange, tried[-1], error)
             if exchange.attempt == ATTEMPTS or not isinstance(shortfall, NoQuorumError):
                 raise BoundError(_gone(tried[-1].failures)) if tried[-1].is_bound else shortfall
-            yield Wait(list(tried[-1].failures), str(shortfall))
+            self._transport.refresh()
+            is_redrawn = not tried[-1].is_bound and exchange.replace_offline()
+            yield Wait([] if is_redrawn else list(tried[-1].failures), str(shortfall))
             exchange.attempt, prepared = exchange.attempt + 1, None
 
     def _deal(self, exchange: SummingExchange[Any], tried: list[Attempt]) -> Steps[Attempt]:
@@ -218,6 +220,11 @@ class MaskedSums:
     def _setup(self, exchange: SummingExchange[Any], roster: Roster) -> Setup:
         joined = self._registry.joined
         cohort = [c for c in exchange.contributors if c in joined and c in roster.keys]
+        online = [client for client in cohort if client not in self._registry.offline]
+        # Offline clients leave the cohort only where they alone would deny it a majority.
+        fewest = max(threshold(len(online), len(roster)), exchange.needed())
+        if fewest <= len(online) < threshold(len(cohort), len(roster)):
+            cohort = online
         # The quorum is part of it, since a sum that has been opened cannot be asked for again.
         least = max(threshold(len(cohort), len(roster)), exchange.needed())
         if len(cohort) < least:
