@@ -17,6 +17,8 @@ def check_combination(settings: Settings, given_keys: set[str]) -> None:
         raise UsageError(f"train.decay has no effect under train.schedule={recipe.schedule}.")
     if recipe.steps and recipe.min_steps:
         raise UsageError("train.min_steps has no effect with train.steps. Leave one out.")
+    if settings.coarseness != 1 and not settings.is_compressed:
+        raise UsageError("coarseness has no effect without transfer=compressed.")
     for key in ("init_round", "init_head"):
         if getattr(settings, key) and not settings.init:
             raise UsageError(f"{key} has no effect without init.")

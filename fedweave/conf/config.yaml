@@ -18,7 +18,8 @@ fold: null          # the fold that this run tests on, from 0
 fleet: null         # the simulated clients' speeds, links and absences: uniform, phones or a CSV file
 deadline: null      # seconds that a client has for a request; null waits for ever in a simulation
 quorum: 0.0         # share of a round's clients that must answer; at least one always
-transfer: float32   # or float16, for half the bytes
+transfer: float32   # or float16; compressed; or the import path of your own codec
+coarseness: 1.0     # of compression: more gives fewer bytes, and more rounding
 secure: auto        # masks the uploads of devices, if the method allows; or true, false
 init: null          # the folder of a finished run to start from
 init_round: null    # best, the round of init that validation selected; or last

@@ -33,10 +33,15 @@ IDENTIFY = "query.count_nodes"  # the same in every protocol, since its reply na
 GLOBAL_PART = "global model"  # a part of a bundle that no half sees
 FOR_UNTRAINED = "for untrained "  # before the parts of a bundle that only such a site scores with
 
+# The records of a compressed message, beside those of the tensors that travel as they are.
+CODED = "coded"  # the payloads, which depend on what the receiver holds
+VERSIONS = "versions"  # the digests of what a request's payloads decode to
+
 TOO_LATE = "no reply by the deadline"
 OFFLINE = "it is offline"
 DROPPED_OUT = "it dropped out"
-ABSENCES = (TOO_LATE, OFFLINE, DROPPED_OUT)
+LOST_MODEL = "it has lost the model that it was sent a change of"
+ABSENCES = (TOO_LATE, OFFLINE, DROPPED_OUT, LOST_MODEL)
 
 DIVERGED = "; is train.lr too high?"  # ends the reason for a reply that is not finite
 

@@ -12,7 +12,13 @@ from pydantic import StringConstraints, ValidationError
 
 from fedweave.core.settings.inputs import DatasetSettings, ModelSettings
 from fedweave.core.settings.protection import PrivacySettings
-from fedweave.core.settings.run import Recipe, StrategySettings, Transfer
+from fedweave.core.settings.run import (
+    FLOAT_TRANSFERS,
+    Coarseness,
+    Recipe,
+    StrategySettings,
+    Transfer,
+)
 from fedweave.core.settings.values import BelowOne, Positive, Section, explain
 from fedweave.errors import RefusalError
 from fedweave.federation import protocol
@@ -50,6 +56,8 @@ class RunOptions(Section):
 
     seed: int
     transfer: Transfer = "float32"
+    coarseness: Coarseness = 1.0
+    exact_parts: tuple[str, ...] = ()  # of an upload, which no codec may round
     privacy: PrivacySettings = PrivacySettings()
     is_masked: bool = False  # all that can be summed is asked for under masks
     after_training: bool = False  # a client also keeps and scores the model that it last trained
@@ -59,6 +67,10 @@ class RunOptions(Section):
     init_round: Literal["last"] | None = "last"  # of that run; None is the one that it serves
     init_classes: tuple[str, ...] = ()  # of that run, if a state must grow from those
     simulation: str = ""  # the settings as JSON, by which a simulated client finds its data
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.transfer not in FLOAT_TRANSFERS
 
 
 class StateVersions(NamedTuple):
@@ -96,6 +108,7 @@ class Handshake(ClientRequest):
 class RoundRequest(ClientRequest):
     state: StateVersions = StateVersions()
     device: str | None = None  # the kind that the client named in its handshake, and must keep
+    held: tuple[str, ...] = ()  # the digests of the models that later changes may build on
 
 
 class Train(RoundRequest):
@@ -103,6 +116,7 @@ class Train(RoundRequest):
 
     kind = protocol.TRAIN
     attempt: int = 1
+    is_summed: bool = False  # the upload goes into a sum, in which its rounding averages out
     noise: Positive | None = None  # the multiplier of the noise that the client adds
 
 

@@ -10,6 +10,7 @@ from fedweave.store.versioning import Content, nested
 
 # By dotted key.
 UNWRITTEN: dict[str, Any] = {
+    "coarseness": 1.0,
     "fleet": None,
     "pacing.name": "sync",
     "pacing.over_select": None,

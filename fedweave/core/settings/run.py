@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Ge, Le, Lt, MinLen
-from pydantic import ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError, field_validator
 
 from fedweave.core.settings.framing import LIBRARY
 from fedweave.core.settings.inputs import DatasetSettings, ModelSettings, PartitionSettings
@@ -33,10 +33,21 @@ from fedweave.core.settings.values import (
 )
 from fedweave.errors import UsageError
 
-Transfer = Literal["float32", "float16"]
-
 MOST_FOLDS = 100
 OWN_HALVES = "fedweave.strategies."
+FLOAT_TRANSFERS = ("float32", "float16")
+TRANSFERS = (*FLOAT_TRANSFERS, "compressed")
+
+
+def _check_transfer(value: str) -> str:
+    is_path = "." in value and all(map(str.isidentifier, value.split(".")))
+    if not (is_path or value in TRANSFERS):
+        raise ValueError(f"should be {', '.join(TRANSFERS)}, or the import path of a codec")
+    return value
+
+
+Transfer = Annotated[str, AfterValidator(_check_transfer)]
+Coarseness = Annotated[float, Ge(1e-3), Le(16)]
 
 
 class StrategySettings(Section):
@@ -152,6 +163,7 @@ class Settings(Section):
     quorum: Share = 0.0
     pacing: PacingSettings = PacingSettings()
     transfer: Transfer = "float32"
+    coarseness: Coarseness = 1.0
     secure: Literal["auto"] | bool = "auto"
     privacy: PrivacySettings = PrivacySettings()
     faults: FaultSettings = FaultSettings()
@@ -195,6 +207,14 @@ class Settings(Section):
     def real_deadline(self) -> float | None:
         """The deadline on the host's clock. Under a fleet, it is in simulated time instead."""
         return None if self.fleet else self.deadline
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.transfer not in FLOAT_TRANSFERS
+
+    @property
+    def has_own_codec(self) -> bool:
+        return self.transfer not in TRANSFERS
 
     @property
     def awaits_devices(self) -> bool:
