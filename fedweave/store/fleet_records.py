@@ -5,6 +5,7 @@ The gateway, the ServerApp and `fedweave deploy` all write here, each from its o
 
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,7 +26,7 @@ NODE_NAME = "fedweave-device-"  # and its number: what the SuperLink calls a kit
 class FleetRecords:
     def __init__(self, server_folder: Path) -> None:
         self.audit_log, self._status = server_folder / "audit.jsonl", server_folder / "status"
-        self.keys = server_folder / "keys"
+        self.keys, self._served = server_folder / "keys", server_folder / "runs.jsonl"
 
     @classmethod
     def of_this_server(cls) -> Self | None:
@@ -42,10 +43,7 @@ class FleetRecords:
         return set(self.clients(revoked=True)) - set(self.clients())
 
     def audit(self, event: str, **details: object) -> None:
-        line = json.dumps(KIT.stamp({"time": timestamp(), "event": event, **details}))
-        # One write, so that the lines of several processes do not mingle.
-        with naming_in_errors(self.audit_log), self.audit_log.open("ab", buffering=0) as file:
-            file.write(f"{line}\n".encode())
+        _append(self.audit_log, {"time": timestamp(), "event": event, **details})
 
     def device(self, client: int) -> dict[str, Any]:
         return self._read(f"device-{client}")
@@ -63,6 +61,13 @@ class FleetRecords:
         process = {"pid": os.getpid(), "started": psutil.Process().create_time()}
         status = {"folder": str(folder), "largest_reply": largest_reply, **process}
         self._write(f"run-{run_id}", status)
+        if str(folder) not in _runs_in(self._served):
+            _append(self._served, {"run": str(folder)})
+
+    def runs(self) -> list[Path]:
+        """List the folders of the runs that this server has served. Some may be gone or moved."""
+        named = dict.fromkeys([*_runs_in(self.audit_log), *_runs_in(self._served)])
+        return list(map(Path, named))
 
     def run(self, run_id: int) -> dict[str, Any]:
         return self._read(f"run-{run_id}")
@@ -89,6 +94,20 @@ class FleetRecords:
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _append(log: Path, content: dict[str, object]) -> None:
+    # One write, so that the lines of several processes do not mingle.
+    with naming_in_errors(log), log.open("ab", buffering=0) as file:
+        file.write(f"{json.dumps(KIT.stamp(content))}\n".encode())
+
+
+def _runs_in(log: Path) -> Iterator[str]:
+    """Yield the run that each line names, passing over any that a power cut has damaged."""
+    for line in log.read_bytes().splitlines() if log.exists() else ():
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            if isinstance(run := json.loads(line)["run"], str):
+                yield run
 
 
 def _is_alive(run: dict[str, Any]) -> bool:

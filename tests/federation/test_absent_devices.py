@@ -43,7 +43,8 @@ def test_devices_that_are_online_stand_in_for_those_that_are_not(six, words, gon
     assert len(fleet.online) == 6 - gone
     assert [(each["sampled"], each["failed"]) for each in records] == [(drawn, 0)] * 3
     assert trainers(fleet, 2) | trainers(fleet, 3) <= fleet.online
-    assert len(records[-1]["unscored"]) == gone and records[-1]["accuracy"] is not None
+    assert len(records[-1]["unscored"]) == gone
+    assert records[-1]["accuracy"] is not None
 
 
 def test_the_quorum_is_a_share_of_the_round_that_was_asked_for(six):
