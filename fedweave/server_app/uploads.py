@@ -15,6 +15,13 @@ def is_masked(settings: Settings, strategy: Strategy) -> bool:
     if settings.secure is True and obstacle:
         raise UsageError(f"secure=true cannot be kept: {obstacle}. {_remedy(settings, strategy)}")
     is_wanted = settings.dataset.is_on_devices if settings.secure == "auto" else settings.secure
+    if is_wanted and not obstacle and settings.has_own_codec:
+        why = "asked for by secure=true" if settings.secure is True else "the default on devices"
+        raise UsageError(
+            f"transfer={settings.transfer} cannot be masked, since its payloads cannot be added, "
+            f"and masks are {why}. Use "
+            "transfer=compressed, or secure=false, which shows the server each client's update."
+        )
     return bool(is_wanted and not obstacle)
 
 
