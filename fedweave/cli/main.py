@@ -20,18 +20,20 @@ Takes the keys of `fedweave run`, and:
   strategies=[local,fedavg,fedapa,fedprior] seeds=[0,1,2]
   preset=dirichlet           one of the published comparisons; further overrides change it
   partition.alpha=0.1,0.5    several values make an axis, with a table for each
+  strategies=[fedavg] transfer=float32,compressed    with one strategy, a row for each
   fedprox.mu=0.01,0.1        candidates for one strategy, chosen on validation data
   tune.train.lr=0.01,0.05    candidates for every strategy
   tune_seeds=[9] tune_rounds=10    try the candidates cheaply, and run only the choice in full
   strategies=[fedapa,fedapa@slow] fedapa@slow.lr=0.001    a variant, in a row of its own
   folds=5                    cross-validate by subject, so that every example is tested once
   baseline=NAME              for the paired differences; the first strategy by default
-  target=0.8                 the accuracy that rounds and bytes are counted to
+  target=0.8                 the accuracy that time and bytes are counted to; or target=baseline
   jobs=N                     runs at a time; one per core by default
 """
 DISPLAY_HELP = """\
   metric=macro_f1            what ranks: also balanced_accuracy, loss, global_accuracy and more
   round=last                 show each run's last round, and not the one that validation selected
+  rows=[transfer,pacing]     show these axes as rows of one table
   spread=interval            in table.tex, in place of the standard deviation
   best_test_round=true       add a column with it; it selects nothing
   caption=TEXT label=tab:x   of table.tex"""

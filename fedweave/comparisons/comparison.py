@@ -20,7 +20,7 @@ from fedweave.comparisons.reports.entries import MANIFEST, Entry, Manifest
 from fedweave.comparisons.reports.formats import result_records
 from fedweave.comparisons.reports.options import Display
 from fedweave.comparisons.reports.report import write_report
-from fedweave.comparisons.reports.results import make_scenarios
+from fedweave.comparisons.reports.results import arrange_rows, make_scenarios
 from fedweave.comparisons.reports.tuning import chosen_entries
 from fedweave.comparisons.request import Request
 from fedweave.comparisons.sweep import Job, run_side_by_side
@@ -95,7 +95,7 @@ def _compare(
         ]
     )
     places = [
-        placer.place(request, tuned=bool(cell.candidate))
+        placer.place(request, validated_for=_use_of_validation(cell, options))
         for cell, request in zip(cells, requests, strict=True)
     ]
     for dataset in {repr(each.settings.dataset): each.settings.dataset for each in places}.values():
@@ -113,6 +113,8 @@ def _compare(
         options.round,
         defaults,
     )
+    arrange_rows(manifest)  # which refuses a wrong baseline or rows
+    show(_refusals(runs))
     with holding(out, "comparison"):
         manifest.save(out)
         placer.catalogue.save()
@@ -125,6 +127,18 @@ def _compare(
     if failures:
         raise RunError(f"{len(failures)} of {count} runs failed.")
     return out
+
+
+def _use_of_validation(cell: Cell, options: GridOptions) -> str:
+    if cell.candidate:
+        return f"Tuning {cell.strategy}"
+    return "target=baseline" if options.target == "baseline" else ""
+
+
+def _refusals(runs: list[PlacedCell]) -> list[str]:
+    """Say which rows are refused, once for all their seeds and folds."""
+    lines = (f"{cell.name} will not run: {place.refusal}" for cell, place in runs if place.refusal)
+    return list(dict.fromkeys(lines))
 
 
 def _check_tuning(cells: Sequence[Cell], composed: Sequence[Settings]) -> None:

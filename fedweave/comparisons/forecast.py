@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from statistics import fmean
 
+from fedweave.comparisons.reports.variants import COMMUNICATION
 from fedweave.core.settings.run import Settings
 from fedweave.errors import UsageError
 from fedweave.store.run_folder import RunFolder
@@ -15,6 +16,7 @@ LONG_ROUND_SECONDS = 10
 COSTLY_KEYS = (
     *("model.", "dataset.", "clients", "participation", "eval.", "threads"),
     *("train.epochs", "train.steps", "train.batch_size", "train.precision"),
+    *COMMUNICATION,
 )
 
 

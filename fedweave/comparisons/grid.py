@@ -8,14 +8,14 @@ from pathlib import Path
 import yaml
 
 from fedweave.comparisons.options import GridOptions
-from fedweave.conf.compose import CONFIG_DIR, compose_settings
+from fedweave.comparisons.reports.variants import ROW_KEYS, VARIANT, is_among
+from fedweave.conf.compose import CONFIG_DIR, compose_settings, parse_overrides
 from fedweave.conf.overrides import check_sweep, count_sweeps, expand_sweeps, key_of, value_of
 from fedweave.core.settings.run import Settings
 from fedweave.core.settings.values import suggest
 from fedweave.errors import UsageError
 
 EVERY_STRATEGY = "tune"
-VARIANT = "@"  # as in fedapa@printed, a row of its own for a strategy with other keys
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,13 @@ class Cell:
     overrides: list[str]
     fold: int | None = None
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
         axes = (f"{key}={value}" for key, value in self.axes.items())
-        place = f"seed={self.seed}" + ("" if self.fold is None else f" fold={self.fold}")
-        return " ".join(filter(None, [self.strategy, self.candidate, *axes, place]))
+        return " ".join(filter(None, [self.strategy, self.candidate, *axes]))
+
+    def __str__(self) -> str:
+        return f"{self.name} seed={self.seed}" + ("" if self.fold is None else f" fold={self.fold}")
 
 
 def expand_multirun(overrides: Sequence[str], parent: Path) -> list[tuple[list[str], Settings]]:
@@ -51,8 +54,6 @@ def parse_grid(overrides: Sequence[str]) -> tuple[GridOptions, list[str]]:
 
 def expand_grid(options: GridOptions, overrides: Sequence[str]) -> Iterator[Cell]:
     """Yield the cells seed by seed, so that a comparison that is cut short already has pairs."""
-    if options.baseline not in (None, *options.strategies):
-        raise UsageError(f"baseline={options.baseline} is not among the strategies.")
     common, own = _by_strategy(overrides, options.strategies)
     check_sweep(len(options.seeds) * count_sweeps(common) * sum(map(count_sweeps, own.values())))
     for seed, setting, strategy in itertools.product(
@@ -137,17 +138,28 @@ def _by_strategy(
         if prefix not in own or not dot:
             common.append(override)
             continue
-        for_run = rest if "." in key_of(rest) else f"strategy.{rest}"
-        if not for_run.startswith(("strategy.", "train.")):
+        is_of_strategy = "." not in key_of(rest) and (
+            not is_among(key_of(rest), ROW_KEYS) or _has_key(prefix, key_of(rest), overrides)
+        )
+        for_run = f"strategy.{rest}" if is_of_strategy else rest
+        if not is_among(key_of(for_run), ["strategy", *ROW_KEYS]):
             raise UsageError(
-                f"{override}: only strategy.* and train.* keys may differ between strategies, "
-                "or their runs could not be paired."
+                f"{override}: only the keys of strategy, {', '.join(ROW_KEYS)} may differ "
+                "between rows, or their runs could not be paired."
             )
         own[prefix][key_of(for_run)] = for_run
     return common, {
         name: list((own[EVERY_STRATEGY] | own[_strategy_of(name)] | own[name]).values())
         for name in strategies
     }
+
+
+def _has_key(row: str, key: str, overrides: Sequence[str]) -> bool:
+    """Tell whether a row's strategy has this key itself. A user's may have `rounds`."""
+    if row == EVERY_STRATEGY:
+        return False
+    folders = [each for each in overrides if key_of(each) == "hydra.searchpath"]
+    return key in dict(parse_overrides([*folders, f"strategy={_strategy_of(row)}"]).strategy)
 
 
 def _prefixes(strategies: list[str]) -> set[str]:

@@ -1,18 +1,18 @@
 """Parses the keys that `fedweave compare` and `fedweave report` take beside those of a run."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from annotated_types import MinLen
-from pydantic import ValidationError
+from pydantic import ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from fedweave.comparisons.reports.options import Display
 from fedweave.conf.overrides import key_of, value_of
 from fedweave.core.settings.values import PositiveShare, Rounds, Seed, Workers, explain, shorten
 from fedweave.errors import UsageError
 
-LISTS = ("strategies", "seeds", "tune_seeds")
+LISTS = ("strategies", "seeds", "tune_seeds", "rows")
 KEPT = ("strategies", "seeds", "round")  # whose defaults a comparison keeps
 
 
@@ -20,10 +20,18 @@ class GridOptions(Display):
     strategies: Annotated[list[str], MinLen(1)] = ["local", "fedavg", "fedapa", "fedprior"]  # noqa: RUF012
     seeds: Annotated[list[Seed], MinLen(1)] = [0, 1, 2]  # noqa: RUF012
     baseline: str | None = None
-    target: PositiveShare | None = None
+    target: PositiveShare | Literal["baseline"] | None = None
     jobs: Workers | None = None
     tune_seeds: Annotated[list[Seed], MinLen(1)] | None = None
     tune_rounds: Rounds | None = None
+
+    @field_validator("target", mode="wrap")
+    @classmethod
+    def _check_target(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return check(value)
+        except ValidationError as error:
+            raise ValueError("should be an accuracy above 0 and at most 1, or baseline") from error
 
     @property
     def display(self) -> dict[str, Any]:

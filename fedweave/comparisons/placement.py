@@ -23,6 +23,8 @@ from fedweave.datasets.partitions.partition import Partition
 from fedweave.engines.launch import check_engine
 from fedweave.errors import UsageError
 from fedweave.server_app.plan import Plan, check_data, dealing, make_plan, validate
+from fedweave.server_app.private_run import check_private_inputs
+from fedweave.server_app.uploads import is_masked
 from fedweave.store.digests import SUBJECTS, first_change
 from fedweave.store.faults import replaced_method
 from fedweave.store.run_folder import RunFolder
@@ -49,9 +51,12 @@ class Placer:
                 self._elsewhere += Catalogue(other).stored.values() if other != out else []
         self.defaults = KeptDefaults(self.catalogue.stored.values(), self._elsewhere)
 
-    def place(self, request: Request, subfolder: str = "runs", tuned: bool = False) -> Place:
-        """Place a request that `defaults` has been applied to."""
-        plan, partition = _make_plan(request.settings, tuned)
+    def place(self, request: Request, subfolder: str = "runs", validated_for: str = "") -> Place:
+        """Place a request that `defaults` has been applied to.
+
+        `validated_for` names what needs validation data, if anything does.
+        """
+        plan, partition = _make_plan(request.settings, validated_for)
         plan, digests = self._with_kept_split(plan, plan.digests(partition))
         parent, usable, not_reused = self.catalogue.out / subfolder, [], ""
         for run in self._same_but_for_length(request):
@@ -72,7 +77,7 @@ class Placer:
         refusal = ""
         if not (paths or RunFolder(folder).config.exists()):
             check_data(plan)
-            refusal = _refusal(plan)
+            refusal = _refusal(plan, partition)
         return Place(settings, digests, refusal, paths, not_reused, plan.split_of)
 
     def _with_kept_split(self, plan: Plan, digests: Digests) -> tuple[Plan, Digests]:
@@ -118,7 +123,7 @@ class Placer:
         return next(each for each in numbered(parent / name) if not RunFolder(each).config.exists())
 
 
-def _make_plan(settings: Settings, tuned: bool) -> tuple[Plan, Partition]:
+def _make_plan(settings: Settings, validated_for: str) -> tuple[Plan, Partition]:
     if settings.connection:
         raise UsageError(
             "A comparison is simulated. On devices, use `fedweave run --multirun` and then "
@@ -127,17 +132,19 @@ def _make_plan(settings: Settings, tuned: bool) -> tuple[Plan, Partition]:
     check_engine(settings)
     plan = make_plan(settings)
     partition = plan.make_partition()
-    if tuned and not any(map(len, partition.validation)):
+    if validated_for and not any(map(len, partition.validation)):
         raise UsageError(
-            f"Tuning {settings.strategy.name} needs validation data. "
+            f"{validated_for} needs validation data. "
             "Set validation=0.1, or list some in the partition file."
         )
     return plan, partition
 
 
-def _refusal(plan: Plan) -> str:
+def _refusal(plan: Plan, partition: Partition) -> str:
     try:
         validate(plan)
+        is_masked(plan.settings, plan.strategy)
+        check_private_inputs(plan.settings, plan.data, partition)
     except UsageError as refusal:
         return str(refusal)
     return ""

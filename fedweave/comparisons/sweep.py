@@ -104,7 +104,7 @@ def _with_workers(settings: Settings, cores: int) -> Settings:
     """Give a run its share of the cores. With one, it needs a process only for a deadline."""
     if settings.engine.workers is not None:
         return settings
-    needs_process = settings.deadline or settings.engine.name == "flower"
+    needs_process = settings.real_deadline or settings.engine.name == "flower"
     workers = cores if cores > 1 else int(bool(needs_process))
     return settings.model_copy(
         update={"engine": settings.engine.model_copy(update={"workers": workers})}

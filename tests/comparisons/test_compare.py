@@ -112,6 +112,30 @@ def test_runs_that_fail_or_refuse_show_as_failed_and_the_rest_go_on(capsys):
     assert "2 of 3 runs failed" in printed.err
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("_without_plots")
+def test_variants_differ_in_how_they_communicate_and_a_refused_one_is_told_first(capsys):
+    grid = ["strategies=[fedavg,fedavg@half,fedapa]", "seeds=[0]", *SMALL, "jobs=1", "out=out"]
+    own = ["fedavg@half.transfer=float16", "fedavg@half.rounds=1", "fedapa.secure=true"]
+    assert main(["compare", *grid, *own, "rounds=2"]) == 1
+    before = capsys.readouterr().out.partition("are to do")[0]
+    assert "fedapa will not run: secure=true cannot be kept" in before
+    whole, half, _ = results("out")
+    assert int(whole["bytes_up"]) == pytest.approx(4 * int(half["bytes_up"]), rel=0.01)
+    assert main(["report", "out", "out/runs", "out=again"]) == 0
+    assert "vs fedavg" in capsys.readouterr().out
+    assert "transfer" not in results("again")[0]
+
+
+def test_a_strategys_own_key_wins_over_that_of_a_run():
+    Path("conf/strategy").mkdir(parents=True)
+    Path("conf/strategy/mine.yaml").write_text("name: mine\nserver: a.B\nclient: a.C\nrounds: 2\n")
+    keys = ["strategies=[mine,fedavg]", "seeds=[0]", "mine.rounds=3", "fedavg.rounds=4"]
+    mine, fedavg = expand_grid(*parse_grid([*keys, f"hydra.searchpath=[file://{Path.cwd()}/conf]"]))
+    assert "strategy.rounds=3" in mine.overrides
+    assert "rounds=4" in fedavg.overrides
+
+
 def test_axes_and_candidates_span_the_grid():
     axes = ["strategies=[fedavg,fedprox]", "seeds=[7]", "partition.alpha=0.1,1", "rounds=3"]
     cells = list(expand_grid(*parse_grid([*axes, "fedprox.mu=0.1,1", "tune.train.lr=0.1,0.2"])))
@@ -134,6 +158,9 @@ def test_axes_and_candidates_span_the_grid():
         ("baseline=ditto", "baseline=ditto is not among"),
         ("fedapa.self_weight=0.5,2", "strategy.self_weight=2 is refused"),
         ("fedapa.partition.alpha=1", "could not be paired"),
+        ("target=baseline validation=0", "target=baseline needs validation data"),
+        ("target=best", "at most 1, or baseline"),
+        ("strategies=[fedavg] rows=secure", "not an axis"),
         ("fedapa.lr=0.1,1 validation=0", "needs validation data"),
     ],
 )

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from statistics import fmean
 
+from fedweave.comparisons.reports.costs import speedup
+from fedweave.comparisons.reports.entries import SIMULATED
 from fedweave.comparisons.reports.metrics import BASELINE
 from fedweave.comparisons.reports.results import Row, Scenario
 from fedweave.comparisons.reports.sites import GAINS, LOSES, UNCLEAR, sites_of
@@ -20,7 +22,21 @@ def answer(scenario: Scenario) -> str:
     """Answer each question in a line, or say nothing if there is nothing to compare."""
     if len(scenario.scored_rows) < 2:
         return ""
-    return "\n".join(filter(None, [_choice(scenario), _worth(scenario), _sites(scenario)]))
+    return "\n".join(filter(None, (each(scenario) for each in (_choice, _worth, _sites, _race))))
+
+
+def _race(scenario: Scenario) -> str:
+    """Answer `target=baseline`."""
+    if not (scenario.target and scenario.target.is_baselines and scenario.baseline):
+        return ""
+    ratios = [
+        f"{row.strategy} {ratio.mean:.1f}"
+        for row in scenario.rows
+        if (ratio := speedup(scenario, row))
+    ]
+    time = "simulated" if scenario.clock == SIMULATED else "real"
+    opening = f"Times as soon at the accuracy of {scenario.baseline.strategy}, in {time} time"
+    return f"{opening}: {', '.join(ratios)}." if ratios else ""
 
 
 def _choice(scenario: Scenario) -> str:
@@ -62,7 +78,7 @@ def _worth(scenario: Scenario) -> str:
     sentences = [f"{who} is {gap}" for who, gap in zip(subjects, filter(None, gaps), strict=False)]
     if scenario.picked is scenario.alone is not None and len(scenario.contenders) > 2:
         sentences.insert(0, f"Of the federated strategies, it picks {row.strategy}.")
-    if not scenario.alone:
+    if not (scenario.alone or scenario.varies_communication):
         sentences.append("Add local to the strategies to see what federating gains.")
     return " ".join(sentences)
 

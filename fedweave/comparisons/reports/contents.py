@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fedweave.comparisons.reports.variants import ROW_KEYS, is_among
 from fedweave.errors import UsageError
 from fedweave.store.digests import MODEL_CODE, PARTITION_FILE, STRATEGY_CODE, SUBJECTS, WEIGHTS_FILE
 from fedweave.store.locations import input_paths
@@ -95,7 +96,7 @@ def _sets_apart(labels: list[str | None], runs: list[Values]) -> bool:
     """Tell whether runs that could share a table have different labels."""
     tables = defaultdict(set)
     for label, values in zip(labels, runs, strict=True):
-        own = ("seed", "fold", "strategy", "train")
-        shared = {key: values[key] for key in values if key.partition(".")[0] not in own}
+        own = ("seed", "fold", "strategy", *ROW_KEYS)
+        shared = {key: values[key] for key in values if not is_among(key, own)}
         tables[json.dumps(shared, sort_keys=True)].update([label] if label else [])
     return any(len(each) > 1 for each in tables.values())

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from matplotlib import style
@@ -58,10 +58,17 @@ def make_panels(count: int, most_across: int, height: float) -> tuple[Figure, li
     return figure, [figure.add_subplot(down, across, at + 1) for at in range(count)]
 
 
-def draw_curve(axes: Axes, curve: Curve, band: bool = True, **line: Any) -> None:
-    """Draw the means, in a band that is their 95% interval."""
+def draw_curve(
+    axes: Axes, curve: Curve, band: bool = True, steps: bool = False, **line: Any
+) -> None:
+    """Draw the means in their 95% interval. With `steps`, each holds until the next."""
     points = [(at, found.mean, found.margin or 0) for at, found in curve]
     along, mean, margin = np.array(points).reshape(-1, 3).T
-    tint = axes.plot(along, mean, **line)[0].get_color()
+    tint = axes.plot(along, mean, drawstyle="steps-post" if steps else "default", **line)[
+        0
+    ].get_color()
     if band:
-        axes.fill_between(along, mean - margin, mean + margin, color=tint, alpha=0.15, lw=0)
+        step: Literal["post"] | None = "post" if steps else None
+        axes.fill_between(
+            along, mean - margin, mean + margin, step=step, color=tint, alpha=0.15, lw=0
+        )

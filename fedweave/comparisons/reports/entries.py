@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fedweave.comparisons.reports.metrics import METRICS, MetricName
 from fedweave.comparisons.reports.options import Display
 from fedweave.comparisons.reports.statistics import worst_tenth
+from fedweave.comparisons.reports.variants import VARIANT
 from fedweave.core.files import write_text
 from fedweave.core.settings.inputs import PartitionSettings
 from fedweave.core.settings.run import Settings
@@ -25,6 +26,9 @@ from fedweave.store.served_round import RoundChoice, served_round
 MANIFEST = "comparison.json"
 ACCURACIES = ("accuracy", "validation_accuracy")
 OF_A_ROUND = {key for metric in METRICS.values() for key in (metric.key, metric.validation)}
+SIMULATED, REAL = "simulated_seconds", "real_seconds"
+TRAFFIC = ("bytes_up", "bytes_down", "wire_up", "wire_down")
+TOTALS = ("bytes", *TRAFFIC, SIMULATED, REAL)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,13 @@ class Entry:
     refusal: str = ""  # why it was never started
     fold: int | None = None  # if it is pooled with the other folds of its seed
     round: RoundChoice = "best"  # which its metrics are of
+    variant: str = ""  # its values of the axes that are shown as rows
+
+    @property
+    def row(self) -> str:
+        """The name of its row."""
+        joint = "," if VARIANT in self.strategy else VARIANT
+        return f"{self.strategy}{joint}{self.variant}" if self.variant else self.strategy
 
     def at(self, round: RoundChoice) -> Self:
         return self if round == self.round else replace(self, round=round)
@@ -95,12 +106,27 @@ class Entry:
 
     @cached_property
     def evaluations(self) -> list[RoundRecord]:
-        """The evaluated rounds, each with `bytes`: all that had travelled by then."""
-        records, total = [], 0
+        """The evaluated rounds, each with the `TOTALS` up to its end.
+
+        A total is None unless every round has recorded its part. Only devices have a real time,
+        since that of a simulation is its host's.
+        """
+        records, totals = [], dict.fromkeys((*TRAFFIC, SIMULATED, REAL), 0)
+        if not self.settings.dataset.is_on_devices:
+            del totals[REAL]
+        if not self.is_federated:  # no clients train, so the clock says nothing
+            del totals[SIMULATED]
         for record in self.folder.read_metrics():
-            total += record["bytes_up"] + record["bytes_down"] if self.is_federated else 0
+            parts = record | {REAL: record.get("seconds")}
+            parts |= {} if self.is_federated else {"bytes_up": 0, "bytes_down": 0}
+            totals = {
+                key: parts[key] + (0 if key == SIMULATED else total)  # which is logged as a total
+                for key, total in totals.items()
+                if parts.get(key) is not None
+            }
             if record.get("accuracy") is not None:
-                records.append(record | {"bytes": total})
+                both = {"bytes": totals["bytes_up"] + totals["bytes_down"]}
+                records.append(record | dict.fromkeys(TOTALS) | totals | both)
         return records
 
     @cached_property
@@ -144,7 +170,9 @@ class Entry:
 
     def _spread_over_clients(self) -> dict[str, float]:
         clients = self.client_accuracies()
-        return {"client_mean": fmean(clients), "worst_tenth": worst_tenth(clients)}
+        return (
+            {"client_mean": fmean(clients), "worst_tenth": worst_tenth(clients)} if clients else {}
+        )
 
     def _sharing(self) -> dict[str, float]:
         """Measure the mixing weight on other clients, and how well it follows the true shift."""
@@ -174,7 +202,9 @@ class Entry:
         validated = (each.get("validation_accuracy") for each in rounds if "unscored" not in each)
         derived = {
             **self._spread_over_clients(),
-            "bytes": rounds[-1]["bytes"],
+            # The summary's bytes on the wire include those after the last round.
+            **{key: rounds[-1][key] and (measured.get(key) or rounds[-1][key]) for key in TOTALS},
+            "epsilon": self.summary.get("privacy", {}).get("epsilon"),
             "best_test_accuracy": max(record["accuracy"] for record in rounds),
             "best_validation_accuracy": max(filter(None, validated), default=None),
         }
@@ -189,7 +219,7 @@ class Manifest:
 
     entries: list[Entry]
     baseline: str | None = None
-    target: float | None = None
+    target: float | Literal["baseline"] | None = None
     display: Display = field(default_factory=Display)
     tuned_by: MetricName = "accuracy"
     trials: list[Entry] = field(default_factory=list)  # which choose among a row's candidates
@@ -199,7 +229,11 @@ class Manifest:
     def save(self, folder: Path) -> None:
         def listed(entries: list[Entry]) -> list[dict[str, Any]]:
             return [
-                {key: value for key, value in asdict(entry).items() if key != "round"}
+                {
+                    key: value
+                    for key, value in asdict(entry).items()
+                    if key not in ("round", "variant")
+                }
                 | {"path": Path(entry.path).relative_to(folder).as_posix()}
                 for entry in entries
             ]

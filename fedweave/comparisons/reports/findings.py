@@ -18,6 +18,7 @@ class Table:
     rows: list[list[str]]
     text_columns: int = 2  # the others hold numbers
     title: str = ""  # only the page shows it
+    is_detail: bool = False  # which the terminal leaves to the files
 
 
 @dataclass

@@ -9,7 +9,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from fedweave.comparisons.reports.entries import Entry
+from fedweave.comparisons.reports.entries import ACCURACIES, TOTALS, Entry
 from fedweave.store.run_folder import RoundRecord
 
 
@@ -44,7 +44,8 @@ class PooledFolds(Entry):
         """The rounds that every fold evaluated."""
         by_round = [{each["round"]: each for each in part.evaluations} for part in self.parts]
         return [
-            {"round": number} | self._pool([each[number] for each in by_round], "accuracy", "bytes")
+            {"round": number}
+            | self._pool([each[number] for each in by_round], *ACCURACIES, *TOTALS)
             for number in sorted(set(by_round[0]).intersection(*by_round))
         ]
 
@@ -69,7 +70,8 @@ class PooledFolds(Entry):
     def _pool(self, records: list[dict[str, Any]], *keys: str) -> dict[str, float]:
         """Average the folds' values, weighted by the images that each was tested on."""
         weights = [sum(map(sum, part.scored_subject_sizes)) for part in self.parts]
-        return {key: fmean([each[key] for each in records], weights) for key in keys}
+        known = (key for key in keys if all(each.get(key) is not None for each in records))
+        return {key: fmean([each[key] for each in records], weights) for key in known}
 
 
 def results_by_seed(entries: Sequence[Entry]) -> dict[int, Entry]:

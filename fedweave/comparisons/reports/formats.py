@@ -13,7 +13,8 @@ from markupsafe import Markup
 from tabulate import tabulate
 
 from fedweave import __version__
-from fedweave.comparisons.reports.entries import Entry
+from fedweave.comparisons.reports.costs import TO_TARGET
+from fedweave.comparisons.reports.entries import TOTALS, Entry
 from fedweave.comparisons.reports.findings import Bold, Finding, Table
 from fedweave.comparisons.reports.metrics import BASELINE, METRICS
 from fedweave.comparisons.reports.results import Scenario
@@ -55,8 +56,8 @@ def render(table: Table, style: str = "plain", escape: Callable[[str], str] = on
 def as_text(findings: list[Finding]) -> str:
     blocks = []
     for finding in findings:
-        # The end is what stays on the screen.
-        blocks += [finding.title, *map(render, finding.tables), finding.notes, finding.answer]
+        tables = (render(table) for table in finding.tables if not table.is_detail)
+        blocks += [finding.title, *tables, finding.notes, finding.answer]  # the end stays in view
     return "\n\n".join(filter(None, blocks))
 
 
@@ -108,6 +109,7 @@ def result_records(scenarios: list[Scenario]) -> list[dict[str, Any]]:
     def record(entry: Entry, scenario: Scenario) -> dict[str, Any]:
         last, best = entry.at("last").metrics, entry.at("best")
         selected = best.metrics if best.has_result and best.is_at_selected_round else {}
+        target, reached = scenario.target, scenario.at_target(entry)
         return {
             "strategy": entry.strategy,
             "seed": entry.seed,
@@ -120,10 +122,10 @@ def result_records(scenarios: list[Scenario]) -> list[dict[str, Any]]:
             **{key: last.get(key) for key in (*METRICS, *RUN_COLUMNS)},
             **{f"selected_{key}": selected.get(key) for key in SELECTED_COLUMNS},
             "beat_local": scenario.better_than_alone(entry),
-            "target": scenario.target,
-            "rounds_to_target": scenario.at_target(entry).get("round"),
-            "bytes_to_target": scenario.at_target(entry).get("bytes"),
-            "bytes": last.get("bytes"),
+            "target": target and target.levels.get(entry.seed),
+            "target_metric": target and target.key,
+            **{name: reached.get(key) for key, name in TO_TARGET.items()},
+            **{key: last.get(key) for key in (*TOTALS, "epsilon")},
             "seconds": last.get("seconds"),
             "error": entry.summary.get("error"),
             "folder": entry.path,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from fedweave.comparisons.reports.contents import Values, values_by_content
 from fedweave.comparisons.reports.entries import MANIFEST, Entry, Manifest
 from fedweave.comparisons.reports.tuning import chosen_entries
+from fedweave.comparisons.reports.variants import ROW_KEYS, is_among
 from fedweave.errors import UsageError
 from fedweave.store.run_folder import RunFolder
 
@@ -61,10 +62,10 @@ def _own_keys(entries: list[Entry]) -> Iterator[str]:
     tables = defaultdict(list)
     for entry in entries:
         tried = re.findall(r"(?:^| )([\w.]+)=", entry.candidate)
-        yield from (key if "." in key else f"strategy.{key}" for key in tried)
-        tables[*entry.axes.items()].append(entry.settings.deciding())
+        tables[*entry.axes.items()].append(values := entry.settings.deciding())
+        yield from (f"strategy.{key}" if f"strategy.{key}" in values else key for key in tried)
     for runs in tables.values():
-        yield from (key for key in _differing(runs) if key.startswith("train.") and key != KERNELS)
+        yield from (key for key in _differing(runs) if is_among(key, ROW_KEYS) and key != KERNELS)
 
 
 def _arrange(found: list[Found]) -> list[Entry]:

@@ -11,6 +11,7 @@ ESCAPES = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
     | {"*": "{*}", "±": r"$\pm$", "–": "--", "×": r"$\times$", "α": r"$\alpha$"}
+    | {"ε": r"$\varepsilon$", "δ": r"$\delta$"}
 )
 PACKAGES = r"\usepackage{booktabs,graphicx}"
 SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"

@@ -43,7 +43,8 @@ def strategy_name(row: str) -> str:
     name, *variant = re.split("[@ ]", row, maxsplit=1)
     if name not in STRATEGIES:
         return row
-    return f"{STRATEGIES[name]} ({variant[0]})" if variant else STRATEGIES[name]
+    words = re.sub(r",(?=[a-z])", ", ", "".join(variant)).replace("epsilon=", "ε = ")
+    return f"{STRATEGIES[name]} ({words})" if words else STRATEGIES[name]
 
 
 def setting_name(key: str, value: str) -> str:

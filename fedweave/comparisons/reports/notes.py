@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from fedweave.comparisons.reports.costs import cost_notes
 from fedweave.comparisons.reports.entries import Entry
 from fedweave.comparisons.reports.metrics import ACCURACY, BASELINE
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.sites import site_notes
+from fedweave.comparisons.reports.variants import is_among
 from fedweave.core.intervals import describe_luck
 from fedweave.datasets.names import some_of
 from fedweave.datasets.partitions.run_split import load_split
@@ -57,6 +59,7 @@ def _legend(scenario: Scenario) -> Iterator[str]:
             "A private run's ε covers only its own shared model. These scores, and any choice "
             "that they lead to, are outside it."
         )
+    yield from cost_notes(scenario)
     if tried := [trial for trial in scenario.trials if trial.finished]:
         yield (
             f"The candidates were tried for {tried[0].settings.rounds} rounds, "
@@ -85,8 +88,9 @@ def _differences(scenario: Scenario) -> Iterator[str]:
         for row in scenario.rows
         for run in row.runs.values()
     ]
+    named = scenario.entries[0].axes.keys() - scenario.axes.keys()  # in the rows' names
     for key in dict.fromkeys(key for _, values in used for key in values):
-        if key == "seed" or key.startswith("strategy."):
+        if key == "seed" or key.startswith("strategy.") or is_among(key, named):
             continue
         if len({str(values.get(key)) for _, values in used}) > 1:
             each = dict.fromkeys(f"{name} {values.get(key)}" for name, values in used)
@@ -99,7 +103,7 @@ def _troubles_of_all(entries: list[Entry]) -> list[str]:
     first, *others = troubles
     common = [each for each in first if others and all(each in theirs for theirs in others)]
     return [f"Every run {trouble}" for trouble in common] + [
-        f"{entry.strategy}, seed {entry.seed}, "
+        f"{entry.row}, seed {entry.seed}, "
         + ("" if entry.fold is None else f"fold {entry.fold}, ")
         + trouble
         for entry, own in zip(entries, troubles, strict=True)

@@ -12,6 +12,7 @@ from fedweave.store.served_round import RoundChoice
 class Display(Section):
     metric: MetricName | None = None
     round: RoundChoice = "best"  # by validation; a run without any has only its last
+    rows: list[str] | None = None  # the axes whose values share a table
     spread: Literal["std", "interval"] = "std"
     best_test_round: bool = False
     caption: str | None = None

@@ -4,11 +4,17 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from fedweave.comparisons.reports.costs import (
+    cost_notes,
+    cost_record,
+    target_columns,
+    total_columns,
+)
 from fedweave.comparisons.reports.findings import NOTHING, Bold, Table
 from fedweave.comparisons.reports.metrics import ACCURACY, BASELINE, METRICS, Metric
 from fedweave.comparisons.reports.names import setting_name, strategy_name
 from fedweave.comparisons.reports.options import Display
-from fedweave.comparisons.reports.results import Row, Scenario
+from fedweave.comparisons.reports.results import Columns, Row, Scenario
 from fedweave.comparisons.reports.statistics import Estimate, deviation
 from fedweave.core.settings.inputs import OWN_SOURCES
 
@@ -28,8 +34,8 @@ class Overview:
         return Table(header, self.rows + self.references, text_columns=1)
 
 
-def overview(scenarios: list[Scenario], display: Display, marks: bool) -> Overview:
-    """Build the table. `marks` stars the significant differences from the baseline."""
+def overview(scenarios: list[Scenario], display: Display, marks: bool, costs: bool) -> Overview:
+    """Build the table. `marks` stars significant differences, and `costs` adds time and bytes."""
     metric, scenarios = scenarios[0].metric, _grouped(scenarios)
     rows = {row.strategy: row for scenario in scenarios for row in scenario.rows}
     order = list(rows)
@@ -38,7 +44,7 @@ def overview(scenarios: list[Scenario], display: Display, marks: bool) -> Overvi
     headings, columns = [], []
     for scenario in scenarios:
         setting = tuple(setting_name(*axis) for axis in scenario.axes.items())
-        is_alone = setting and not display.best_test_round
+        is_alone = setting and not (display.best_test_round or costs)
         headings.append(setting if is_alone else (*setting, metric.heading))
         columns.append(
             {row.strategy: _cell(row, scenario, display, marks) for row in scenario.rows}
@@ -47,23 +53,46 @@ def overview(scenarios: list[Scenario], display: Display, marks: bool) -> Overvi
             headings.append((*setting, "Best test round %"))
             best = {row.strategy: _summarized(row, BEST_TEST, display) for row in scenario.rows}
             columns.append({name: ACCURACY.show(found) for name, found in best.items()})
+        if costs:
+            further = target_columns(scenario) or total_columns(scenario)
+            for heading, cell in (client_columns(scenario) | further).items():
+                headings.append((*setting, heading))
+                columns.append({row.strategy: cell(row) for row in scenario.rows})
 
     def line(name: str, remark: str = "") -> list[str]:
         return [strategy_name(name) + remark, *(column.get(name, NOTHING) for column in columns)]
 
     apart = {row.strategy for each in scenarios for row in each.rows if not row.is_federated}
+    legend = dict.fromkeys(note for each in scenarios if costs for note in cost_notes(each))
     return Overview(
         headings,
         [line(name) for name in order if name not in apart],
         [line(name, " (not federated)") for name in order if name in apart],
-        _caption(scenarios, display, marks),
+        " ".join([_caption(scenarios, display, marks), *legend]),
         display.label,
     )
 
 
+def client_columns(scenario: Scenario) -> Columns:
+    """Make the columns of what the clients get: the worst tenth's accuracy, and any privacy."""
+
+    def worst(row: Row) -> str:
+        found = row.estimate("worst_tenth")
+        return f"{100 * found.mean:.1f}" if found else NOTHING
+
+    def epsilon(row: Row) -> str:
+        if row.epsilon is None:
+            return NOTHING
+        unit = next(entry.settings.privacy.unit for entry in row.entries if entry.finished)
+        return f"{row.epsilon:.2f} ({unit})"
+
+    is_private = any(row.epsilon is not None for row in scenario.rows)
+    return {"Worst tenth %": worst} | ({"ε": epsilon} if is_private else {})
+
+
 def overview_records(scenarios: list[Scenario], display: Display) -> list[dict[str, Any]]:
     """List every metric, with a line for each strategy in each scenario."""
-    keys = [*METRICS, *([BEST_TEST] if display.best_test_round else [])]
+    keys = [*METRICS, "worst_tenth", *([BEST_TEST] if display.best_test_round else [])]
 
     def spreads(row: Row, key: str) -> dict[str, float | None]:
         found = row.estimate(key)
@@ -76,9 +105,9 @@ def overview_records(scenarios: list[Scenario], display: Display) -> list[dict[s
     def record(row: Row, scenario: Scenario) -> dict[str, Any]:
         contrast = scenario.contrasts(scenario.metric).get(row.strategy)
         return {
-            "strategy": row.strategy,
+            "strategy": row.entries[0].strategy,
             "name": strategy_name(row.strategy),
-            **scenario.axes,
+            **row.entries[0].axes,
             "seeds": len(row.runs),
             "scored": row.scored,
             "federated": row.is_federated,
@@ -94,6 +123,8 @@ def overview_records(scenarios: list[Scenario], display: Display) -> list[dict[s
             "difference_margin": contrast and contrast.difference.margin,
             "p": contrast and contrast.difference.p,
             "p_holm": contrast and contrast.p_holm,
+            "epsilon": row.epsilon,
+            **cost_record(scenario, row),
         }
 
     return [record(row, scenario) for scenario in scenarios for row in scenario.rows]

@@ -1,6 +1,6 @@
 """The plots of a scenario."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,15 +8,23 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
+from fedweave.comparisons.reports.curves import mean_curve
 from fedweave.comparisons.reports.drawing import COLOURS, Curve, Plot, draw_curve, make_panels
-from fedweave.comparisons.reports.entries import Entry
+from fedweave.comparisons.reports.entries import REAL, SIMULATED, Entry
 from fedweave.comparisons.reports.partition import LONGEST_NAME, holdings_plot
 from fedweave.comparisons.reports.results import Row, Scenario
 from fedweave.comparisons.reports.sites import GAINS, LOSES, MOST_SITES, Site, sites_of
-from fedweave.comparisons.reports.statistics import estimate
 from fedweave.core.settings.values import shorten
 
 PANELS_ACROSS = 4  # more strategies than colours get a panel each
+# What accuracy is plotted along, with the plot's name and the axis's label.
+ALONG = {
+    "round": ("round", "round"),
+    SIMULATED: ("time", "simulated seconds"),
+    REAL: ("time", "real seconds"),
+    "bytes_up": ("bytes-up", "bytes sent up for training"),
+    "bytes_down": ("bytes-down", "bytes sent down for training"),
+}
 
 
 def plots_of(scenario: Scenario) -> Iterator[Plot]:
@@ -30,12 +38,13 @@ def plots_of(scenario: Scenario) -> Iterator[Plot]:
     bands = (
         "Bands are 95% intervals over seeds." if several else "With one seed there are no bands."
     )
-    yield Plot("accuracy-by-round", f"Test accuracy by round. {bands}", _curves(rows, "round"))
-    if any(map(_sends_bytes, rows)):
-        caption = (
-            f"Test accuracy by the bytes of training, up and down, where any are sent. {bands}"
-        )
-        yield Plot("accuracy-by-bytes", caption, _curves(rows, "bytes"))
+    for along in filter(None, ["round", scenario.clock, "bytes_up", "bytes_down"]):
+        curves = {row.strategy: curve for row in rows if (curve := mean_curve(row, along))}
+        if curves:
+            name, label = ALONG[along]
+            latest = " Each seed counts with its latest score." * (several and along != "round")
+            caption = f"Test accuracy by {label}.{latest} {bands}"
+            yield Plot(f"accuracy-by-{name}", caption, _curves(rows, curves, along))
     yield Plot(
         "clients",
         f"Each client's accuracy in {scenario.round_words}, over all seeds. "
@@ -55,31 +64,21 @@ def plots_of(scenario: Scenario) -> Iterator[Plot]:
         yield Plot("mixing", caption, _mixing(mixers, first.similarity))
 
 
-def mean_curve(row: Row, along: str) -> Curve:
-    """Average the accuracy over the seeds, at the rounds that all of them evaluated."""
-    by_round = [{each["round"]: each for each in run.evaluations} for run in row.runs.values()]
-    return [
-        (float(np.mean([records[number][along] for records in by_round])), accuracy)
-        for number in sorted(set(by_round[0]).intersection(*by_round))
-        if (accuracy := estimate([records[number]["accuracy"] for records in by_round]))
-    ]
-
-
-def _draw_row(axes: Axes, row: Row, curve: Curve, colour: str) -> None:
+def _draw_row(axes: Axes, row: Row, curve: Curve, colour: str, steps: bool) -> None:
     dashes, marker = "--" if row.scored == "global" else "-", "o" if len(curve) < 5 else ""
-    draw_curve(axes, curve, color=colour, ls=dashes, marker=marker, ms=4)
+    draw_curve(axes, curve, steps=steps, color=colour, ls=dashes, marker=marker, ms=4)
 
 
-def _curves(rows: list[Row], along: str) -> Figure:
+def _curves(rows: list[Row], by_row: Mapping[str, Curve], along: str) -> Figure:
     # Given out before any row is dropped, so that a strategy has one colour in all plots.
     colours = dict(zip((row.strategy for row in rows), COLOURS, strict=False))
     on_one_panel = len(rows) <= len(COLOURS)
-    rows = [row for row in rows if along == "round" or _sends_bytes(row)]
-    curves = [mean_curve(row, along) for row in rows]
+    rows = [row for row in rows if row.strategy in by_row]
+    curves, steps = list(by_row.values()), along != "round"
     if on_one_panel:
         figure, panels = make_panels(1, 1, height=4.2)
         for row, curve in zip(rows, curves, strict=True):
-            _draw_row(panels[0], row, curve, colours[row.strategy])
+            _draw_row(panels[0], row, curve, colours[row.strategy], steps)
         figure.legend(
             panels[0].lines, [row.label for row in rows], loc="outside upper center", ncols=3
         )
@@ -87,8 +86,8 @@ def _curves(rows: list[Row], along: str) -> Figure:
         figure, panels = make_panels(len(rows), PANELS_ACROSS, height=1.6)
         for row, curve, axes in zip(rows, curves, panels, strict=True):
             for other in curves:
-                draw_curve(axes, other, band=False, color="0.87", lw=0.6, zorder=0)
-            _draw_row(axes, row, curve, COLOURS[0])
+                draw_curve(axes, other, band=False, steps=steps, color="0.87", lw=0.6, zorder=0)
+            _draw_row(axes, row, curve, COLOURS[0], steps)
             axes.set_title(row.label, fontsize=9)
             axes.tick_params(labelsize=8)
     means = [accuracy.mean for curve in curves for _, accuracy in curve]
@@ -96,11 +95,13 @@ def _curves(rows: list[Row], along: str) -> Figure:
         axes.set_ylim(max(0, min(means) - 0.08), min(1, max(means) + 0.08))
         axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))  # no 97.5 as 98
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        if along == "bytes":
+        if along.startswith("bytes"):
             _scale_in_bytes(axes, ticks=6 if on_one_panel else 3)
-        else:
+        elif along == "round":
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    figure.supxlabel("round" if along == "round" else "bytes moved", fontsize=10)
+        else:
+            axes.set_xlim(left=0)
+    figure.supxlabel(ALONG[along][1], fontsize=10)
     figure.supylabel("test accuracy", fontsize=10)
     return figure
 
@@ -114,10 +115,6 @@ def _scale_in_bytes(axes: Axes, ticks: int) -> None:
     axes.set_xticks(sorted({value for value in round_numbers if low <= value <= high}))
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.minorticks_off()
-
-
-def _sends_bytes(row: Row) -> bool:
-    return all(run.evaluations and run.evaluations[0]["bytes"] for run in row.runs.values())
 
 
 def _spread(rows: list[Row]) -> Figure:
@@ -163,7 +160,7 @@ def _mixing(
         figure.colorbar(
             cells, ax=axes, shrink=0.85, extend="max" if weights.max() > top else "neither"
         )
-        title = f"{run.strategy}, seed {run.seed}"
+        title = f"{run.row}, seed {run.seed}"
         if (correlation := run.metrics.get("similarity_correlation")) is not None:
             title += f", r = {correlation:.2f}"
         axes.set(title=title, xlabel="from client", ylabel="to client")

@@ -27,7 +27,8 @@ def write_report(scenarios: list[Scenario], manifest: Manifest, out: Path) -> No
     write_text(out / "results.csv", formats.as_csv(formats.result_records(scenarios)))
     write_text(out / "results.md", formats.as_markdown(findings))
     write_text(out / "results.tex", as_latex(findings))
-    whole = overview(scenarios, display, marks=manifest.baseline is not None)
+    costs = bool(manifest.target) or any(each.varies_communication for each in scenarios)
+    whole = overview(scenarios, display, manifest.baseline is not None, costs)
     write_text(out / "table.csv", formats.as_csv(overview_records(scenarios, display)))
     write_text(
         out / "table.md", formats.as_markdown([Finding("", "", [whole.flat()], whole.caption)])

@@ -1,13 +1,13 @@
 """Groups the runs of a report into scenarios, with a row for each strategy."""
 
-import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
-from fedweave.comparisons.reports.entries import Entry, Manifest
+from fedweave.comparisons.reports.entries import REAL, SIMULATED, Entry, Manifest
 from fedweave.comparisons.reports.folds import results_by_seed
 from fedweave.comparisons.reports.metrics import ACCURACY, METRICS, Metric
 from fedweave.comparisons.reports.statistics import (
@@ -18,23 +18,29 @@ from fedweave.comparisons.reports.statistics import (
     holm,
     paired_difference,
 )
+from fedweave.comparisons.reports.targets import Target, make_target
 from fedweave.comparisons.reports.tuning import (
     candidate_scores,
     chosen_entries,
     mean_scores,
     validation_score,
 )
+from fedweave.comparisons.reports.variants import (
+    COMMUNICATION,
+    axes_for_rows,
+    is_among,
+    variant_name,
+)
 from fedweave.core.intervals import CONFIDENCE, effective_size
 from fedweave.errors import UsageError
 from fedweave.store.run_folder import RoundRecord
 
 ALONE = "local"
-TARGET_STEP = 0.05
 
 
 @dataclass(frozen=True)
 class Row:
-    strategy: str
+    strategy: str  # with its variant
     entries: list[Entry]  # of the chosen candidate, failed ones included
     candidates: dict[str, float | None]  # with their score on validation data
 
@@ -70,6 +76,12 @@ class Row:
         return str(self.first.summary["scored"]) if self.runs else ""
 
     @property
+    def epsilon(self) -> float | None:
+        """The largest ε that one of its runs has spent, if they are private."""
+        spent = (entry.metrics.get("epsilon") for entry in self.entries)
+        return max((each for each in spent if each is not None), default=None)
+
+    @property
     def label(self) -> str:
         return f"{self.strategy} ({self.scored if self.is_federated else 'not federated'})"
 
@@ -84,6 +96,10 @@ class Row:
 
     def estimate(self, metric: str) -> Estimate | None:
         return estimate(list(self.by_seed(metric).values()))
+
+
+Columns = dict[str, Callable[[Row], str]]
+"""How to fill a row's cell, by the column's heading."""
 
 
 class Contrast(NamedTuple):
@@ -104,7 +120,7 @@ class Scenario:
     axes: dict[str, str]
     rows: list[Row]
     baseline: Row | None
-    target: float | None
+    target: Target | None
     metric: Metric = ACCURACY  # which ranks the rows
     tuned_by: Metric = ACCURACY
     trials: list[Entry] = field(default_factory=list)
@@ -155,7 +171,19 @@ class Scenario:
 
     @property
     def alone(self) -> Row | None:
-        return next((row for row in self.rows if row.strategy == ALONE), None)
+        return next((row for row in self.rows if row.entries[0].strategy == ALONE), None)
+
+    @cached_property
+    def clock(self) -> str | None:
+        """The key of the time that the runs have, if they have any."""
+        keys = (key for key in (SIMULATED, REAL) if any(row.by_seed(key) for row in self.rows))
+        return next(keys, None)
+
+    @cached_property
+    def varies_communication(self) -> bool:
+        """Whether the rows differ in how their updates travel."""
+        used = (row.first.settings.deciding() for row in self.scored_rows)
+        return len({str([(k, v[k]) for k in v if is_among(k, COMMUNICATION)]) for v in used}) > 1
 
     @cached_property
     def picked(self) -> Row | None:
@@ -164,7 +192,7 @@ class Scenario:
     @cached_property
     def federated(self) -> Row | None:
         """The row that is held against training alone. Without validation data, the first."""
-        rows = [row for row in self.contenders if row is not self.alone]
+        rows = [row for row in self.contenders if row.entries[0].strategy != ALONE]
         return self._best_by_validation(rows) or next(iter(rows), None)
 
     @cached_property
@@ -215,9 +243,7 @@ class Scenario:
 
     def at_target(self, run: Entry) -> RoundRecord:
         """Return the first evaluated round that reaches the target, or an empty record."""
-        if self.target is None or not run.has_result:
-            return {}
-        return next((each for each in run.evaluations if each["accuracy"] >= self.target), {})
+        return self.target.reached(run) if self.target else {}
 
     def _best_by_validation(self, rows: list[Row]) -> Row | None:
         """Pick the best row over the seeds that all have, since some partitions are easier."""
@@ -231,31 +257,44 @@ class Scenario:
 
 
 def make_scenarios(manifest: Manifest) -> list[Scenario]:
-    strategies = list(dict.fromkeys(entry.strategy for entry in manifest.entries))
-    if manifest.baseline not in (None, *strategies):
-        raise UsageError(f"baseline={manifest.baseline} is not among {', '.join(strategies)}.")
-    baseline, scores = manifest.baseline or strategies[0], candidate_scores(manifest)
+    (in_rows, baseline), scores = arrange_rows(manifest), candidate_scores(manifest)
+
+    def setting(entry: Entry) -> tuple[tuple[str, str], ...]:
+        return tuple(axis for axis in entry.axes.items() if axis[0] not in in_rows)
+
     tables: dict[tuple[tuple[str, str], ...], dict[str, list[Entry]]] = defaultdict(dict)
     for entry in chosen_entries(manifest):
-        shown = entry.at(manifest.display.round)
-        tables[tuple(entry.axes.items())].setdefault(entry.strategy, []).append(shown)
+        shown = _in_its_row(entry, in_rows).at(manifest.display.round)
+        tables[setting(entry)].setdefault(shown.row, []).append(shown)
     metrics = METRICS[manifest.display.metric or "accuracy"], METRICS[manifest.tuned_by]
     scenarios = []
-    for axes, by_strategy in tables.items():
+    for axes, by_name in tables.items():
         rows = [
             Row(name, runs, mean_scores([*{r.fold: scores[r.contest] for r in runs}.values()]))
-            for name, runs in by_strategy.items()
+            for name, runs in by_name.items()
         ]
         reference = next((row for row in rows if row.strategy == baseline), None)
-        target = manifest.target or _default_target(reference or rows[0])
-        trials = [trial for trial in manifest.trials if trial.axes == dict(axes)]
+        setter = reference or (None if manifest.target else rows[0])
+        seeds = {seed for row in rows for seed in row.seeds}
+        target = make_target(manifest.target, setter.runs if setter else {}, seeds)
+        trials = [trial for trial in manifest.trials if setting(trial) == axes]
         scenarios.append(Scenario(dict(axes), rows, reference, target, *metrics, trials))
     return scenarios
 
 
-def _default_target(baseline: Row) -> float | None:
-    """Return a round number that the baseline reaches, unless chance would reach it too."""
-    if not (reached := baseline.estimate("validation_accuracy")):
-        return None
-    target = round(math.floor(reached.mean / TARGET_STEP + 1e-9) * TARGET_STEP, 2)
-    return target if target * len(baseline.first.folder.read_holdings()[0]) > 1 else None
+def arrange_rows(manifest: Manifest) -> tuple[set[str], str]:
+    """Return the axes that are shown as rows, and the baseline's row. It reads no run."""
+    entries, asked = manifest.entries, manifest.baseline
+    axes = {axis for entry in entries for axis in entry.axes}
+    in_rows = axes_for_rows(axes, len({each.strategy for each in entries}), manifest.display.rows)
+    rows = {_in_its_row(entry, in_rows).row: entry.strategy for entry in entries}
+    # A strategy's name stands for the first of its rows.
+    matches = [asked] if asked in rows else [row for row in rows if asked in (None, rows[row])]
+    if not (baseline := next(iter(matches), None)):
+        raise UsageError(f"baseline={asked} is not among {', '.join(rows)}.")
+    return in_rows, baseline
+
+
+def _in_its_row(entry: Entry, in_rows: set[str]) -> Entry:
+    values = {axis: value for axis, value in entry.axes.items() if axis in in_rows}
+    return replace(entry, variant=variant_name(values)) if values else entry

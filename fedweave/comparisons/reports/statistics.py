@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
@@ -29,6 +30,16 @@ class Difference(Estimate):
     p: float | None
 
 
+class Ratio(NamedTuple):
+    mean: float  # geometric
+    low: float | None  # of its interval; one value gives none
+    high: float | None
+
+    def __str__(self) -> str:
+        bounds = f" ({self.low:.1f}–{self.high:.1f})" if self.low else ""
+        return f"{self.mean:.1f}{bounds}"
+
+
 def estimate(values: Sequence[float]) -> Estimate | None:
     """Return the mean, with Student's t interval."""
     if len(values) < 2:
@@ -45,6 +56,15 @@ def paired_difference(ours: Mapping[int, float], theirs: Mapping[int, float]) ->
     if not (found := estimate(gaps)):
         return None
     return Difference(found.mean, found.margin, p_value(gaps) if len(gaps) > 1 else None)
+
+
+def paired_ratio(pairs: Sequence[tuple[float, float]]) -> Ratio:
+    """Average the ratios of one or more positive pairs, with the t interval of their logarithms."""
+    found = estimate([math.log(above / below) for above, below in pairs])
+    assert found
+    if found.margin is None:
+        return Ratio(math.exp(found.mean), None, None)
+    return Ratio(*(math.exp(found.mean + side * found.margin) for side in (0, -1, 1)))
 
 
 def _gaps(ours: Mapping[int, float], theirs: Mapping[int, float]) -> list[float]:

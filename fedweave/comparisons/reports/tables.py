@@ -1,20 +1,18 @@
 """The tables of a scenario of a comparison."""
 
 from collections.abc import Callable
-from statistics import fmean
+from dataclasses import replace
 
 from fedweave.comparisons.reports.answer import answer
-from fedweave.comparisons.reports.entries import Entry
+from fedweave.comparisons.reports.costs import cost_columns, total_columns
 from fedweave.comparisons.reports.findings import NOTHING, Finding, Table, with_interval
 from fedweave.comparisons.reports.metrics import ACCURACY, METRICS, TRAINED, Metric
 from fedweave.comparisons.reports.notes import notes
 from fedweave.comparisons.reports.options import Display
-from fedweave.comparisons.reports.overview import BEST_TEST
-from fedweave.comparisons.reports.results import Row, Scenario
+from fedweave.comparisons.reports.overview import BEST_TEST, client_columns
+from fedweave.comparisons.reports.results import Columns, Row, Scenario
 from fedweave.comparisons.reports.sites import gain_table
 from fedweave.comparisons.reports.statistics import Estimate, estimate
-
-Columns = dict[str, Callable[[Row], str]]
 
 
 def describe(scenario: Scenario, display: Display) -> Finding:
@@ -23,14 +21,15 @@ def describe(scenario: Scenario, display: Display) -> Finding:
         accuracy_table(scenario),
         further_table(scenario, display),
         after_training_table(scenario),
-        cost_table(scenario),
+        _table("Cost", cost_columns(scenario), scenario.rows),
+        whole_run_table(scenario),
         sharing_table(scenario),
         tuning_table(scenario),
     )
     shown = [table for table in tables if table.rows]
     finding = Finding(scenario.title, answer(scenario), shown, notes(scenario))
     if rows := scenario.scored_rows:
-        finding.about, finding.settings = about(rows[0].first), settings_table(rows)
+        finding.about, finding.settings = about(rows), settings_table(rows)
     return finding
 
 
@@ -51,7 +50,7 @@ def accuracy_table(scenario: Scenario) -> Table:
         ),
         **_against_baseline(scenario, ACCURACY),
         "Client mean %": lambda row: _percent(row.estimate("client_mean")),
-        "Worst tenth %": lambda row: _percent(row.estimate("worst_tenth")),
+        **client_columns(scenario),
     }
     if scenario.alone and len(scenario.rows) > 1:
         columns["Beat local %"] = beat_local
@@ -101,25 +100,9 @@ def _correlation(row: Row) -> str:
     return f"{found.mean:.2f}" if found else NOTHING
 
 
-def cost_table(scenario: Scenario) -> Table:
-    def to_target(row: Row, key: str, unit: float) -> str:
-        records = [record for record in map(scenario.at_target, row.runs.values()) if record]
-        if not records:
-            return "not reached" if row.runs else NOTHING
-        some = f" ({len(records)} of {len(row.runs)})" if len(records) < len(row.runs) else ""
-        return f"{fmean(record[key] for record in records) / unit:,.1f}{some}"
-
-    def mean(row: Row, metric: str, unit: float) -> str:
-        found = row.estimate(metric)
-        return f"{found.mean / unit:,.1f}" if found else NOTHING
-
-    columns: Columns = {"Scored": _scored}
-    if scenario.target:
-        columns[f"Rounds to {100 * scenario.target:g}%"] = lambda row: to_target(row, "round", 1)
-        columns[f"MB to {100 * scenario.target:g}%"] = lambda row: to_target(row, "bytes", 1e6)
-    columns["MB in all"] = lambda row: mean(row, "bytes", 1e6)
-    columns["Seconds"] = lambda row: mean(row, "seconds", 1)
-    return _table("Cost", columns, scenario.rows)
+def whole_run_table(scenario: Scenario) -> Table:
+    table = _table("The whole run", total_columns(scenario, wire=True), scenario.scored_rows)
+    return replace(table, is_detail=True)
 
 
 def tuning_table(scenario: Scenario) -> Table:
@@ -159,15 +142,16 @@ def settings_table(rows: list[Row]) -> Table:
     return Table(["Setting", "Value"], lines + [[key, str(machine[key])] for key in machine])
 
 
-def about(run: Entry) -> str:
-    used = run.settings
-    if not (scheme := run.scheme):
-        return f"{used.model.name} on {used.clients} devices, {used.rounds} rounds."
+def about(rows: list[Row]) -> str:
+    used, lengths = rows[0].first.settings, sorted({row.first.settings.rounds for row in rows})
+    rounds = " or ".join(map(str, lengths))
+    if not (scheme := rows[0].first.scheme):
+        return f"{used.model.name} on {used.clients} devices, {rounds} rounds."
     chosen = scheme.model_dump(exclude={"name"}, exclude_defaults=True)
     split = ", ".join(f"{key} {value}" for key, value in chosen.items())
     return (
         f"{used.model.name} on {used.dataset.name}, {used.clients} clients, "
-        f"{used.rounds} rounds, {scheme.name} partition{split and f' ({split})'}."
+        f"{rounds} rounds, {scheme.name} partition{split and f' ({split})'}."
     )
 
 

@@ -110,17 +110,18 @@ def test_every_metric(capsys):
         ["local", "personal", "3", "60.0 ± 0.0", "+8.0 ± 5.0*", "60.0", "60.0", "–"],
         ["fedapa", "personal", "3", "79.0 ± 2.5", "+27.0 ± 7.5*", "79.0", "60.0", "50.0"],
     ]
-    assert lines[6] == ["fedavg", "global", "2.0 (2 of 3)", "6.0 (2 of 3)", "6.0", "5.0"]
+    assert lines[6] == ["fedavg", "> 2.0 (2 of 3)", "> 2.0", "> 4.0", "6.0", "5.0"]
     assert "under Holm's correction for 2 comparisons" in text
     assert [float(row["accuracy"]) for row in results("out")[:3]] == pytest.approx(
         [0.5, 0.52, 0.54]
     )
-    plots = ["accuracy-by-bytes", "accuracy-by-round", "clients", "labels", "mixing"]
+    plots = [f"accuracy-by-{axis}" for axis in ("bytes-down", "bytes-up", "round")]
+    plots += ["clients", "labels", "mixing"]
     expected = [f"1-{name}.{kind}" for name in plots for kind in ("pdf", "png")]
     assert sorted(file.name for file in Path("out/figures").iterdir()) == expected
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
-    assert page.count("<img") == 5
+    assert page.count("<img") == 6
 
 
 @pytest.mark.usefixtures("_without_plots")

@@ -1,0 +1,49 @@
+"""Says in which keys the rows of one table may differ, and turns axes of those keys into rows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from fedweave.errors import UsageError
+
+VARIANT = "@"  # as in fedapa@printed, a row of its own for a strategy with other keys
+# These say how the updates travel.
+COMMUNICATION = ("transfer", "coarseness", "pacing", "secure", "privacy")
+# None of these changes the partition or the initial weights, so the rows stay paired by seed.
+ROW_KEYS = ("train", *COMMUNICATION, "rounds", "participation", "deadline", "quorum", "eval.every")
+UNSET = ("null", "None")  # as a command and a stored run spell it
+
+
+def is_among(key: str, groups: Iterable[str]) -> bool:
+    return any(key == group or key.startswith(f"{group}.") for group in groups)
+
+
+def axes_for_rows(axes: set[str], strategies: int, asked: Sequence[str] | None) -> set[str]:
+    """Choose the axes whose values share a table. `asked` is the key `rows`."""
+    if asked is None:
+        return {axis for axis in axes if strategies == 1 and is_among(axis, COMMUNICATION)}
+    for key in asked:
+        if not is_among(key, ROW_KEYS):
+            raise UsageError(f"rows takes only {', '.join(ROW_KEYS)}, and not {key}.")
+        if not any(is_among(axis, [key]) for axis in axes):
+            raise UsageError(f"rows names {key}, but that is not an axis with several values.")
+    return {axis for axis in axes if is_among(axis, asked)}
+
+
+def variant_name(values: Mapping[str, str]) -> str:
+    """Name a row by its values of the axes, as in `compressed,epsilon=8`."""
+    noises = [
+        values[key] for key in ("privacy.epsilon", "privacy.noise_multiplier") if key in values
+    ]
+    is_exact = bool(noises) and all(noise in UNSET for noise in noises)
+
+    def word(key: str, value: str) -> str:
+        if key == "secure":
+            return {"true": "masked", "false": "unmasked"}.get(value.lower(), f"{key}={value}")
+        if key in ("transfer", "pacing"):
+            return value
+        return f"{key.removeprefix('pacing.').removeprefix('privacy.')}={value}"
+
+    return ",".join(
+        word(key, value)
+        for key, value in values.items()
+        if value not in UNSET and not (is_exact and is_among(key, ["privacy"]))
+    )
