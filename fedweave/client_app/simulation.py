@@ -23,6 +23,7 @@ from fedweave.datasets.partitions.run_split import load_partitioned
 from fedweave.errors import RunError
 from fedweave.federation import protocol
 from fedweave.federation.absences import corrupt_clients
+from fedweave.federation.clock.trips import WithWork
 from fedweave.federation.mask_messages import SIMULATED_RUN
 from fedweave.federation.masking import FolderVault, simulated_identity
 from fedweave.federation.replies import Introduction, Reply, Trained
@@ -77,7 +78,8 @@ class Simulation:
             is_simulated=True,
         )
         with using_threads(settings.threads):
-            return masker.answer(request, message, lambda: self._responder(client))
+            reply = masker.answer(request, message, lambda: self._responder(client))
+        return WithWork(reply, self.runtime.learner().work) if isinstance(request, Train) else reply
 
     def _responder(self, client: int) -> StoredClient:
         settings, responder = self.settings, SimulatedClient(self, client)

@@ -211,4 +211,6 @@ def _make_paths_absolute(values: dict[str, Any]) -> None:
             continue
         if key == "model.pretrained" and (value == "imagenet" or value.startswith("hf:")):
             continue
+        if key == "fleet" and value in ("uniform", "phones"):
+            continue
         section[name] = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111

@@ -20,7 +20,7 @@ from fedweave.errors import UsageError
 MOST_RUNS = 10_000
 BACKBONE_MODEL = "model=_backbone"
 
-PATH_KEYS = ("out", "init", "dataset.path", "partition.path", "model.pretrained")
+PATH_KEYS = ("out", "init", "dataset.path", "partition.path", "model.pretrained", "fleet")
 TEXT_KEYS = (
     *PATH_KEYS,
     *(f"dataset.{key}" for key in ("layout", "root", "repo", "revision", "subset", *COLUMN_KEYS)),

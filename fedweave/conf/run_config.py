@@ -79,7 +79,7 @@ class RunConfig:
     def has_relative_paths(self) -> bool:
         paths = [self.resume, *map(self.value_of, PATH_KEYS)]
         return any(
-            path and not re.match(r"[/~]|hf:|imagenet$", path)
+            path and not re.match(r"[/~]|hf:|(imagenet|uniform|phones)$", path)
             for path in paths
             if isinstance(path, str)
         )

@@ -92,7 +92,7 @@ class LocalGrid(StreamingGrid):
 
 
 def check_local(settings: Settings) -> None:
-    if settings.deadline and settings.engine.workers == 0:
+    if settings.real_deadline and settings.engine.workers == 0:
         raise UsageError("deadline needs worker processes to stop. Raise engine.workers above 0.")
     count_workers(settings, len(visible_gpus(settings)))
 

@@ -63,7 +63,7 @@ def count_streams(settings: Settings, workers: int, gpus: int) -> int:
 
 def _wanted_streams(settings: Settings) -> int:
     # A deadline ends a late client's process, and Ray gives an actor one message at a time.
-    if settings.deadline or settings.engine.name != "local":
+    if settings.real_deadline or settings.engine.name != "local":
         return 1
     return settings.cuda.streams or (STREAMS if wants_graphs(settings) else 1)
 

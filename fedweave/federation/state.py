@@ -12,10 +12,12 @@ from fedweave.core.seeding import random_stream
 from fedweave.core.settings.values import Participation
 from fedweave.core.tensors import Tensors
 from fedweave.errors import RunError
+from fedweave.federation.clock.clock import Clock
 from fedweave.federation.privacy import sample_in_secret
 from fedweave.federation.registry import ClientRegistry
 from fedweave.federation.requests import Handshake, RunOptions, StateVersions
 from fedweave.federation.strategy import Strategy
+from fedweave.federation.traffic import Traffic
 
 # A training loss above this has exploded. It may yet stay finite for many rounds.
 LARGEST_LOSS = 1e6
@@ -55,6 +57,8 @@ class RunState:
         self.best_versions: list[list[int]] = []  # of each round that may be the selected one
         self.largest_loss = LARGEST_LOSS
         self.accountant: Accountant | None = None
+        self.traffic = Traffic()
+        self.clock: Clock | None = None  # of a simulation
         self.newcomers: Collection[int] = ()  # never trained, and scored apart from the others
 
     def versions_of(self, client: int) -> StateVersions:
@@ -82,15 +86,24 @@ class RunState:
 
     def select(self, server_round: int) -> Cohort:
         """Draw a round's clients among those that are online."""
-        return self.with_stand_ins(self.draw(server_round))
+        absent = self.absent(server_round)
+        cohort = self.with_stand_ins(self.draw(server_round), absent)
+        return replace(cohort, clients=[each for each in cohort.clients if each not in absent])
 
-    def with_stand_ins(self, cohort: Cohort) -> Cohort:
+    def absent(self, server_round: int) -> set[int]:
+        """Return the candidates that a simulated fleet has away for this round."""
+        if not (self.clock and self.strategy.is_federated):
+            return set()
+        candidates, least = self.candidates(), self.strategy.least_cohort
+        return set(candidates) - set(self.clock.present(server_round, candidates, least))
+
+    def with_stand_ins(self, cohort: Cohort, away: Collection[int] = ()) -> Cohort:
         """Replace the cohort's offline clients by others, as far as any are online.
 
         The cohort keeps its size, of which `quorum` is a share, and its online members, whose
         masks may be prepared.
         """
-        offline, drawn = self.registry.offline, set(cohort.clients)
+        offline, drawn = self.registry.offline.union(away), set(cohort.clients)
         # Under a client-level budget, no client's chance may depend on another client.
         if self.strategy.privacy.per_client or not (absent := sorted(drawn & offline)):
             return cohort

@@ -26,6 +26,7 @@ from fedweave.federation.untrained import check_serves_untrained
 from fedweave.models.start import keep_init, keep_weights
 from fedweave.server_app.accountant import PrivacyAccountant
 from fedweave.server_app.checkpoint import Checkpoints
+from fedweave.server_app.costs import Costs, make_clock
 from fedweave.server_app.model_saver import ModelSaver
 from fedweave.server_app.observers import load_observers
 from fedweave.server_app.plan import Plan, foresee_inheritance
@@ -73,6 +74,7 @@ class RoundLoop:
         keep_init(plan.settings)
         keep_weights(plan.settings, model)
         run.registry.is_masked = plan.is_masked
+        run.traffic, run.clock = plan.traffic, make_clock(plan)
         self._transport.connect(grid, run, model)
         if self._masks:
             plan.strategy.least_cohort = self._masks.least_cohort()
@@ -89,6 +91,7 @@ class RoundLoop:
             if not done and inherited.state is None:
                 self._sum_statistics(self._masks)
         self._models = ModelSaver(plan, run, goes_on=not self._is_complete(done))
+        self._costs = Costs(run, plan.folder.read_metrics())
         write_summary(plan, "running")
         return done
 
@@ -137,9 +140,12 @@ class RoundLoop:
             self._models.queue_last(server_round)
         else:
             self._queue_training(server_round + 1)
-        if evaluation:
-            metrics |= self._evaluate(evaluation)
-        return self._commit(server_round, metrics)
+        # A longer run would not score here, so only the summary counts those bytes.
+        is_extra = server_round % self._settings.eval.every
+        costs = self._costs.of_round(server_round) if is_extra else None
+        scores = self._evaluate(evaluation) if evaluation else {}
+        costs = costs or self._costs.of_round(server_round)
+        return self._commit(server_round, metrics | costs | scores)
 
     def _queue_training(self, server_round: int) -> None:
         self._training = Training(self._run, self._run.select(server_round))

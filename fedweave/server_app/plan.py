@@ -4,7 +4,7 @@ import hashlib
 import io
 import logging
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -23,8 +23,11 @@ from fedweave.datasets.partitions.partition_file import read_partition_file
 from fedweave.datasets.partitions.partitioners import client_names, make_partition, newcomers_of
 from fedweave.datasets.partitions.run_split import load_split, marked, store_split
 from fedweave.errors import UsageError, require_extra
+from fedweave.federation.clock.fleet import make_fleet
+from fedweave.federation.clock.profile import Profile
 from fedweave.federation.masking import threshold
 from fedweave.federation.registry import ClientInfo, client_label
+from fedweave.federation.traffic import Traffic
 from fedweave.federation.transports.base import Transport, transport_for
 from fedweave.federation.untrained import check_serves_untrained
 from fedweave.models.digests import input_digests
@@ -45,7 +48,7 @@ from fedweave.server_app.private_run import (
 )
 from fedweave.server_app.trial import try_network
 from fedweave.server_app.uploads import check_enough_to_mask, is_masked
-from fedweave.store.digests import SUBJECTS, choice_digests
+from fedweave.store.digests import SUBJECTS, choice_digests, fleet_digest
 from fedweave.store.locations import without_paths
 from fedweave.store.run_folder import RunFolder
 from fedweave.strategies.base.server import ServerHalf, validate_strategy
@@ -77,6 +80,7 @@ class Plan:
     strategy: ServerHalf
     transport: Transport
     split_of: RunFolder | None = None  # a stored run on this data, which it is to be paired with
+    traffic: Traffic = field(default_factory=Traffic)
 
     @cached_property
     def folder(self) -> RunFolder:
@@ -115,6 +119,13 @@ class Plan:
         return Partition(**read_partition_file(self.folder.partition))
 
     @cached_property
+    def fleet(self) -> list[Profile]:
+        """The simulated clients' profiles, as the run has stored them."""
+        if not self.settings.fleet:
+            return make_fleet(self.settings)
+        return [Profile(**each) for each in self.folder.read_fleet()]
+
+    @cached_property
     def inputs(self) -> dict[str, str]:
         """The digests of what the run reads outside its folder."""
         return input_digests(self.settings, self.model, self.metadata.digest)
@@ -123,7 +134,7 @@ class Plan:
         """Digest all that decides the run's result and is not a setting."""
         rows = hashlib.sha256(partition.to_json().encode()).hexdigest()
         subjects = _subjects_digest(self.source) if self.source else {}
-        return self.inputs | subjects | {"partition.json": rows}
+        return self.inputs | subjects | fleet_digest(self.settings.fleet) | {"partition.json": rows}
 
 
 def _subjects_digest(data: CachedSet) -> dict[str, str]:
@@ -177,6 +188,7 @@ def validate_new_run(
     partition = plan.make_partition()
     validate(plan)
     check_private_inputs(settings, plan.data, partition)
+    _check_fleet(plan, partition)
     if settings.eval.patience and not (settings.validation or any(map(len, partition.validation))):
         raise UsageError("eval.patience needs validation data. Set validation=0.1.")
     _check_sites_without_training(plan, partition)
@@ -196,6 +208,25 @@ def check_data(plan: Plan) -> None:
     """Refuse a new run on data that is probably misread."""
     if plan.source:
         refuse_doubts(plan.source.notes)
+
+
+def _check_fleet(plan: Plan, partition: Partition) -> None:
+    settings = plan.settings
+    if not settings.fleet:
+        return
+    if not plan.data:
+        raise UsageError("fleet is for simulations. Real devices have their own speeds and links.")
+    fleet = make_fleet(settings, plan.client_names(partition))
+    trainers = {client for client, rows in enumerate(partition.train) if len(rows)}
+    trainers -= set(newcomers_of(settings))
+    least = threshold(0, settings.clients) if plan.is_masked else plan.strategy.least_cohort
+    if (there := sum(fleet[each].availability > 0 for each in trainers)) < min(
+        least, len(trainers)
+    ):
+        raise UsageError(
+            f"fleet={settings.fleet} gives {there} of the clients that train an availability "
+            f"above 0, and a round needs {least}."
+        )
 
 
 def _check_sites_without_training(plan: Plan, partition: Partition) -> None:
@@ -264,6 +295,8 @@ def reopen_run(settings: Settings) -> Plan:
     plan = make_plan(settings)
     if not plan.folder.partition.exists():  # killed in the moment after the folder was made
         _record_partition(plan, plan.make_partition())
+    if settings.fleet:
+        plan.folder.read_fleet()  # which refuses a damaged one before anything is written
     return plan
 
 
@@ -271,6 +304,9 @@ def _record_partition(plan: Plan, partition: Partition) -> None:
     _record_digests(plan, partition)
     if plan.source:
         store_split(plan.folder, plan.source, partition, plan.settings)
+    if plan.settings.fleet:
+        fleet = make_fleet(plan.settings, plan.client_names(partition))
+        plan.folder.write_fleet([each._asdict() for each in fleet])
     write_text(plan.folder.partition, partition.to_json())
 
 

@@ -11,6 +11,7 @@ from fedweave.core.intervals import describe_luck
 from fedweave.core.settings.inputs import ModelSettings
 from fedweave.datasets import description
 from fedweave.datasets.names import some_of
+from fedweave.server_app.costs import describe_costs, describe_time
 from fedweave.store.run_folder import RoundRecord, RunFolder
 from fedweave.store.served_round import served_round
 
@@ -61,6 +62,8 @@ def showing_progress(folder: RunFolder, done: int) -> Iterator[Callable[[RoundRe
         if record["train_loss"] is not None:
             loss = f"loss {record['train_loss']:.3f}"
         spent = f"  ε {record['epsilon']:.3g}" if "epsilon" in record else ""
+        if settings.fleet:
+            spent += f"  {describe_time(record['simulated_seconds'])} simulated"
         status = f"{loss}{accuracy}{spent}  {left} left"
         bar.update(task, total=total, completed=record["round"], description=status)
         if not on_terminal:
@@ -155,5 +158,7 @@ def show_result(folder: RunFolder) -> None:
             f"ε covers one {unit} in what is shared. It does not cover the scores, the clients' "
             "sizes or their personal models."
         )
+    for line in describe_costs(summary, has_fleet=bool(folder.read_settings().fleet)):
+        print(line)
     print(f"{summary['strategy']}: {describe_accuracy(folder)}")
     print(f"Results are in {folder.path}", flush=True)

@@ -15,6 +15,7 @@ from fedweave.datasets.images import SPLITS
 from fedweave.datasets.partitions.partitioners import newcomers_of
 from fedweave.federation.registry import NO_NODE
 from fedweave.server_app.accountant import PrivacyAccountant
+from fedweave.server_app.costs import total_costs
 from fedweave.server_app.plan import Plan
 from fedweave.server_app.selection import Selection
 from fedweave.server_app.uploads import describe_uploads
@@ -47,6 +48,7 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             "rounds": rounds,
             **({"planned_rounds": planned} if (planned := plan.strategy.planned_rounds) else {}),
             "seconds": seconds,
+            **total_costs(plan.folder.read_metrics(), plan.traffic),
             "data": plan.describe_data(),
             "masked": plan.is_masked,
             "uploads": describe_uploads(plan.settings, plan.strategy),

@@ -14,6 +14,7 @@ from typing import Any
 IMPORT_PATH_KEYS = ("model.name", "strategy.server", "strategy.client", "transfer")
 WEIGHTS_FILE = "the file model.pretrained"
 PARTITION_FILE = "the file partition.path"
+FLEET_FILE = "the file fleet"
 SUBJECTS = "the list of subjects"
 MODEL_CODE, STRATEGY_CODE = "the code of model", "the code of strategy"
 
@@ -26,6 +27,11 @@ def first_change(before: Mapping[str, str], now: Mapping[str, str]) -> str | Non
 def weights_digest(values: Mapping[str, Any]) -> dict[str, str]:
     """Digest the whole of a pretrained file, since its head may decide a result too."""
     return _file_digest(WEIGHTS_FILE, values.get("model.pretrained"))
+
+
+def fleet_digest(fleet: str | None) -> dict[str, str]:
+    """Digest the file that `fleet` names. Unlike a preset's name, its path is absolute."""
+    return _file_digest(FLEET_FILE, fleet) if fleet and Path(fleet).is_absolute() else {}
 
 
 def choice_digests(values: Mapping[str, Any]) -> dict[str, str]:

@@ -25,3 +25,13 @@ def settings(content: Content, file: Path) -> Content:
         is_section = isinstance(unwritten, dict)
         values[key] = unwritten | values.get(key, {}) if is_section else values.get(key, unwritten)
     return values
+
+
+def summary(content: Content, file: Path) -> Content:
+    return with_costs(content) if "versions" in content else content  # or else it has not begun
+
+
+def with_costs(content: Content) -> Content:
+    """Mark the bytes and the simulated time as not measured, unless they were."""
+    keys = ("wire_up", "wire_down", "simulated_seconds")
+    return content | {key: None for key in keys if key not in content}

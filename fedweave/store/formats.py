@@ -19,7 +19,7 @@ RUN_VERSION = 4
 SETTINGS = Format(
     "run", RUN_VERSION, {2: format_1.settings, 3: format_2.settings, 4: format_3.settings}
 )
-SUMMARY = Format("run", RUN_VERSION, {2: format_1.summary})
+SUMMARY = Format("run", RUN_VERSION, {2: format_1.summary, 4: format_3.summary})
 CHECKPOINT = Format(
     "run", RUN_VERSION, {2: format_1.checkpoint, 3: format_2.state}, {"identity.settings": SETTINGS}
 )
@@ -57,4 +57,4 @@ def upgrade_record(record: Content) -> Content:
 
     The lines record no version, so whatever is applied here must leave a newer line as it is.
     """
-    return format_1.record(record)
+    return format_3.with_costs(format_1.record(record))

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedweave.core.settings.inputs import BACKBONES
 
-INPUT_KEYS = ("init", "dataset.path", "partition.path", "model.pretrained", "model.name")
+INPUT_KEYS = ("init", "dataset.path", "partition.path", "model.pretrained", "model.name", "fleet")
 
 
 def _located(values: Mapping[str, Any]) -> Iterator[tuple[str, str, Path]]:

@@ -44,6 +44,7 @@ class RunFolder:
         self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path raises on ~nobody)
         self.config = self.path / "config.yaml"
         self.partition = self.path / "partition.json"
+        self.fleet = self.path / "fleet.json"
         self.holdings = self.path / "holdings.json"
         self.digests = self.path / "digests.json"
         self.metrics = self.path / "metrics.jsonl"
@@ -228,6 +229,20 @@ class RunFolder:
         subjects = list(map(Counter, subject_sizes))  # how many have each number of images
         content = {"classes": classes, "train": counts, "test_subjects": subjects or None}
         write_text(self.holdings, json.dumps(content) + "\n")
+
+    def read_fleet(self) -> list[dict[str, float]]:
+        """Return each simulated client's speed, links and availability."""
+        try:
+            content = RUN_FILE.upgrade(dict(json.loads(self.fleet.read_bytes())), self.fleet)
+            if content["crc32"] != checksum_of_json(content["clients"]):
+                raise ValueError("not as it was written")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{self.fleet} is missing or damaged. Put back a copy.") from error
+        return list(content["clients"])
+
+    def write_fleet(self, clients: list[dict[str, float]]) -> None:
+        content = RUN_FILE.stamp({"clients": clients, "crc32": checksum_of_json(clients)})
+        write_text(self.fleet, json.dumps(content, indent=1) + "\n")
 
     def read_mixing(self) -> NDArray[np.floating] | None:
         """Return the mixing weights, or None if the strategy has none."""

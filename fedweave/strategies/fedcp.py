@@ -59,7 +59,8 @@ class FedCPClient(ClientHalf):
                 return fit + self.lam * squared_discrepancy(distances, KERNEL_WIDTHS)
 
         learner.load(start)
-        learner.fit(loss, parameters=learner.parameters(learner.layout.names) | flattened(parts))
+        trained = learner.parameters(learner.layout.names) | flattened(parts)
+        learner.fit(loss, parameters=trained, effort=4 / 3)  # with the teacher's forward pass
         head = learner.weights(learner.layout.head)
         model = learner.weights(learner.layout.body) | average([head, shared], [1, 1])
         return {"model": model} | detached(parts), {"head": head}

@@ -35,7 +35,8 @@ class FedPHPClient(ClientHalf):
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         learner.load(received["model"])
-        learner.fit(self._loss(learner, state["average"]) if state else None)
+        loss = self._loss(learner, state["average"]) if state else None
+        learner.fit(loss, effort=4 / 3 if state else 1)  # with the teacher's forward pass
         trained = learner.weights()
         turns = int(state["history"]["turns"]) if state else 0
         kept = self.momentum * min(1, turns / self.ramp_turns)

@@ -26,7 +26,8 @@ class MoonClient(FedAvgClient):
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         learner.load(received["model"])
-        learner.fit(self._loss(learner, received, state) if state else None)
+        loss = self._loss(learner, received, state) if state else None
+        learner.fit(loss, effort=5 / 3 if state else 1)  # two more forward passes
         return {"model": learner.weights()}, {"previous": learner.weights(learner.layout.body)}
 
     def _loss(self, learner: Learner, received: Bundle, state: Bundle) -> Loss:

@@ -57,7 +57,7 @@ class PFedMeClient(ClientHalf):
             squares = [(local[name] - personal[name]).square().sum() for name in local]
             return fit + self.lam / 2 * torch.stack(squares).sum()
 
-        learner.fit(envelope)
+        learner.fit(envelope, effort=self.inner_steps)
         trained = learner.weights()
         return {"model": trained}, {"personal": trained | personal}
 

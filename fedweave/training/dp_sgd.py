@@ -58,6 +58,11 @@ class DpSgd:
         self._weights = subject_weights(subjects).numpy()
         self._scales = deviations(release.noise, {"gradient": clip, "count": 1.0}, SHARES)
 
+    @property
+    def expected_examples(self) -> float:
+        """The examples that a round's steps draw on average. Their true number is a secret."""
+        return self._release.steps * self._release.rate * len(self._examples)
+
     def fit(self, network: Network, loss: Loss, optimizer: Optimizer) -> int:
         """Take the round's steps, and return their number."""
         parameters, recipe = optimizer.parameters, optimizer.recipe

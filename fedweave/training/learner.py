@@ -35,6 +35,7 @@ from fedweave.training.scoring import tally
 from fedweave.training.step import Loss as Loss
 from fedweave.training.step import Step, autocast
 from fedweave.training.streams import let_others_run
+from fedweave.training.work import Work
 
 STEPS_AT_A_TIME = 32  # that a client queues on a GPU before it lets the others run
 SCORING_BATCH = 256
@@ -78,6 +79,7 @@ class Learner:
         self._has_trained = self._is_training_round = self._is_sealed = False
         self._dp_sgd: DpSgd | None = None  # until it has been used
         self.mechanism: GaussianSums | None = None  # for a half that noises its own sums
+        self.work = Work()  # since `begin`
         self.survivors = 1  # the fewest uploads that this one is sure to be summed with
         self.is_exposed = False  # whether a real device's upload travels unmasked
         self.initial = self.weights() if initial is None else self.to_device(initial)
@@ -98,7 +100,7 @@ class Learner:
     def begin(self, data: ClientData, client: int, seed: int, server_round: int, task: str) -> None:
         """Start on a message: back to the initial weights, with this task's random streams."""
         self.data, self.client, self.server_round = data, client, server_round
-        self.mechanism = None
+        self.mechanism, self.work = None, Work()
         self.random: np.random.Generator = random_stream(seed, task, server_round, client)
         self.mean_loss = torch.zeros((), device=self.device)
         self._is_training_round = task == "train"
@@ -180,6 +182,7 @@ class Learner:
         correction: Correction | None = None,
         examples: Examples | None = None,
         same_loss: Hashable | None = None,
+        effort: float = 1,
         **recipe_changes: Any,
     ) -> int:
         """Run the optimizer from a fresh state, and return the number of steps.
@@ -189,7 +192,7 @@ class Learner:
         It never waits for the device: `mean_loss` stays there.
 
         Calls with an equal `same_loss` share CUDA graphs, so all that differs between their losses
-        must be `in_place`.
+        must be `in_place`. `effort` tells the simulated clock how many plain losses this one costs.
         """
         if self._is_sealed:
             return self._fit_privately(loss, parameters, correction, examples, recipe_changes)
@@ -209,6 +212,7 @@ class Learner:
             steps, seen = steps + 1, seen + len(labels)
             if steps % STEPS_AT_A_TIME == 0:
                 let_others_run()
+        self._count_training(steps, effort * seen, examples, recipe, parameters)
         self.mean_loss = step.total_loss / max(1, seen)
         return steps
 
@@ -289,7 +293,16 @@ class Learner:
         self._set_training_mode()
         recipe = self.recipe.model_copy(update=recipe_changes)
         optimizer = optimizer_for(parameters or self._parameters, recipe, correction)
-        return dp_sgd.fit(self.network, loss or self.cross_entropy, optimizer)
+        steps = dp_sgd.fit(self.network, loss or self.cross_entropy, optimizer)
+        self._count_training(steps, dp_sgd.expected_examples, self._data.train, recipe, parameters)
+        return steps
+
+    def _count_training(
+        self, steps: int, seen: float, examples: Examples, recipe: Recipe, trained: Tensors | None
+    ) -> None:
+        runs_body = examples.features is None or recipe.augment
+        trains_body = any(name.startswith("body.") for name in trained or self._parameters)
+        self.work.add_training(steps, seen, runs_body, trains_body)
 
     def _batches(self, examples: Examples, recipe: Recipe) -> Iterator[Batch]:
         """Yield the batches of all epochs. A fixed number of steps takes as many as it needs."""
@@ -301,6 +314,7 @@ class Learner:
             yield from islice(batches, per_epoch or None)
 
     def _scoring_batches(self, examples: Examples) -> Iterator[Batch]:
+        self.work.add_scoring(len(examples), runs_body=examples.features is None)
         return examples.batches(self.scoring_batch, prepare=self._prepare)
 
     def _follow_buffers(self) -> None:

@@ -78,6 +78,19 @@ def read_table(path: Path, settings: DatasetSettings) -> Table:
     )
 
 
+def read_headed_table(path: Path, is_heading: Callable[[str], bool]) -> Table | None:
+    """Read any table, whose header is the first row with the most headings. None if it has none."""
+    text = read_text(path)
+    readers = [partial(_delimited_rows, text, delimiter, path) for delimiter in DELIMITERS]
+    readers.append(partial(_spaced_rows, text, path_leads=False))
+    most, table = 0, None
+    for read in readers:
+        for above, (_, cells) in enumerate(islice(read(), MOST_TITLE_ROWS)):
+            if (headings := sum(map(is_heading, cells))) > most:
+                most, table = headings, (cells, islice(read(), above + 1, None))
+    return table
+
+
 def _without_header(read: Callable[[], Iterator[Row]], is_spaced: bool, path: Path) -> Table | None:
     """Supply a header, or return None if it is unclear what the cells after the path mean."""
     rows = read()

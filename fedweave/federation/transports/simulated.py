@@ -18,6 +18,7 @@ from fedweave.datasets.partitions.partitioners import newcomers_of
 from fedweave.errors import RunError
 from fedweave.federation import protocol
 from fedweave.federation.absences import corrupt_clients, is_absence_asked_for
+from fedweave.federation.clock.trips import Trips
 from fedweave.federation.exchanges.base import Exchange
 from fedweave.federation.exchanges.masked import Leg
 from fedweave.federation.exchanges.training import Training
@@ -79,15 +80,20 @@ class SimulatedTransport:
         run.newcomers = newcomers_of(self._settings)
         for client in run.newcomers:  # to a strategy, they are clients without training data
             clients[client] = replace(clients[client], train=0)
+        assert run.clock
+        self._trips = Trips(run.registry, run.clock, run.traffic)
+        self._trips.set_up(self._settings, model, is_resumed=self._folder.checkpoint.exists())
 
     def refresh(self, awaited: Iterable[int] = ()) -> None:
         """Do nothing, since no client comes or goes."""
 
     def submit(self, exchange: Exchange[Any] | Leg) -> Iterator[Message]:
         """Send each exchange by itself, once its replies are awaited. Messages are cheap here."""
-        grid, requests, deadline = self._grid, exchange.requests(), self._settings.deadline
-        exchange = exchange.exchange if isinstance(exchange, Leg) else exchange
-        self._exchange = exchange  # the one whose replies are being read
+        self._exchange = exchange.exchange if isinstance(exchange, Leg) else exchange  # being read
+        yield from self._trips.make(self._exchange, exchange.requests(), self._send)
+
+    def _send(self, requests: Iterator[Message]) -> Iterator[Message]:
+        grid, exchange, deadline = self._grid, self._exchange, self._settings.real_deadline
         if isinstance(grid, StreamingGrid):
             replies = grid.send_and_receive(requests, timeout=deadline)
         else:
