@@ -69,7 +69,8 @@ def main(overrides: list[str]) -> None:
                     samples[(real / "metrics.jsonl").read_bytes().count(b"\n")] = now
                 time.sleep(SAMPLE_SECONDS)
         records, local = open_run(real).metrics, run(*words, f"out={out}/local").metrics
-    is_same = [each | {"seconds": 0} for each in records] == [r | {"seconds": 0} for r in local]
+    costs = dict.fromkeys(("seconds", "wire_up", "wire_down", "simulated_seconds"))
+    is_same = [each | costs for each in records] == [each | costs for each in local]
     print(f"median round: {median(record['seconds'] for record in records[1:]):.2f} s")
     print(f"the metrics {'equal' if is_same else 'DIFFER FROM'} the local engine's")
     first = min(each for each in samples if each >= len(records) / 10)

@@ -47,7 +47,7 @@ class TellsClientsApart(FedAvg):
 
 def results(folder):
     """All that masks must leave as it is. They do make the uploads larger."""
-    return saved_bits(folder), [each | {"bytes_up": 0} for each in outcome(folder)[1]]
+    return saved_bits(folder), [each | {"bytes_up": 0} for each in without_costs(metrics(folder))]
 
 
 def both(*words):

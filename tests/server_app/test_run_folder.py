@@ -26,7 +26,7 @@ def test_metrics_and_summary():
     evaluated = [record for record in records if "accuracy" in record]
     assert [record["round"] for record in evaluated] == [3, 6, 7]
     best = max(evaluated, key=lambda record: record["validation_accuracy"])
-    assert (result["format"], result["status"], result["rounds"]) == (3, "finished", 7)
+    assert (result["format"], result["status"], result["rounds"]) == (4, "finished", 7)
     assert (result["selected_round"], result["accuracy"]) == (
         best["round"],
         records[-1]["accuracy"],

@@ -16,7 +16,7 @@ from fedweave.federation.transports.batches import unpack_requests
 from fedweave.server_app.app import serve
 from fedweave.server_app.plan import create_run
 from tests.support.federation import step_of
-from tests.support.runs import metrics
+from tests.support.runs import metrics, without_costs
 from tests.support.sites import RECIPE, SHAPE, give_data
 
 ON_DEVICES = ("dataset=devices", *SHAPE, *RECIPE, "rounds=3", "out=run")
@@ -110,7 +110,7 @@ def deploy(fleet, *overrides):
 
 
 def records_of(folder):
-    return [record | {"seconds": None} for record in metrics(folder)]
+    return without_costs(metrics(folder))
 
 
 def model_on(client):

@@ -64,6 +64,12 @@ def saved_bits(folder):
     }
 
 
+def without_costs(records):
+    """Blank what differs between two ways to the same result, such as with masks and without."""
+    costs = dict.fromkeys(("seconds", "wire_up", "wire_down", "simulated_seconds"))
+    return [record | costs for record in records]
+
+
 def outcome(folder):
     """All that two runs must have in common to count as the same."""
     return saved_bits(folder), [record | {"seconds": None} for record in metrics(folder)]
