@@ -28,6 +28,7 @@ from tests.support.runs import (
     run,
     saved_bits,
     summary,
+    without_costs,
     words_for,
 )
 from tests.support.sites import CLASSES, in_simulation, write_sites
