@@ -27,7 +27,7 @@ from fedweave.federation.masking import (
     read_answer,
     read_ask,
 )
-from fedweave.federation.protocol import BadReplyError
+from fedweave.federation.protocol import CODED, BadReplyError
 from fedweave.federation.quantizer import RING_BITS, Integers, Quantizer
 from fedweave.federation.refusals import printable
 from fedweave.federation.replies import Reply
@@ -39,7 +39,7 @@ WORDS = "words"  # the one array of a masked sum
 HALVES = RING_BITS // 16  # 16-bit pieces of a word
 
 # The fields of a request that may differ among the clients of one sum.
-OWN_FIELDS = {"state", "device", "as_newcomer"}
+OWN_FIELDS = {"state", "device", "as_newcomer", "held"}
 
 SIMULATED_RUN = "simulation"  # in place of the name that a run has on devices
 HANDSHAKE_SLOT = Slot(purpose="handshake", round=0)
@@ -90,7 +90,8 @@ def context_of(request: ClientRequest, tensors: bytes, quantizer: Quantizer, rec
 
 
 def tensors_in(message: Message) -> dict[str, ArrayRecord]:
-    records = message.content.items()
+    """Return the records that all clients get alike. Digests among them cover what is coded."""
+    records = (record for record in message.content.items() if record[0] != CODED)
     return {part: each for part, each in records if isinstance(each, ArrayRecord) and each}
 
 
