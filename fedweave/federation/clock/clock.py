@@ -25,6 +25,7 @@ class Clock:
         self._availability = np.array([each.availability for each in fleet])
         self._ready = [0.0] * len(fleet)
         self._begun = 0  # the latest round that has waited for its clients
+        self._late: set[int] = set()  # in that round
         self._durations: dict[int, float] | None = None  # while it is stopped
 
     def set_up(self, client: int, down: int, extracted: int) -> None:
@@ -67,12 +68,19 @@ class Clock:
         if self._durations is not None:
             self._durations[client] = duration
             return True
-        return self.from_now(client, duration) <= (self.deadline or math.inf)
+        if self.from_now(client, duration) > (self.deadline or math.inf):
+            self._late.add(client)
+            return False
+        return True
+
+    def late(self, server_round: int) -> set[int]:
+        """Return the clients that have missed the deadline in this round."""
+        return self._late if server_round == self._begun else set()
 
     def begin_trip(self, server_round: int, clients: Sequence[int]) -> None:
         """Wait for any absent clients that the round could not do without."""
         if self._durations is None and server_round != self._begun:
-            self._begun = server_round
+            self._begun, self._late = server_round, set()
             self.now += self.wait(server_round, clients)
 
     def end_trip(self, durations: dict[int, float]) -> None:

@@ -26,7 +26,7 @@ from fedweave.federation.traffic import (
 from fedweave.models.model import Model
 from fedweave.training.work import Work
 
-WORK = "work"  # among a simulated reply's metrics
+WORK = "work"  # a record of a simulated reply, which only the clock reads
 
 # A simulated request's own text holds this machine's paths, and rounds that were committed by its
 # clock. So it counts as the usual size of a device's.
@@ -47,8 +47,7 @@ class WithWork:
 
     def to_content(self) -> RecordDict:
         content = self.reply.to_content()
-        if isinstance(metrics := content.get("metrics"), MetricRecord):
-            metrics[WORK] = [float(self.work.steps), self.work.body, self.work.head]
+        content[WORK] = MetricRecord(vars(self.work))
         return content
 
 
@@ -113,10 +112,9 @@ class Trips:
 
     def _count_reply(self, reply: Message) -> Work:
         """Count a reply, and take out of it the work that it tells of."""
-        metrics = None if reply.has_error() else reply.content.get("metrics")
-        told = metrics.pop(WORK, None) if isinstance(metrics, MetricRecord) else None
+        told: Any = {} if reply.has_error() else reply.content.pop(WORK, {})
         self._traffic.add(up=wire_bytes(reply))
-        return Work(int(told[0]), *told[1:]) if isinstance(told, list) else Work()
+        return Work(**told)
 
 
 def _timed_bytes(message: Message) -> int:
