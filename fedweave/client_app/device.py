@@ -18,6 +18,7 @@ from fedweave.client_app.device_client import Conduct, DeviceClient
 from fedweave.client_app.device_masks import DeviceMasks
 from fedweave.client_app.device_split import split_for_run
 from fedweave.client_app.policy import check_budget, check_protection, check_sent, check_strategy
+from fedweave.client_app.promotion import Promotion, note_run
 from fedweave.client_app.runtime import ClientRuntime
 from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.core.settings.run import StrategySettings
@@ -33,13 +34,17 @@ from fedweave.datasets.names import label_numbers
 from fedweave.errors import RefusalError
 from fedweave.federation import protocol
 from fedweave.federation.device_account import DeviceAccount
+from fedweave.federation.exchanges.conclusion import Concluded
 from fedweave.federation.mask_messages import Declined, Masked
-from fedweave.federation.replies import ClassList, Identity, Introduction
+from fedweave.federation.replies import ClassList, Identity, Introduction, Reply
 from fedweave.federation.requests import (
     Assignment,
     ClientRequest,
+    Conclude,
+    Evaluate,
     Identify,
     ListClasses,
+    Train,
     read_client_request,
 )
 from fedweave.federation.transports.batches import (
@@ -54,6 +59,7 @@ from fedweave.models.model import Model, build_model
 from fedweave.store.device_folder import DeviceConfig, DeviceFolder
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.sent_log import Sent, record_sent
+from fedweave.store.service import Service
 from fedweave.store.tensor_files import load_metadata, save_tensors
 from fedweave.strategies.loading import build_client_half
 from fedweave.training.accelerators import prepare_device
@@ -69,6 +75,7 @@ class Device:
     def __init__(self, node_config: Mapping[str, object]) -> None:
         self._folder, self._config = DeviceFolder(Path.cwd()), DeviceConfig.parse(node_config)
         self._account = DeviceAccount(self._folder.account)
+        self._service = Service(self._folder.runs)
 
     def identify(self, message: Message) -> RecordDict:
         identity = Identity(Release.here(), client=self._config.client, name=self._config.name)
@@ -101,6 +108,8 @@ class Device:
                 self._answer(assignment, request, message, runtime)
                 for request, message in zip(requests, messages, strict=True)
             ]
+        goes_on = any(isinstance(each, Train | Evaluate) for each in requests)
+        note_run(self._service, assignment, goes_on)
         notices = sorted({notice for *_, notices in answers for notice in notices})
         content = BatchReply([each for each, _, _ in answers], notices).to_content()
         record_sent(self._folder, batch, [sent for _, sent, _ in answers])
@@ -132,7 +141,10 @@ class Device:
             return _starting_weights(assignment, runtime().folder, RecordDict())
 
         masks = DeviceMasks(self._folder, self._config.client, assignment)
-        reply = masks.masker(start, conduct.notices).answer(request, message, responder)
+        if isinstance(request, Conclude):
+            reply: Reply = self._conclude(assignment, request)
+        else:
+            reply = masks.masker(start, conduct.notices).answer(request, message, responder)
         content = reply.to_content()
         if request.run.is_masked and isinstance(reply, Introduction):
             tell_key(content, masks.public_key())
@@ -149,8 +161,18 @@ class Device:
             sent = replace(sent, masked=True, tensors=reply.names)
         elif isinstance(reply, Declined):
             sent = replace(sent, texts=[*sent.texts, reply.reason])
+        elif isinstance(reply, Concluded):
+            sent = replace(sent, texts=[reply.outcome])
         check_sent(self._config.policy, sent)
         return content, sent, conduct.notices
+
+    def _conclude(self, assignment: Assignment, request: Conclude) -> Concluded:
+        device = prepare_device(self._config.device, assignment.train)
+        promotion = Promotion(self._service, assignment, self._own, device)
+        verdict = promotion.decide(request.server_round)
+        # The verdict may rest on exact counts of training images, which no budget has paid for.
+        is_private = assignment.privacy.per_record or self._config.policy.max_epsilon
+        return Concluded("private" if is_private else verdict)
 
     def _own(self, wanted: DatasetSettings) -> DatasetSettings:
         return self._config.data(self._folder, wanted)

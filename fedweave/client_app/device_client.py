@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 
 from fedweave.client_app.policy import PolicyError, check_masks
+from fedweave.client_app.promotion import has_ended
 from fedweave.client_app.runtime import ClientRuntime, StoredClient
-from fedweave.core.files import replacing
 from fedweave.core.tensors import Bundle
 from fedweave.federation.device_account import DeviceAccount
 from fedweave.federation.replies import Introduction, Saved, Scored, Trained
 from fedweave.federation.requests import Evaluate, Handshake, SaveModel, Train
 from fedweave.store.device_folder import DeviceConfig
+from fedweave.store.service import Service
 from fedweave.training.mechanisms import Release
 
 NOT_SCORED = "it is in no score, since the run has no masks and its [policy] has no share_scores"
@@ -69,7 +70,10 @@ class DeviceClient(StoredClient):
         return super().load_state(current, inherited)
 
     def save_model(self, request: SaveModel, received: Bundle) -> Saved:
-        saved, run = super().save_model(request, received), self.runtime.folder.path
-        with replacing(run.with_name("latest"), durable=False) as link:
-            link.symlink_to(run.name)
-        return saved
+        """Save the model, and never over one that is in service or that a rollback needs."""
+        run = self.runtime.folder.path
+        with (service := Service(run.parent)).locked():
+            if has_ended(service, run.name, request.server_round):
+                return Saved(has_best=True)
+            service.set_aside(run.name)
+            return super().save_model(request, received)

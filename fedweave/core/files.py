@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import stat
 import zlib
 from collections.abc import Iterator
@@ -114,6 +115,18 @@ def checksum_of_json(content: object, before: int = 0) -> int:
 def make_durable(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
+
+
+def link_or_copy(file: Path, copy: Path) -> None:
+    """Link a tensor file, which is only ever replaced whole. Copy any other, as it may grow."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if file.suffix == ".safetensors":
+        try:
+            return copy.hardlink_to(file)
+        except OSError:  # another file system, or one without links
+            pass
+    shutil.copyfile(file, copy)
+    return make_durable(copy)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,15 +1,16 @@
 """Keeps the examples of a data set in the splits that a run has given them."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from fedweave.datasets.cache import CachedSet, CacheEntry
 from fedweave.datasets.identities import KEYS, anonymous
-from fedweave.datasets.images import Annotations, Identities, Index, Rows
+from fedweave.datasets.images import Annotations, Identities, Index, Pixels, Rows
 from fedweave.datasets.splits import choose_test, interleaved
 from fedweave.datasets.streaming import Blocks, StreamedSet, blocks_of
 from fedweave.store import position_splits
@@ -78,6 +79,29 @@ class Listed:
             self.labels[positions], sites, self.data.sorted_by_class, share
         )
         return positions[rows[0]], positions[rows[1]]
+
+    def split_on_device(self, run: Path, share: float) -> StoredSplit | None:
+        """Return the split of a device's run. One of format 1 may have trained on any but tests."""
+        if (stored := StoredSplit.load(run)) or not position_splits.stored_no_split(run.name):
+            return stored
+        had = position_splits.older(len(self.labels), self.files, run)
+        train, test = self.split_by_position(had, share)
+        return self.record(train, test, {Use.TRAINED: train})
+
+    def uses(self, stored: StoredSplit) -> Rows:
+        """Return what a run did with each example, or with a copy of it or its subject."""
+        identities = self._with_uses(stored)
+        _, group = np.unique(identities["group"], return_inverse=True)
+        lowest = np.full(len(group), Use.NEW, np.int64)
+        np.minimum.at(lowest, group, identities["use"])
+        return lowest[group]
+
+    def batches(self, positions: Rows, size: int) -> Iterator[Pixels]:
+        """Yield the images at these positions, `size` at a time."""
+        train, test = self.data.train.images, self.data.test.images
+        for start in range(0, len(positions), size):
+            rows = self._rows[positions[start : start + size]]
+            yield np.stack([train[n] if n < len(train) else test[n - len(train)] for n in rows])
 
     def record(
         self,

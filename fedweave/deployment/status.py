@@ -1,5 +1,7 @@
 """Gathers and words what `fedweave deploy status` tells of a kit."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -15,9 +17,10 @@ from fedweave.deployment.credentials import expiry_of
 from fedweave.deployment.kit import ServerFolder
 from fedweave.errors import UsageError
 from fedweave.store.formats import KIT
+from fedweave.store.outcomes import OUTCOMES
 from fedweave.store.run_folder import RunFolder
 
-NOTED = ("name", "last_seen", "version", "images", "last_error", "last_error_time")
+NOTED = ("name", "last_seen", "version", "images", "last_error", "last_error_time", "decision")
 RENEW_WITHIN_DAYS = 30
 
 
@@ -52,6 +55,7 @@ def in_words(status: dict[str, Any]) -> str:
         [
             f"The server at {status['address']} {state}. It has fedweave {status['version']}.\n",
             tabulate(map(_row, status["devices"]), headers, disable_numparse=True) + "\n",
+            *_decisions(status["devices"]),
             *(runs or ["No run is going."]),
             *(_expiry(name, date) for name, date in status["certificates"].items()),
         ]
@@ -84,6 +88,17 @@ def _row(device: dict[str, Any]) -> list[object]:
     seen = _ago(device["last_seen"]) if device["last_seen"] else "never"
     known = device["device"], device["name"], state, seen, device["version"], images
     return [*known, error and shorten(error, 120)]
+
+
+def _decisions(devices: list[dict[str, Any]]) -> Iterator[str]:
+    """Say what the devices did with the model of the last run that each was in."""
+    alike = defaultdict(list)
+    for device in devices:
+        if (decision := device["decision"]) and not device["revoked"]:
+            alike[decision["run"], decision["folder"], decision["outcome"]].append(device["device"])
+    for (run, folder, outcome), numbers in sorted(alike.items()):
+        who = ", ".join(map(str, numbers))
+        yield f"After {folder} ({run}), device {who} {OUTCOMES[outcome]}."
 
 
 def _ago(time: str) -> str:

@@ -140,6 +140,12 @@ class SaveModel(PredictorRequest):
     best_rounds: BestRounds
 
 
+class Conclude(RoundRequest):
+    """Tells a device that the run has ended, so that it decides which model to serve."""
+
+    kind = "query.conclude"
+
+
 class MaskStep(ClientRequest):
     """Asks a client for a step of a masked sum, other than the upload. See `mask_messages`."""
 
@@ -147,7 +153,7 @@ class MaskStep(ClientRequest):
 
 
 CLIENT_REQUESTS: dict[str, type[ClientRequest]] = {
-    each.kind: each for each in (Handshake, Train, Evaluate, SaveModel, MaskStep)
+    each.kind: each for each in (Handshake, Train, Evaluate, SaveModel, Conclude, MaskStep)
 }
 
 

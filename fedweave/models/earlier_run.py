@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from fedweave.core.files import make_durable
+from fedweave.core.files import link_or_copy
 from fedweave.core.settings.inputs import ModelSettings
 from fedweave.core.settings.run import Settings
 from fedweave.core.tensors import Tensors, average
@@ -77,10 +77,7 @@ class EarlierRun:
         scratch = run.init.with_name("init.incomplete")
         shutil.rmtree(scratch, ignore_errors=True)
         for file in filter(Path.exists, set(self._files_to_copy())):
-            (copy := scratch / file.relative_to(self.folder.path)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
-            _link_or_copy(file, copy)
+            link_or_copy(file, scratch / file.relative_to(self.folder.path))
         scratch.rename(run.init)
 
     def shares_adapters_with(self, model: ModelSettings) -> bool:
@@ -165,14 +162,3 @@ def _differ_in_place(*names: str) -> bool:
     folders = list(map(Path, sources))
     is_local = all(folder.is_absolute() for folder in folders)
     return is_local and len(set(libraries)) == 1 and not all(map(Path.exists, folders))
-
-
-def _link_or_copy(file: Path, copy: Path) -> None:
-    """Link a tensor file, which is only ever replaced whole. Copy any other, as it may grow."""
-    if file.suffix == ".safetensors":
-        try:
-            return copy.hardlink_to(file)
-        except OSError:  # another file system, or one without links
-            pass
-    shutil.copyfile(file, copy)
-    return make_durable(copy)

@@ -9,6 +9,7 @@ from fedweave.federation.requests import BestRounds
 from fedweave.federation.state import RunState
 from fedweave.federation.transports.base import Pending
 from fedweave.server_app.best_state import BestState
+from fedweave.server_app.conclusion import conclude
 from fedweave.server_app.plan import Plan
 from fedweave.server_app.selection import Selection
 from fedweave.store.best_models import ModelHistory, Write
@@ -70,7 +71,9 @@ class ModelSaver:
         best_rounds = self._final_rounds()
         self._state.hold(best_rounds)
         self._state.publish(best_rounds)
-        self._save(last, best_rounds, self._queued.get(best_rounds))
+        unsaved = self._save(last, best_rounds, self._queued.get(best_rounds))
+        if not self._plan.transport.clients_read_folder:
+            conclude(self._plan, self._run, last, unsaved)
 
     def save_current(self, server_round: int) -> None:
         """Save the models of a round within the run, for an observer to read."""
@@ -90,7 +93,9 @@ class ModelSaver:
 
     def _save(
         self, server_round: int, best_rounds: BestRounds, queued: Pending[list[Saved]] | None = None
-    ) -> None:
+    ) -> list[int]:
+        """Save the models, and list the clients that failed to."""
+        unsaved: list[int] = []
         if (mixing := self._plan.strategy.mixing()) is not None:
             self._folder.write_mixing(mixing.numpy())
         write = self._global_writer(server_round)
@@ -99,11 +104,13 @@ class ModelSaver:
             self._plan.transport.refresh()
             saving = queued or self._submit(server_round, best_rounds)
             is_whole &= all(saved.has_best for saved in saving.result())
-            for file in map(self._folder.client_model, saving.exchange.failures):
+            unsaved += saving.exchange.failures
+            for file in map(self._folder.client_model, unsaved):
                 ModelHistory(self._folder, file).finish_without_last(best_rounds)
         if not is_whole:
             selected = best_rounds.selected
             log.warning("Some models of the selected round, %d, were not kept.", selected)
+        return unsaved
 
     def _global_writer(self, server_round: int) -> Write | None:
         """Return what writes the global model as the clients receive it, if there is one."""

@@ -4,6 +4,7 @@ fedweave 0.1 and 0.2 split by position, anew each time that they read the data. 
 has one item for each example, in the source's order.
 """
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from fedweave.core.seeding import random_stream
 Numbers = NDArray[np.int64]
 
 NAME_ON_DEVICES = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
+TIME_FILE = "last-written"
 COPYING_SECONDS = 2  # files that are copied together get times this close
 
 
@@ -66,8 +68,21 @@ def older(count: int, files: Sequence[str], run: Path) -> Numbers:
     return found if len(found) else np.arange(count)
 
 
+def keep_time(run: Path) -> None:
+    """Leave an empty file with the time of the run's tensors, which are about to be deleted."""
+    if stored_no_split(run.name):
+        last, file = _last_written(run), run / TIME_FILE
+        file.touch()
+        os.utime(file, (last, last))
+
+
+def _last_written(run: Path) -> float:
+    files = (*run.rglob("*.safetensors"), *run.glob(TIME_FILE))
+    return max((file.stat().st_mtime for file in files), default=-np.inf)
+
+
 def _not_later(files: Sequence[str], run: Path, clock: str, slack: float) -> Numbers:
-    last = max((file.stat().st_mtime for file in run.rglob("*.safetensors")), default=-np.inf)
+    last = _last_written(run)
     return np.flatnonzero([getattr(Path(file).stat(), clock) <= last + slack for file in files])
 
 

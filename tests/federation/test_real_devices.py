@@ -140,6 +140,7 @@ def test_a_plain_round_is_one_message_and_a_device_keeps_two_states_and_the_sele
         *([], [], [], ["query"], ["train"]),  # who it is and what it holds; who it is again
         *[["evaluate", "train"]] * 3,
         ["evaluate", "evaluate.save_model"],
+        ["query.conclude"],
     ]
     states = Path("device0/runs/latest").rglob("[0-9]*.safetensors")
     assert sorted(file.stem for file in states) == ["1", "3", "4"]
@@ -148,7 +149,7 @@ def test_a_plain_round_is_one_message_and_a_device_keeps_two_states_and_the_sele
 def test_one_more_message_keeps_the_last_round_if_it_is_the_best(sites):
     fleet = Fleet(sites)
     deploy(fleet, "rounds=1", PLAIN)
-    assert [kinds(message) for client, message in fleet.asked if client == 0][-2:] == [
+    assert [kinds(message) for client, message in fleet.asked if client == 0][-3:-1] == [
         ["evaluate", "evaluate.save_model"],
         ["evaluate.save_model"],
     ]
