@@ -55,6 +55,7 @@ class RunState:
         self.committed_versions = [0] * strategy.clients  # as the last checkpoint has them
         self.inherited_versions = [0] * strategy.clients  # in the run that `init` names
         self.best_versions: list[list[int]] = []  # of each round that may be the selected one
+        self.pending_versions: list[list[int]] = []  # of the updates that are in flight
         self.largest_loss = LARGEST_LOSS
         self.accountant: Accountant | None = None
         self.traffic = Traffic()
@@ -64,8 +65,8 @@ class RunState:
     def versions_of(self, client: int) -> StateVersions:
         lists = self.versions, self.committed_versions, self.inherited_versions
         current, committed, inherited = (each[client] for each in lists)
-        best = tuple(each[client] for each in self.best_versions)
-        return StateVersions(current, committed, inherited, best)
+        kept = tuple(each[client] for each in (*self.best_versions, *self.pending_versions))
+        return StateVersions(current, committed, inherited, kept)
 
     def untrained(self) -> list[int]:
         """List the clients that have joined without training images, and are no newcomers."""
@@ -87,7 +88,7 @@ class RunState:
     def select(self, server_round: int) -> Cohort:
         """Draw a round's clients among those that are online."""
         absent = self.absent(server_round)
-        cohort = self.with_stand_ins(self.draw(server_round), absent)
+        cohort = self.with_stand_ins(self.draw(server_round))
         return replace(cohort, clients=[each for each in cohort.clients if each not in absent])
 
     def absent(self, server_round: int) -> set[int]:
@@ -97,13 +98,15 @@ class RunState:
         candidates, least = self.candidates(), self.strategy.least_cohort
         return set(candidates) - set(self.clock.present(server_round, candidates, least))
 
-    def with_stand_ins(self, cohort: Cohort, away: Collection[int] = ()) -> Cohort:
+    def with_stand_ins(self, cohort: Cohort) -> Cohort:
         """Replace the cohort's offline clients by others, as far as any are online.
 
         The cohort keeps its size, of which `quorum` is a share, and its online members, whose
         masks may be prepared.
         """
-        offline, drawn = self.registry.offline.union(away), set(cohort.clients)
+        late = self.clock.late(cohort.server_round) if self.clock else set()
+        offline = self.registry.offline | self.absent(cohort.server_round) | late
+        drawn = set(cohort.clients)
         # Under a client-level budget, no client's chance may depend on another client.
         if self.strategy.privacy.per_client or not (absent := sorted(drawn & offline)):
             return cohort

@@ -41,6 +41,7 @@ from fedweave.server_app.inheritance import (
     check_start_is_whole,
     inheritance,
 )
+from fedweave.server_app.pacing.checks import check_pacing
 from fedweave.server_app.private_run import (
     check_private_inputs,
     check_private_method,
@@ -258,6 +259,7 @@ def validate(plan: Plan) -> None:
     if plan.data:
         log_warnings(plan.data)
     check_training_suits(settings, plan.strategy, half := build_client_half(settings.strategy))
+    check_pacing(settings, half, lambda: _begun_twin(plan))
     check_private_method(settings, half)
     advice = without_statistics(settings.model)
     validate_strategy(plan.strategy, plan.model.initial, advice, settings.strategy.name)

@@ -12,6 +12,7 @@ from fedweave.core.settings.inputs import ModelSettings
 from fedweave.datasets import description
 from fedweave.datasets.names import some_of
 from fedweave.server_app.costs import describe_costs, describe_time
+from fedweave.server_app.pacing.tally import describe_pacing
 from fedweave.store.run_folder import RoundRecord, RunFolder
 from fedweave.store.served_round import served_round
 
@@ -141,6 +142,9 @@ def show_result(folder: RunFolder) -> None:
     summary, record = folder.read_summary(), served_round(folder).record
     if reason := summary.get("stopped"):
         print(f"The run ends early, since {reason}.")
+    description.show(list(describe_pacing(summary)))
+    for line in describe_costs(summary, has_fleet=bool(folder.read_settings().fleet)):
+        print(line)
     if record["accuracy"] is not None:
         description.show(list(_describe_test_data(folder, record)))
     if "test_copies" in record:
@@ -158,7 +162,5 @@ def show_result(folder: RunFolder) -> None:
             f"ε covers one {unit} in what is shared. It does not cover the scores, the clients' "
             "sizes or their personal models."
         )
-    for line in describe_costs(summary, has_fleet=bool(folder.read_settings().fleet)):
-        print(line)
     print(f"{summary['strategy']}: {describe_accuracy(folder)}")
     print(f"Results are in {folder.path}", flush=True)

@@ -16,6 +16,7 @@ from fedweave.datasets.partitions.partitioners import newcomers_of
 from fedweave.federation.registry import NO_NODE
 from fedweave.server_app.accountant import PrivacyAccountant
 from fedweave.server_app.costs import total_costs
+from fedweave.server_app.pacing.tally import tally_pacing
 from fedweave.server_app.plan import Plan
 from fedweave.server_app.selection import Selection
 from fedweave.server_app.uploads import describe_uploads
@@ -65,6 +66,7 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             "requested_updates": sampled,
             "lost_updates": lost.total(),
             "clients_with_lost_updates": sorted(lost),
+            **tally_pacing(plan.settings, plan.folder.read_metrics()),
             "selected_round": selection.record.get("round"),
             **{f"selected_{key}": selected.get(key) for key in _pooled(last)},
             **(

@@ -73,6 +73,8 @@ def _obstacle(settings: Settings, strategy: Strategy) -> str | None:
         return f"{name} needs each client's own upload, and not only their sum"
     if settings.privacy.per_client:
         return "privacy.unit=client has the server clip each upload"
+    if settings.pacing.key:
+        return f"{settings.pacing.key} does not wait for all, as each step of a masked sum must"
     is_counted = settings.dataset.devices or not settings.dataset.is_on_devices
     if is_counted and settings.clients == 1:
         return "one client has no others to hide behind"
@@ -82,6 +84,8 @@ def _obstacle(settings: Settings, strategy: Strategy) -> str | None:
 def _remedy(settings: Settings, strategy: Strategy) -> str:
     if not (strategy.is_federated and strategy.needs_only_sums):
         return "Use a method that sums, such as fedprior or fedavg, or secure=auto."
+    if settings.pacing.key:
+        return f"Leave out {settings.pacing.key}, or use secure=auto."
     return (
         "Use privacy.unit=record, or secure=auto."
         if settings.privacy.per_client

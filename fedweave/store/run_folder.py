@@ -62,6 +62,7 @@ class RunFolder:
         self.starting_weights = self.path / "checkpoint" / "start.safetensors"
         self.name_on_devices = self.path / "checkpoint" / "name-on-devices"
         self.masks = self.path / "checkpoint" / "masks"  # what is kept of masked sums
+        self.in_flight = self.path / "checkpoint" / "in-flight"  # updates that no round has used
         self._lock = self.path / "checkpoint" / "lock"
         self.privacy = self.path / "checkpoint" / "privacy.json"
 

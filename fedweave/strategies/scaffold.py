@@ -10,12 +10,15 @@ Departures from the paper: clients are weighted by size. They train without mome
 Without masks, the server can add up a client's changes of c_i, and so learns its mean gradient.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
 from fedweave.core.settings.values import Positive
 from fedweave.core.tensors import Bundle, Tensors
+from fedweave.federation.pacing.staleness import WhenStale
 from fedweave.strategies.base.summing import Total
 from fedweave.strategies.fedavg import FedAvg, FedAvgClient
 from fedweave.training.learner import Learner
@@ -24,6 +27,8 @@ from fedweave.training.learner import Learner
 @dataclass(kw_only=True, eq=False)
 class Scaffold(FedAvg):
     obstacle_to_privacy = "its clients also send their control variates"
+    # Only whole changes keep c the mean of the clients' c_i.
+    when_stale: ClassVar[Mapping[str, WhenStale]] = {"control change": "as_is"}
 
     def initial_state(self) -> Bundle:
         control = {name: torch.zeros_like(self.initial[name]) for name in self.layout.parameters}

@@ -1,7 +1,8 @@
 """Defines how the round loop reaches its clients, be they simulated or real devices."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, Protocol
 
@@ -67,6 +68,19 @@ class Transport(Protocol):
 
     def state_files(self, versions: Sequence[int], after: int = 0) -> list[Path]:
         """List the clients' states since round `after` that lie in the run folder."""
+
+
+class Posting(Transport, Protocol):
+    """Adds what pacing needs of real devices: single requests, whose replies come at any time."""
+
+    def post(self, take: Callable[[Message], object], request: Message) -> None:
+        """Send a request now. A later `wait` calls `take` once, with the reply or a refusal."""
+
+    def wait(self, until: Callable[[], bool], seconds: float = math.inf) -> None:
+        """Hand over replies and note who comes and goes, until the condition holds."""
+
+    def recall(self) -> None:
+        """Give up on all posted requests that have no reply yet."""
 
 
 class Pending(Generic[Outcome]):

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from fedweave.core.tensors import Bundle, Tensors, pick
 from fedweave.errors import RunError
+from fedweave.federation.pacing.staleness import WhenStale
 from fedweave.federation.quantizer import UNBOUNDED, Weighting
 from fedweave.federation.registry import ClientInfo, sum_statistics
 from fedweave.federation.summation import (
@@ -35,6 +36,12 @@ class SummingServer(ServerHalf):
 
     weighting: ClassVar[Mapping[str, Weighting]] = {}
     """How each part of an upload is weighted. One that is left out is weighted by examples."""
+
+    when_stale: ClassVar[Mapping[str, WhenStale]] = {}
+    """How each part of an upload counts under `pacing=buffered`, where the default is not right.
+
+    A part that the client was also sent is "trained", and one without weights counts "as_is".
+    """
 
     @abstractmethod
     def apply(self, total: Total) -> None:

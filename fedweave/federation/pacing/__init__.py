@@ -1,0 +1,1 @@
+"""Plays rounds that do not wait for their slowest clients: over-selection and buffering."""

@@ -1,0 +1,51 @@
+"""Sends some clients a round's model, and keeps their changes apart for a later sum."""
+
+from collections.abc import Callable
+
+import torch
+
+from fedweave.core.tensors import Bundle, Parts
+from fedweave.federation import protocol
+from fedweave.federation.exchanges.training import Training
+from fedweave.federation.pacing.in_flight import InFlight, Update
+from fedweave.federation.state import Cohort, RunState
+from fedweave.federation.summation import Contribution
+
+
+class Dispatch(Training):
+    def __init__(
+        self,
+        run: RunState,
+        cohort: Cohort,
+        attempt: int,
+        in_flight: InFlight,
+        to_change: Callable[[Bundle, Parts], Bundle],
+    ) -> None:
+        super().__init__(run, cohort)
+        self.attempt, self._in_flight, self._to_change = attempt, in_flight, to_change
+        self._losses: dict[int, float] = {}
+
+    def update_of(self, client: int) -> Update:
+        """Say what came of a client whose reply has been taken, or will never be."""
+        if receipt := self._accepted.get(client):
+            told = receipt.examples, self._losses[client], receipt.kept_state
+            return Update(client, self.server_round, None, *told)
+        absence = protocol.OFFLINE if client in self._registry.offline else protocol.TOO_LATE
+        self._registry.on_failure(client, reason := self._refused.get(client, absence))
+        return Update(client, self.server_round, self._registry.explain(client, reason))
+
+    def settle(self) -> tuple[int, int]:
+        """Return the bytes that went up and down since the last call."""
+        self.note_trained(sorted(self._accepted))
+        counts, self._bytes_up, self._bytes_down = (self._bytes_up, self._bytes_down), 0, 0
+        return counts
+
+    def _add(self, client: int, contribution: Contribution) -> None:
+        next(self.quantizer().words(contribution))  # which refuses what no sum has room for
+        upload = {
+            part: {name: torch.asarray(values, copy=True) for name, values in tensors.items()}
+            for part, tensors in contribution.tensors.items()
+        }
+        change = self._to_change(upload, self.base_of(client))
+        self._in_flight.keep(client, self.server_round, change)
+        self._losses[client] = contribution.loss

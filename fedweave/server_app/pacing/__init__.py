@@ -1,0 +1,1 @@
+"""Decides whom a round waits for: all of its clients, or only the first."""
