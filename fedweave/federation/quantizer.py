@@ -184,10 +184,10 @@ def _joined(run: list[_Array], limit: float, is_signed: bool) -> tuple[NDArray[A
     """Return the arrays' values and their largest magnitude, unless some must be refused."""
     values = run[0].values if len(run) == 1 else np.concatenate([each.values for each in run])
     try:
-        return values, _largest(run[0].name, values, limit, is_signed)
+        return values, largest_of(run[0].name, values, limit, is_signed)
     except OutOfRangeError:
         for each in run:  # to name the one
-            _largest(each.name, each.values, limit, is_signed)
+            largest_of(each.name, each.values, limit, is_signed)
         raise
 
 
@@ -199,7 +199,7 @@ def _place(start: int, chunk: NDArray[Any]) -> slice:
     return slice(start, start + len(chunk))
 
 
-def _largest(name: str, values: NDArray[Any], limit: float, is_signed: bool) -> float:
+def largest_of(name: str, values: NDArray[Any], limit: float, is_signed: bool) -> float:
     """Return the largest magnitude among the values, unless they must be refused."""
     least, most = float(values.min(initial=0)), float(values.max(initial=0))
     if not (math.isfinite(least) and math.isfinite(most)):

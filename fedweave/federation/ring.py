@@ -19,17 +19,18 @@ import numpy as np
 import torch
 from annotated_types import Ge, Le, MinLen
 from numpy.typing import NDArray
+from pydantic import field_validator
 
 from fedweave.core.settings.values import Section
 from fedweave.core.tensors import Bundle
-from fedweave.federation.quantizer import NARROW, OutOfRangeError, largest_of
+from fedweave.federation.quantizer import OutOfRangeError, largest_of
 
 BLOCK = 256  # values that one rotation mixes
 PROBES = 16  # of each group
 CHECKS = "checks"  # the array of the checksum and the probes
 FINEST_STEP, COARSEST_STEP = 2.0**-40, 2.0**40
-# A change is at most 2¹¹, and its rotation 2¹⁵. So at the finest step, this ring holds any sum.
-MOST_BITS = 57
+LARGEST_CHANGE = 2.0**10  # beyond which a client has diverged; its rotation is at most 2¹⁴
+MOST_BITS = 56  # which hold any such sum, even at the finest step
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -39,8 +40,10 @@ class Group(Section):
 
     part: str
     names: Annotated[tuple[str, ...], MinLen(1)]
-    bits: Annotated[int, Ge(2), Le(MOST_BITS)]
-    step: Annotated[float, Ge(FINEST_STEP), Le(COARSEST_STEP)]  # of the cohort's mean change
+    bits: Annotated[int, Ge(2), Le(MOST_BITS)] = MOST_BITS
+    step: Annotated[float, Ge(FINEST_STEP), Le(COARSEST_STEP)] = FINEST_STEP  # of the mean change
+    weight: Annotated[int, Ge(1)] = 1  # of the whole cohort
+    is_weighted: bool = True  # by examples; if not, each client weighs 1
 
     @property
     def key(self) -> str:
@@ -71,8 +74,16 @@ class Ring(Section):
     """Fixes how the changes of one masked sum are coded. All its clients sign the same."""
 
     seed: Annotated[int, Ge(0)]  # of the rotation and the checksum, which are public
-    weight: Annotated[int, Ge(1)]  # of the whole cohort
     groups: tuple[Group, ...]
+
+    @field_validator("groups")
+    @classmethod
+    def _check_apart(cls, groups: tuple[Group, ...]) -> tuple[Group, ...]:
+        """Refuse to sum a tensor twice. Two weightings of it could single a client out."""
+        coded = [f"{group.part}/{name}" for group in groups for name in group.names]
+        if len(set(coded)) < len(coded):
+            raise ValueError("hold a tensor twice")
+        return groups
 
     def rest_of(self, bundle: Bundle) -> Bundle:
         """Return the tensors that are in no group, and so are summed exactly."""
@@ -90,18 +101,19 @@ class Ring(Section):
             for group in self.groups
         }
 
-    def encode(self, upload: Bundle, start: Bundle, weight: float) -> Arrays:
-        """Code the change from `start` of a client of this weight, or raise `OutOfRangeError`."""
-        if weight > self.weight:
-            raise OutOfRangeError(f"it counts {weight} examples, more than all said they had")
+    def encode(self, upload: Bundle, start: Bundle, examples: int) -> Arrays:
+        """Code a client's change from `start`, or raise `OutOfRangeError`."""
         rounding = np.random.default_rng(self._secret_of(upload))
         arrays, probes, checksum = {}, [], 0
         for group, signs, factors in self._drawn(upload):
+            if (weight := examples if group.is_weighted else 1) > group.weight:
+                raise OutOfRangeError(f"it counts {weight} examples, more than all said they had")
             values = np.zeros(signs.shape, np.float32)
             for name, place in _places(group, upload, values):
                 before = start.get(group.part, {}).get(name, 0)
                 place[:] = (upload[group.part][name] - before).numpy()
-            values = _rotated(values * signs) * np.float32(weight / self.weight)
+                largest_of(f"the change of {name}", place, LARGEST_CHANGE, is_signed=True)
+            values = _rotated(values * signs) * np.float32(weight / group.weight)
             probes += list(values[:PROBES].sum(1, np.float64) / math.sqrt(values.shape[1]))
             values /= np.float32(group.step)
             below = np.floor(values)
@@ -128,7 +140,7 @@ class Ring(Section):
         """Return the sum of the changes, each times its weight, in float64."""
         change: Bundle = {group.part: {} for group in self.groups}
         for group, signs, _ in self._drawn(schema):
-            values = _rotated(opened.integers[group.key] * (group.step * self.weight)) * signs
+            values = _rotated(opened.integers[group.key] * (group.step * group.weight)) * signs
             for name, place in _places(group, schema, values):
                 change[group.part][name] = torch.from_numpy(place)
         return change
@@ -172,7 +184,7 @@ class Ring(Section):
             yield group, signs, stream.random_raw(BLOCK + columns)
 
     def _secret_of(self, upload: Bundle) -> int:
-        """Check the upload, and derive from it the seed of its rounding.
+        """Derive the seed of the rounding from the upload itself.
 
         A server that knew the seed could tell which client had rounded a value up. It cannot know
         this one, and yet the same run gives the same bits.
@@ -183,9 +195,7 @@ class Ring(Section):
                 tensor = upload.get(group.part, {}).get(name)
                 if tensor is None or tensor.dtype != torch.float32:
                     raise OutOfRangeError(f"it has no float32 tensor {name} to compress")
-                values = tensor.contiguous().numpy()
-                largest_of(name, values, NARROW.limit, is_signed=True)
-                hashed.update(values)
+                hashed.update(tensor.contiguous().numpy())
         return int.from_bytes(hashed.digest())
 
 

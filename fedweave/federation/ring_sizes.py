@@ -41,7 +41,7 @@ class Scale:
         return max(wanted, math.ceil(math.log2(4 * self.noise)))  # half is left for the sum
 
     def step(self, size: float) -> float:
-        return HEADROOM * size / (2 ** (self.bits - 1) - self.noise)
+        return max(HEADROOM * size / (2 ** (self.bits - 1) - self.noise), FINEST_STEP)
 
     def ring(self, size: float, *spares: Spare) -> tuple[int, float]:
         """Return the bits and the step for a group of this size."""

@@ -16,6 +16,7 @@ from fedweave.federation.clock.clock import Clock
 from fedweave.federation.privacy import sample_in_secret
 from fedweave.federation.registry import ClientRegistry
 from fedweave.federation.requests import Handshake, RunOptions, StateVersions
+from fedweave.federation.ring_sizes import SizeRecord
 from fedweave.federation.strategy import Strategy
 from fedweave.federation.traffic import Traffic
 
@@ -57,6 +58,7 @@ class RunState:
         self.best_versions: list[list[int]] = []  # of each round that may be the selected one
         self.pending_versions: list[list[int]] = []  # of the updates that are in flight
         self.largest_loss = LARGEST_LOSS
+        self.change_sizes = SizeRecord()  # which the steps of compressed masked sums follow
         self.accountant: Accountant | None = None
         self.traffic = Traffic()
         self.clock: Clock | None = None  # of a simulation
