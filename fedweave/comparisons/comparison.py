@@ -16,11 +16,12 @@ from fedweave.comparisons.grid import Cell, expand_grid, expand_trials, parse_gr
 from fedweave.comparisons.growth import carry_on
 from fedweave.comparisons.options import KEPT, GridOptions
 from fedweave.comparisons.placement import Place, Placer
+from fedweave.comparisons.reports.arrangement import arrange
 from fedweave.comparisons.reports.entries import MANIFEST, Entry, Manifest
 from fedweave.comparisons.reports.formats import result_records
 from fedweave.comparisons.reports.options import Display
 from fedweave.comparisons.reports.report import write_report
-from fedweave.comparisons.reports.results import arrange_rows, make_scenarios
+from fedweave.comparisons.reports.results import make_scenarios
 from fedweave.comparisons.reports.tuning import chosen_entries
 from fedweave.comparisons.request import Request
 from fedweave.comparisons.sweep import Job, run_side_by_side
@@ -113,7 +114,7 @@ def _compare(
         options.round,
         defaults,
     )
-    arrange_rows(manifest)  # which refuses a wrong baseline or rows
+    arrange(manifest)  # which refuses a wrong baseline or rows
     show(_refusals(runs))
     with holding(out, "comparison"):
         manifest.save(out)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from statistics import fmean
 
-from fedweave.comparisons.reports.costs import speedup
+from fedweave.comparisons.reports.costs import speedup, spent
 from fedweave.comparisons.reports.entries import SIMULATED
 from fedweave.comparisons.reports.metrics import BASELINE
 from fedweave.comparisons.reports.results import Row, Scenario
@@ -29,14 +29,17 @@ def _race(scenario: Scenario) -> str:
     """Answer `target=baseline`."""
     if not (scenario.target and scenario.target.is_baselines and scenario.baseline):
         return ""
-    ratios = [
-        f"{row.strategy} {ratio.mean:.1f}"
-        for row in scenario.rows
-        if (ratio := speedup(scenario, row))
-    ]
     time = "simulated" if scenario.clock == SIMULATED else "real"
-    opening = f"Times as soon at the accuracy of {scenario.baseline.strategy}, in {time} time"
-    return f"{opening}: {', '.join(ratios)}." if ratios else ""
+
+    def outcome(row: Row) -> str:
+        if ratio := speedup(scenario, row):
+            return f"{row.strategy} reaches it {ratio} times as soon, in {time} time."
+        if (rounds := spent(scenario, row, "round")) and not rounds.is_exact:
+            return f"{row.strategy} reaches it in {rounds.reached} of {rounds.seeds} seeds."
+        return ""
+
+    outcomes = " ".join(filter(None, map(outcome, scenario.rows)))
+    return outcomes and f"The target is the accuracy of {scenario.baseline.strategy}. {outcomes}"
 
 
 def _choice(scenario: Scenario) -> str:

@@ -8,7 +8,7 @@ from fedweave.comparisons.reports.entries import Entry
 from fedweave.comparisons.reports.metrics import ACCURACY, BASELINE
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.sites import site_notes
-from fedweave.comparisons.reports.variants import is_among
+from fedweave.comparisons.reports.variants import COMMUNICATION, is_among
 from fedweave.core.intervals import describe_luck
 from fedweave.datasets.names import some_of
 from fedweave.datasets.partitions.run_split import load_split
@@ -88,7 +88,8 @@ def _differences(scenario: Scenario) -> Iterator[str]:
         for row in scenario.rows
         for run in row.runs.values()
     ]
-    named = scenario.entries[0].axes.keys() - scenario.axes.keys()  # in the rows' names
+    # The rows' names tell these.
+    named = [axis for axis in scenario.entries[0].axes if is_among(axis, COMMUNICATION)]
     for key in dict.fromkeys(key for _, values in used for key in values):
         if key == "seed" or key.startswith("strategy.") or is_among(key, named):
             continue

@@ -17,6 +17,7 @@ from fedweave.comparisons.reports.sites import GAINS, LOSES, MOST_SITES, Site, s
 from fedweave.core.settings.values import shorten
 
 PANELS_ACROSS = 4  # more strategies than colours get a panel each
+LEGEND_CHARACTERS = 100  # that fit across a figure, of which a line's sample takes 8
 # What accuracy is plotted along, with the plot's name and the axis's label.
 ALONG = {
     "round": ("round", "round"),
@@ -64,30 +65,32 @@ def plots_of(scenario: Scenario) -> Iterator[Plot]:
         yield Plot("mixing", caption, _mixing(mixers, first.similarity))
 
 
-def _draw_row(axes: Axes, row: Row, curve: Curve, colour: str, steps: bool) -> None:
-    dashes, marker = "--" if row.scored == "global" else "-", "o" if len(curve) < 5 else ""
-    draw_curve(axes, curve, steps=steps, color=colour, ls=dashes, marker=marker, ms=4)
-
-
 def _curves(rows: list[Row], by_row: Mapping[str, Curve], along: str) -> Figure:
     # Given out before any row is dropped, so that a strategy has one colour in all plots.
     colours = dict(zip((row.strategy for row in rows), COLOURS, strict=False))
+    has_personal = any(row.scored == "personal" for row in rows)
     on_one_panel = len(rows) <= len(COLOURS)
     rows = [row for row in rows if row.strategy in by_row]
     curves, steps = list(by_row.values()), along != "round"
+
+    def draw(axes: Axes, row: Row, curve: Curve, colour: str) -> None:
+        dashes = "--" if row.scored == "global" and has_personal else "-"
+        marker = "o" if len(curve) < 5 else ""
+        draw_curve(axes, curve, steps=steps, color=colour, ls=dashes, marker=marker, ms=4)
+
     if on_one_panel:
         figure, panels = make_panels(1, 1, height=4.2)
         for row, curve in zip(rows, curves, strict=True):
-            _draw_row(panels[0], row, curve, colours[row.strategy], steps)
-        figure.legend(
-            panels[0].lines, [row.label for row in rows], loc="outside upper center", ncols=3
-        )
+            draw(panels[0], row, curve, colours[row.strategy])
+        labels = [row.label for row in rows]
+        across = min(3, max(1, LEGEND_CHARACTERS // (max(map(len, labels)) + 8)))
+        figure.legend(panels[0].lines, labels, loc="outside upper center", ncols=across)
     else:
         figure, panels = make_panels(len(rows), PANELS_ACROSS, height=1.6)
         for row, curve, axes in zip(rows, curves, panels, strict=True):
             for other in curves:
                 draw_curve(axes, other, band=False, steps=steps, color="0.87", lw=0.6, zorder=0)
-            _draw_row(axes, row, curve, COLOURS[0], steps)
+            draw(axes, row, curve, COLOURS[0])
             axes.set_title(row.label, fontsize=9)
             axes.tick_params(labelsize=8)
     means = [accuracy.mean for curve in curves for _, accuracy in curve]

@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
+from fedweave.comparisons.reports.arrangement import Setting, arrange
 from fedweave.comparisons.reports.entries import REAL, SIMULATED, Entry, Manifest
 from fedweave.comparisons.reports.folds import results_by_seed
 from fedweave.comparisons.reports.metrics import ACCURACY, METRICS, Metric
@@ -27,12 +28,9 @@ from fedweave.comparisons.reports.tuning import (
 )
 from fedweave.comparisons.reports.variants import (
     COMMUNICATION,
-    axes_for_rows,
     is_among,
-    variant_name,
 )
 from fedweave.core.intervals import CONFIDENCE, effective_size
-from fedweave.errors import UsageError
 from fedweave.store.run_folder import RoundRecord
 
 ALONE = "local"
@@ -257,15 +255,11 @@ class Scenario:
 
 
 def make_scenarios(manifest: Manifest) -> list[Scenario]:
-    (in_rows, baseline), scores = arrange_rows(manifest), candidate_scores(manifest)
-
-    def setting(entry: Entry) -> tuple[tuple[str, str], ...]:
-        return tuple(axis for axis in entry.axes.items() if axis[0] not in in_rows)
-
-    tables: dict[tuple[tuple[str, str], ...], dict[str, list[Entry]]] = defaultdict(dict)
+    layout, scores = arrange(manifest), candidate_scores(manifest)
+    tables: dict[Setting, dict[str, list[Entry]]] = defaultdict(dict)
     for entry in chosen_entries(manifest):
-        shown = _in_its_row(entry, in_rows).at(manifest.display.round)
-        tables[setting(entry)].setdefault(shown.row, []).append(shown)
+        shown = layout.in_its_row(entry).at(manifest.display.round)
+        tables[layout.setting(entry)].setdefault(shown.row, []).append(shown)
     metrics = METRICS[manifest.display.metric or "accuracy"], METRICS[manifest.tuned_by]
     scenarios = []
     for axes, by_name in tables.items():
@@ -273,28 +267,10 @@ def make_scenarios(manifest: Manifest) -> list[Scenario]:
             Row(name, runs, mean_scores([*{r.fold: scores[r.contest] for r in runs}.values()]))
             for name, runs in by_name.items()
         ]
-        reference = next((row for row in rows if row.strategy == baseline), None)
+        reference = next((row for row in rows if row.strategy == layout.baseline), None)
         setter = reference or (None if manifest.target else rows[0])
         seeds = {seed for row in rows for seed in row.seeds}
         target = make_target(manifest.target, setter.runs if setter else {}, seeds)
-        trials = [trial for trial in manifest.trials if setting(trial) == axes]
+        trials = [trial for trial in manifest.trials if layout.setting(trial) == axes]
         scenarios.append(Scenario(dict(axes), rows, reference, target, *metrics, trials))
     return scenarios
-
-
-def arrange_rows(manifest: Manifest) -> tuple[set[str], str]:
-    """Return the axes that are shown as rows, and the baseline's row. It reads no run."""
-    entries, asked = manifest.entries, manifest.baseline
-    axes = {axis for entry in entries for axis in entry.axes}
-    in_rows = axes_for_rows(axes, len({each.strategy for each in entries}), manifest.display.rows)
-    rows = {_in_its_row(entry, in_rows).row: entry.strategy for entry in entries}
-    # A strategy's name stands for the first of its rows.
-    matches = [asked] if asked in rows else [row for row in rows if asked in (None, rows[row])]
-    if not (baseline := next(iter(matches), None)):
-        raise UsageError(f"baseline={asked} is not among {', '.join(rows)}.")
-    return in_rows, baseline
-
-
-def _in_its_row(entry: Entry, in_rows: set[str]) -> Entry:
-    values = {axis: value for axis, value in entry.axes.items() if axis in in_rows}
-    return replace(entry, variant=variant_name(values)) if values else entry

@@ -36,8 +36,8 @@ class Ratio(NamedTuple):
     high: float | None
 
     def __str__(self) -> str:
-        bounds = f" ({self.low:.1f}–{self.high:.1f})" if self.low else ""
-        return f"{self.mean:.1f}{bounds}"
+        mean, low, high = (f"{each or 0:.{1 if self.mean >= 1 else 2}f}" for each in self)
+        return mean if self.low is None else f"{mean} ({low}–{high})"
 
 
 def estimate(values: Sequence[float]) -> Estimate | None:

@@ -28,6 +28,16 @@ def axes_for_rows(axes: set[str], strategies: int, asked: Sequence[str] | None) 
     return {axis for axis in axes if is_among(axis, asked)}
 
 
+def naming_axes(settings: Sequence[Mapping[str, str]], in_rows: set[str]) -> set[str]:
+    """Choose the axes that name the rows: only those of communication, if that is enough."""
+
+    def count(axes: set[str]) -> int:
+        return len({tuple(map(each.get, axes)) for each in settings})
+
+    brief = {axis for axis in in_rows if is_among(axis, COMMUNICATION)}
+    return brief if count(brief) == count(in_rows) else in_rows
+
+
 def variant_name(values: Mapping[str, str]) -> str:
     """Name a row by its values of the axes, as in `compressed,epsilon=8`."""
     noises = [

@@ -65,7 +65,7 @@ def test_each_seed_races_to_its_own_baseline_in_every_format(capsys):
     assert list(slow.values())[:5] == ["4.0", "60.0", "–", "16.0", "8.0"]
     assert (quick["Rounds to 65.0%"], quick["Simulated s"]) == ("3.5", "15.0")
     assert (quick["MB up"], quick["MB down"]) == ("3.5", "7.0")
-    assert "accuracy of fedavg@float32, in simulated time: fedavg@float16 4.0." in text
+    assert "The target is the accuracy of fedavg@float32. fedavg@float16 reaches it 4.0 (" in text
     assert "Wire" not in text
     row = read("out/table.csv")[1]
     assert (row["strategy"], row["transfer"], row["name"]) == (
@@ -169,6 +169,17 @@ def test_several_strategies_keep_a_table_for_each_value_unless_rows_names_the_ax
     assert "vs fedper@float16" in lines[0]
     assert "pacing, but that is not an axis" in refusal(capsys, "report", "all", "rows=pacing")
     assert "and not clients" in refusal(capsys, "report", "all", "rows=[clients]")
+
+
+def test_a_rows_name_has_its_length_only_if_that_tells_it_apart(capsys):
+    timed("all/a", [0.5], rounds=1)
+    timed("all/b", [0.5, 0.5], rounds=2, transfer="float16")
+    text, lines = report(capsys, "all", "rows=[transfer,rounds]", "out=out")
+    assert list(costs(lines)) == ["fedavg@float32", "fedavg@float16"]
+    assert "The runs differ in rounds: fedavg@float32 1, fedavg@float16 2." in text
+    timed("all/c", [0.5, 0.5], rounds=2)
+    _, lines = report(capsys, "all", "rows=[transfer,rounds]", "out=out")
+    assert list(costs(lines))[::2] == ["fedavg@rounds=1,float32", "fedavg@rounds=2,float32"]
 
 
 def test_variants_on_other_data_never_share_a_table():
