@@ -9,7 +9,14 @@ from typing import Any
 
 from fedweave.comparisons.reports.variants import ROW_KEYS, is_among
 from fedweave.errors import UsageError
-from fedweave.store.digests import MODEL_CODE, PARTITION_FILE, STRATEGY_CODE, SUBJECTS, WEIGHTS_FILE
+from fedweave.store.digests import (
+    FLEET_FILE,
+    MODEL_CODE,
+    PARTITION_FILE,
+    STRATEGY_CODE,
+    SUBJECTS,
+    WEIGHTS_FILE,
+)
 from fedweave.store.locations import input_paths
 from fedweave.store.run_folder import RunFolder
 
@@ -21,6 +28,7 @@ OF_PATHS = {
     "partition.path": (PARTITION_FILE,),
     "model.pretrained": (WEIGHTS_FILE, "model.pretrained"),
     "model.name": ("model.pretrained",),
+    "fleet": (FLEET_FILE,),
     "init": ("the models of init", "init"),
 }
 SHOWN_DIGITS = 8

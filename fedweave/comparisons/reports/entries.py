@@ -117,7 +117,7 @@ class Entry:
         if not self.is_federated:  # no clients train, so the clock says nothing
             del totals[SIMULATED]
         for record in self.folder.read_metrics():
-            parts = record | {REAL: record.get("seconds")}
+            parts: RoundRecord = record | {REAL: record.get("seconds")}
             parts |= {} if self.is_federated else {"bytes_up": 0, "bytes_down": 0}
             totals = {
                 key: parts[key] + (0 if key == SIMULATED else total)  # which is logged as a total

@@ -1,5 +1,6 @@
 """Writes the notes below a scenario's tables: how to read them, and what went wrong."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -93,9 +94,12 @@ def _differences(scenario: Scenario) -> Iterator[str]:
     for key in dict.fromkeys(key for _, values in used for key in values):
         if key == "seed" or key.startswith("strategy.") or is_among(key, named):
             continue
-        if len({str(values.get(key)) for _, values in used}) > 1:
-            each = dict.fromkeys(f"{name} {values.get(key)}" for name, values in used)
-            yield f"The runs differ in {key}: {', '.join(each)}."
+        pairs = dict.fromkeys((name, str(values.get(key))) for name, values in used)
+        (usual, times), *rarer = Counter(value for _, value in pairs).most_common()
+        if rarer:
+            each = [f"{name} {value}" for name, value in pairs if times == 1 or value != usual]
+            rest = f", the others {usual}" if times > 1 else ""
+            yield f"The runs differ in {key}: {', '.join(each)}{rest}."
 
 
 def _troubles_of_all(entries: list[Entry]) -> list[str]:
