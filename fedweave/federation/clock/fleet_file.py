@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +25,7 @@ HEADINGS = {
 LINK_UNITS = {
     rf"(?i:{prefix}){unit}": factor * bits
     for prefix, factor in (("k", 1e-3), ("m", 1), ("g", 1e3))
-    for unit, bits in ((r"((?i:bits?|bps|bit?ps|bitsps)|bs)", 1), (r"(Bs|(?i:bytes?s))", 8))
+    for unit, bits in (("(Bp?s|(?i:bytes?s))", 8), ("(bs|(?i:bps|bits?s?))", 1))
 }
 UNITS: dict[str, dict[str, float]] = {
     CLIENT: {},
@@ -36,7 +36,7 @@ UNITS: dict[str, dict[str, float]] = {
 }
 RANGES = dict.fromkeys(("speed", "uplink", "downlink"), (1e-6, 1e9)) | {"availability": (0, 1)}
 NUMBER = re.compile(r"([-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(\D*)")
-THOUSANDS_OR_NOT = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
+THOUSANDS_OR_NOT = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
 MOST_BYTES = 2**24
 EXAMPLE = "client,speed,uplink,downlink,availability"
 
@@ -51,8 +51,9 @@ def read_fleet_file(path: Path, clients: int, names: Sequence[str] = ()) -> list
     header, rows = _read(path)
     columns = _find_columns(header, rows, path)
     of_client = columns.pop(CLIENT, None)
+    mark = _decimal_mark(cells[each.at] for _, cells in rows for each in columns.values())
     profiles = [
-        Profile(**{key: _value(key, column, row, path) for key, column in columns.items()})
+        Profile(**{key: _value(key, column, row, mark, path) for key, column in columns.items()})
         for row in rows
     ]
     if of_client is None:
@@ -127,13 +128,20 @@ def _find_columns(header: list[str], rows: list[Row], path: Path) -> dict[str, C
     return columns
 
 
-def _value(key: str, column: Column, row: Row, path: Path) -> float:
+def _decimal_mark(cells: Iterable[str]) -> str:
+    numbers = (found[1] for found in map(NUMBER.fullmatch, cells) if found)
+    has_comma = any("," in each and not THOUSANDS_OR_NOT.fullmatch(each) for each in numbers)
+    return "," if has_comma else "."
+
+
+def _value(key: str, column: Column, row: Row, mark: str, path: Path) -> float:
     line, cell = row[0], row[1][column.at]
     where, (least, most) = f"Line {line} of {path} has {key} {shorten(cell)!r}", RANGES[key]
     value = math.nan
     if found := NUMBER.fullmatch(cell):
-        if THOUSANDS_OR_NOT.fullmatch(found[1]):
-            raise UsageError(f"{where}. Write it with a decimal point, or without the comma.")
+        if (doubtful := THOUSANDS_OR_NOT.fullmatch(found[1])) and doubtful[1] != mark:
+            whole, part = found[1].split(doubtful[1])
+            raise UsageError(f"{where}. Write {whole}{part} or {whole}{mark}{part}.")
         unit = _unit(key, _letters(found[2])) if found[2] else column.unit or 1
         # Rounded, so that 90% is 0.9.
         value = float(f"{float(found[1].replace(',', '.')) * (unit or math.nan):.12g}")
