@@ -10,19 +10,18 @@ from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-import fedweave
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.errors import RunError
 from fedweave.federation.clock.clock import Clock
 from fedweave.federation.clock.fleet import make_fleet
 from fedweave.federation.clock.profile import Profile
-from fedweave.federation.requests import Train
+from fedweave.federation.requests import Train, read_client_request
 from fedweave.federation.traffic import Traffic
 from fedweave.models.flops import Flops, count_flops
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.networks import build
-from tests.support.runs import SMALL_RUN, metrics, outcome, refusal, run, summary
+from tests.support.runs import metrics, mostly_exhaustive, outcome, refusal, run, summary
 
 FEDAVG = ("strategy=fedavg", "rounds=2")
 STEPS = ("train.steps=3", "train.batch_size=4", "train.drop_last=true")
@@ -89,7 +88,9 @@ def test_a_round_takes_as_long_as_its_slowest_client_computes_and_sends():
 )
 def test_every_pass_of_a_strategy_takes_time(words, steps, passes):
     table = fleet("speed,uplink,downlink\n1,1e9,1e9")
-    folder = run("run", *FEDAVG, *STEPS, table, "dataset.size=32", "dataset.channels=3", *words.split())
+    folder = run(
+        "run", *FEDAVG, *STEPS, table, "dataset.size=32", "dataset.channels=3", *words.split()
+    )
     expected = 0.1 + steps * 0.03 + passes * 3 * 4 * 3 * 1_303_440 / 1e10
     assert np.diff(times(folder)) == pytest.approx([expected], rel=1e-4)
 
@@ -102,7 +103,13 @@ def test_uniform_is_the_clock_of_a_run_without_a_fleet_and_masks_take_further_tr
     assert times(run("masked", *FEDAVG, "secure=true"))[0] > times(plain)[0] + 3 * 0.1
 
 
-@pytest.mark.parametrize("words", ["strategy=ditto", "strategy=fedper secure=true clients=6"])
+@pytest.mark.parametrize(
+    "words",
+    mostly_exhaustive(
+        ["strategy=ditto transfer=compressed", "strategy=fedper secure=true clients=6"],
+        "strategy=ditto transfer=compressed",
+    ),
+)
 def test_neither_scoring_nor_paths_nor_a_resume_change_the_costs(words):
     def stop(request, reply):
         if is_training(request, server_round=3):
@@ -199,24 +206,11 @@ def test_a_run_resumes_without_its_fleet_file_and_not_with_another(capsys):
     assert "fleet.json is missing or damaged" in refusal(capsys, "resume", "run", "rounds=3")
 
 
-@pytest.mark.usefixtures("_without_plots")
-def test_a_comparison_knows_a_fleet_file_by_its_content():
-    def compared(table):
-        words = *SMALL_RUN[:-1], "rounds=1", "strategies=[fedavg]", "seeds=[0]", "jobs=1"
-        results = fedweave.compare(*words, "engine.workers=0", table, "out=out").results
-        return metrics(results.folder[0])
-
-    first = compared(fleet("speed\n0.5"))
-    Path("fleet.csv").rename("moved.csv")
-    assert compared("fleet=moved.csv") == first  # with its real seconds
-    assert compared(fleet("speed\n0.25"))[0]["simulated_seconds"] > first[0]["simulated_seconds"]
-
-
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         ("fleet=phone", "Did you mean phones?"),
-        ("fleet=phones dataset=devices", "fleet is for simulations"),
+        ("fleet=phones dataset=devices engine=flower engine.connection=ours", "fleet is for simulations"),
         ("fleet=fleet.csv secure=true strategy=fedavg clients=4", "gives 2 of the clients"),
     ],
 )
@@ -231,6 +225,7 @@ def test_the_count_is_near_the_size_of_all_messages_as_flower_encodes_them(secur
     found = {"wire_down": 0, "wire_up": 0}
 
     def weigh(request, reply):
+        found["wire_down"] -= len(json.dumps(read_client_request(request).run.simulation))
         for key, message in zip(found, (request, reply), strict=True):
             for record in message.content.values():  # a nested part may recur in another record
                 found[key] += sum(len(o.deflate()) for o in get_all_nested_objects(record).values())

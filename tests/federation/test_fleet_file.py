@@ -19,10 +19,10 @@ def read(text, clients=2, names=(), encoding="utf-8"):
     "text",
     [
         "client,speed,uplink,downlink,availability\n1,0.25,0.4,1200,0.9\n0,1.5,8,40,1\n7,1,1,1,1",
-        "Our phones\r\n\r\nSpeed;Upload;Download;Available\r\n1,500;8;40;100%\r\n0,25;0,4;1200;90 %",
+        "Phones\r\n\r\nSpeed;Upload;Download;Available\r\n1,500;8;40;100%\r\n0,25;0,4;1200;90 %",
         "model\tspeed\tUplink (MB/s)\tdownlink_kbps\tavailability [%]\n"
         "Pixel 4\t1.5x\t1\t40000\t100\nA10\t.25\t0.05\t1.2e6\t90\n",
-        ",speed,uplink,downlink,availability\n0,1.5,1 MBps,40 Mbps,1\n1,0.25,400 kbit/s,1.2 Gb/s,0.9",
+        ",speed,up,down,availability\n0,1.5,1 MBps,40 Mbps,1\n1,0.25,400 kbit/s,1.2 Gb/s,0.9",
         "speed uplink downlink availability\n1.5 8 40 1\n0.25 0.4 1200 0.9",
     ],
 )
