@@ -12,13 +12,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
-from fedweave.errors import RunError
+from fedweave.errors import RunError, UsageError
 from fedweave.federation.clock.clock import Clock
 from fedweave.federation.clock.fleet import make_fleet
 from fedweave.federation.clock.profile import Profile
 from fedweave.federation.requests import Train, read_client_request
 from fedweave.federation.traffic import Traffic
 from fedweave.models.flops import Flops, count_flops
+from fedweave.server_app.plan import create_run
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.networks import build
 from tests.support.runs import metrics, mostly_exhaustive, outcome, refusal, run, summary
@@ -210,7 +211,6 @@ def test_a_run_resumes_without_its_fleet_file_and_not_with_another(capsys):
     ("words", "cause"),
     [
         ("fleet=phone", "Did you mean phones?"),
-        ("fleet=phones dataset=devices engine=flower engine.connection=ours", "fleet is for simulations"),
         ("fleet=fleet.csv secure=true strategy=fedavg clients=4", "gives 2 of the clients"),
     ],
 )
@@ -218,6 +218,11 @@ def test_a_fleet_that_cannot_work_is_refused_before_anything_is_written(words, c
     fleet("availability\n1\n0")
     assert cause in refusal(capsys, "run", *words.split(), "out=run")
     assert not Path("run").exists()
+
+
+def test_real_devices_take_no_fleet():
+    with pytest.raises(UsageError, match="fleet is for simulations"):
+        create_run(compose_settings(["dataset=devices", "fleet=phones", "out=run"]))
 
 
 @pytest.mark.parametrize("secure", ["false", "true"])
