@@ -119,7 +119,8 @@ class Device:
         """Refuse, before any work, a run that by its own word breaks the policy."""
         policy = self._config.policy
         check_strategy(policy, assignment.strategy)
-        self._config.check_allowed(assignment.strategy, assignment.model)
+        transfers = (request.run.transfer for request in requests)
+        self._config.check_allowed(assignment.strategy, assignment.model, *transfers)
         for request in requests:
             check_protection(policy, request.run.is_masked, request.run.privacy)
         if not (self._folder.runs / assignment.run).exists():  # or the account has some of it

@@ -12,6 +12,8 @@ from fedweave.core.settings.run import OWN_HALVES, Recipe
 from fedweave.core.tensors import Bundle
 from fedweave.datasets.batches.examples import ClientData
 from fedweave.errors import RunError
+from fedweave.federation.codecs.grids import Rounded
+from fedweave.federation.codecs.shelf import Shelf
 from fedweave.federation.replies import Reply, Saved, Scored, Trained
 from fedweave.federation.requests import ClientRequest, Evaluate, RoundRequest, SaveModel, Train
 from fedweave.models.architectures import ARCHITECTURES
@@ -58,6 +60,7 @@ class ClientRuntime:
         self.model, self.half, self.data_of = model, half, data_of
         self.folder, self.durable, self.earlier = folder, durable, earlier
         self._recipe, self._graphs, self._data_digest = recipe, graphs, data_digest
+        self.shelf = Shelf(folder.checkpoint.parent)  # in a simulation, the server fills it
         self._features = FeatureFinder(model, feature_cache)
         self._first = make_learner(model, recipe, half, device, graphs())
         self._learners, self.initial = {stream_number(): self._first}, self._first.initial
@@ -88,7 +91,7 @@ class StoredClient(Responder):
 
     def __init__(self, runtime: ClientRuntime, client: int) -> None:
         super().__init__(runtime.half, runtime.learner(), runtime.data_of(client), client, {})
-        self.runtime = runtime
+        self.runtime, self.shelf = runtime, runtime.shelf
         self.store = StateStore(runtime.folder.client_state(client), runtime.durable)
 
     def answer(self, request: ClientRequest, message: Message) -> Reply:
@@ -99,7 +102,15 @@ class StoredClient(Responder):
         if request.run.own_start and (file := self.own_start_file(request)):
             with storing():
                 learner.initial = learner.to_device(own_start(runtime.model, file))
+        if self.is_device and isinstance(request, RoundRequest):
+            with storing():
+                self.shelf.keep_only(request.held)
         return super().answer(request, message)
+
+    def keep_model(self, model: Rounded) -> None:
+        if self.is_device:
+            with storing():
+                self.shelf.add(model)
 
     def train(self, request: Train, received: Bundle) -> Trained:
         self._restore(request)

@@ -79,7 +79,7 @@ def _give_data(kit: Kit, data: ImageSet, partition: Partition, settings: Setting
         np.savez(folder.path / "data.npz", allow_pickle=False, **held)
         own = {"device": settings.device, "threads": settings.threads}
         tables = folder.read_tables() | own | ({"name": names[client]} if names else {})
-        tables["allow"] = f"{settings.strategy.client} {settings.model.name}"
+        tables["allow"] = f"{settings.strategy.client} {settings.model.name} {settings.transfer}"
         tables["dataset"] = {
             "name": "npz",
             "path": "data.npz",

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 
 from fedweave.core.tensors import Packing, Tensors
-from fedweave.federation import protocol
 from fedweave.federation.strategy import Strategy, Upload
 from fedweave.training.mechanisms import secret_normal, secret_uniform
 
@@ -27,7 +26,7 @@ def private_upload(
     strategy: Strategy, uploads: Sequence[Upload], expected: float, noise: float
 ) -> Upload:
     """Make the one upload that the strategy sees, so that all it does is post-processing."""
-    sent = protocol.as_received(strategy.send_to_each([0])[0], strategy.transfer)
+    sent = strategy.send_to_each([0])[0]
     trained = (upload.returned["model"] for upload in uploads)
     mean = noisy_average(sent["model"], trained, expected, noise, strategy.privacy.clip)
     return Upload(0, 1, math.nan, sent, {"model": mean})

@@ -34,8 +34,9 @@ GLOBAL_PART = "global model"  # a part of a bundle that no half sees
 FOR_UNTRAINED = "for untrained "  # before the parts of a bundle that only such a site scores with
 
 # The records of a compressed message, beside those of the tensors that travel as they are.
-CODED = "coded"  # the payloads, which depend on what the receiver holds
-VERSIONS = "versions"  # the digests of what a request's payloads decode to
+CODED = "fedweave-coded"  # the payloads, which depend on what the receiver holds
+VERSIONS = "fedweave-versions"  # the digests of what a request's payloads decode to
+BASES = "fedweave-bases"  # the parts that a reply's payloads are changes to
 
 TOO_LATE = "no reply by the deadline"
 OFFLINE = "it is offline"
@@ -193,12 +194,15 @@ def read_count(reply: Message, key: str, least: int = 0, most: float = float("in
     return int(value)
 
 
-def read_checked_bundle(reply: Message, schema: Bundle, transfer: object = None) -> Bundle:
-    """Decode a reply's tensors, which must be finite and match `schema` in name, shape and type."""
-    with _decoding():
-        empty: Bundle = {part: {} for part in schema}
-        bundle = empty | read_bundle(reply, transfer)
-        _check_schema(bundle, schema)
+def read_checked_bundle(reply: Message, schema: Bundle) -> Bundle:
+    with decoding():
+        return checked(read_bundle(reply), schema)
+
+
+def checked(found: Bundle, schema: Bundle) -> Bundle:
+    """Return a reply's tensors, which must be finite and match `schema` in name, shape and type."""
+    empty: Bundle = {part: {} for part in schema}
+    check_schema(bundle := empty | found, schema)
     for part in sorted(bundle):
         for name, tensor in bundle[part].items():
             # The extremes carry any NaN, and take a tenth of the time of isfinite().
@@ -209,28 +213,24 @@ def read_checked_bundle(reply: Message, schema: Bundle, transfer: object = None)
     return bundle
 
 
-def view_bundle(reply: Message, schema: Bundle, transfer: object = None) -> Values:
+def view_bundle(reply: Message, schema: Bundle) -> Values:
     """Return a reply's tensors without a copy. They must match `schema`, and may hold anything."""
-    bundle: Values
-    with _decoding():
-        if transfer == "float16":  # torch widens it many times faster than numpy
-            bundle = read_bundle(reply, transfer)
-        else:
-            records = _array_records(reply).items()
-            bundle = {part: {n: _view(a) for n, a in each.items()} for part, each in records}
-        _check_schema(bundle, schema)
+    with decoding():
+        records = _array_records(reply).items()
+        bundle = {part: {n: _view(a) for n, a in each.items()} for part, each in records}
+        check_schema(bundle, schema)
     return bundle
 
 
 @contextmanager
-def _decoding() -> Iterator[None]:
+def decoding() -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, EOFError, MemoryError) as error:
         raise BadReplyError(f"its arrays cannot be decoded ({error})") from error
 
 
-def _check_schema(bundle: Values, schema: Bundle) -> None:
+def check_schema(bundle: Values, schema: Bundle) -> None:
     for part in sorted(schema.keys() | bundle.keys()):
         expected, found = schema.get(part, {}), bundle.get(part, {})
         if expected.keys() != found.keys():

@@ -17,7 +17,6 @@ import torch
 from flwr.app import ConfigRecord, ConfigRecordValues, Message, MetricRecord, RecordDict
 from torch import Tensor
 
-from fedweave.core.settings.run import Transfer
 from fedweave.core.settings.values import MOST_CLIENTS
 from fedweave.core.tensors import Bundle, Tensors
 from fedweave.datasets.device_images import DeviceImages
@@ -115,7 +114,8 @@ class Trained:
     examples: int
     loss: float
     kept_state: bool
-    upload: Bundle  # as it travels when it is sent, and widened again when it is read
+    upload: Bundle  # as it travels when it is sent, and decoded when it is read
+    bases: dict[str, str] = field(default_factory=dict)  # of its coded parts; see `Packed`
 
     def to_content(self) -> RecordDict:
         metrics = {
@@ -123,7 +123,10 @@ class Trained:
             "train-loss": self.loss,
             "kept-state": int(self.kept_state),
         }
-        return _content(metrics, self.upload)
+        content = _content(metrics, self.upload)
+        if self.bases:
+            content[protocol.BASES] = ConfigRecord({**self.bases})
+        return content
 
     def contribution(self) -> Contribution:
         return Contribution(self.upload, self.examples, self.loss)
@@ -132,8 +135,7 @@ class Trained:
         return Receipt(self.examples, self.kept_state)
 
     @classmethod
-    def read(cls, reply: Message, schema: Bundle, transfer: Transfer, most_examples: int) -> Self:
-        upload = protocol.read_checked_bundle(reply, schema, transfer)
+    def read(cls, reply: Message, upload: Bundle, most_examples: int) -> Self:
         receipt, loss = (
             Receipt.read(reply, most_examples),
             protocol.read_finite(reply, "train-loss"),

@@ -13,6 +13,7 @@ from fedweave.core.settings.values import Participation
 from fedweave.core.tensors import Tensors
 from fedweave.errors import RunError
 from fedweave.federation.clock.clock import Clock
+from fedweave.federation.codecs.downlink import Downlink
 from fedweave.federation.privacy import sample_in_secret
 from fedweave.federation.registry import ClientRegistry
 from fedweave.federation.requests import Handshake, RunOptions, StateVersions
@@ -61,6 +62,8 @@ class RunState:
         self.change_sizes = SizeRecord()  # which the steps of compressed masked sums follow
         self.accountant: Accountant | None = None
         self.traffic = Traffic()
+        is_coded = options.is_compressed
+        self.downlink = Downlink(strategy, options.coarseness, scratch) if is_coded else None
         self.clock: Clock | None = None  # of a simulation
         self.newcomers: Collection[int] = ()  # never trained, and scored apart from the others
 

@@ -29,6 +29,7 @@ class Strategy(Protocol):
     personal: ClassVar[bool]
     is_federated: ClassVar[bool]
     planned_rounds: ClassVar[int | None]
+    exact_parts: ClassVar[tuple[str, ...]]
     layout: Layout
     clients: int
     seed: int
@@ -37,6 +38,7 @@ class Strategy(Protocol):
     transfer: Transfer
     privacy: PrivacySettings
     server_round: int
+    initial: Tensors
     members: list[ClientInfo]
     state: Bundle
     least_cohort: int

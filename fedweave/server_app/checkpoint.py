@@ -54,6 +54,8 @@ class Checkpoints:
             strategy.state, metadata = load_bundle(folder.checkpoint, lazily=True)
             self._committed = strategy.server_round = metadata["round"]
             run.versions, run.committed_versions = metadata["versions"], list(metadata["versions"])
+            if run.downlink:
+                run.downlink.restore(metadata["downlink"])
         folder.cut_metrics(self._committed)
         self._metrics_checksum = folder.metrics_checksum(self._committed)
         folder.remove_partial_files()
@@ -97,6 +99,8 @@ class Checkpoints:
             make_durable(file)
         metadata = {"round": server_round, "versions": versions, "identity": self._identity}
         metadata |= {"metrics": self._metrics_checksum, "name": _name_on_devices(folder)}
+        if self._run.downlink:
+            metadata["downlink"] = self._run.downlink.commit()
         save_bundle(folder.checkpoint, self._strategy.state, metadata | {"kind": "checkpoint"})
         self._committed, self._run.committed_versions = server_round, list(versions)
         now = time.monotonic()

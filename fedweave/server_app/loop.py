@@ -172,6 +172,8 @@ def _options_of(plan: Plan) -> RunOptions:
     return RunOptions(
         seed=plan.strategy.seed,
         transfer=plan.strategy.transfer,
+        coarseness=plan.settings.coarseness,
+        exact_parts=plan.strategy.exact_parts,
         privacy=plan.strategy.privacy,
         is_masked=plan.is_masked,
         after_training=plan.settings.eval.after_training,

@@ -117,5 +117,8 @@ class ModelSaver:
         model, strategy = self._plan.model, self._plan.strategy
         if (exact := strategy.global_model()) is None:
             return None
-        weights = protocol.as_received({"model": exact}, strategy.transfer)["model"]
+        if self._run.downlink:
+            weights = self._run.downlink.as_received("model", exact)
+        else:
+            weights = protocol.as_received({"model": exact}, strategy.transfer)["model"]
         return lambda file, durable: model.save(weights, file, server_round, durable=durable)

@@ -15,7 +15,7 @@ from pydantic import Field, ValidationError, field_validator
 
 from fedweave.core.files import close_to_others
 from fedweave.core.settings.inputs import OWN_SOURCES, DatasetSettings, ModelSettings
-from fedweave.core.settings.run import StrategySettings
+from fedweave.core.settings.run import TRANSFERS, StrategySettings
 from fedweave.core.settings.values import (
     MOST_CLIENTS,
     Positive,
@@ -171,8 +171,10 @@ class DeviceConfig(Section):
         wanted = {"path": path, "size": size, "channels": run.channels, "classes": run.classes}
         return self.dataset.model_copy(update=wanted | {"framing": run.framing})
 
-    def check_allowed(self, strategy: StrategySettings, model: ModelSettings) -> None:
-        for name in foreign_code(strategy, model):
+    def check_allowed(
+        self, strategy: StrategySettings, model: ModelSettings, *transfers: str
+    ) -> None:
+        for name in (*foreign_code(strategy, model), *sorted(set(transfers) - set(TRANSFERS))):
             if name not in self.allow.split():
                 raise RefusalError(f"{name} is not under `allow` in its device.toml")
 

@@ -6,6 +6,7 @@ The names in `__all__`, and the halves that the YAML files in `conf/strategy` na
 from fedweave.core.settings.run import Recipe
 from fedweave.core.tensors import Bundle, Tensors, average
 from fedweave.datasets.batches.examples import ClientData, Examples
+from fedweave.federation.codecs.base import Codec
 from fedweave.models.network import Layout, Network
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.base.server import ServerHalf, Upload
@@ -18,6 +19,7 @@ __all__ = [
     "Bundle",
     "ClientData",
     "ClientHalf",
+    "Codec",
     "DecisionRule",
     "Examples",
     "Layout",

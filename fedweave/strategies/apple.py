@@ -40,7 +40,9 @@ class Apple(ModelBank):
     def send_to_each(self, clients: Sequence[int]) -> list[Bundle]:
         sizes = self.sizes()
         cores = self.models * self.may_train()[:, None]
-        return [{"peers": {"cores": cores, "prior": sizes / sizes.sum()}}] * len(clients)
+        # Each core is a part with the model's names, so that it can be compressed as a model.
+        parts = {f"core {client}": self.packing.unpack(row) for client, row in enumerate(cores)}
+        return [parts | {"peers": {"prior": sizes / sizes.sum()}}] * len(clients)
 
     def send_for_scoring(self, client: int) -> Bundle:
         return {}
@@ -60,10 +62,13 @@ class AppleClient(ClientHalf):
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
-        cores, prior, me = received["peers"]["cores"], received["peers"]["prior"], learner.client
+        prior, me = received["peers"]["prior"], learner.client
         packing = Packing(
             pick(learner.initial, learner.layout.parameters), learner.layout.parameters
         )
+        cores = prior.new_empty(len(prior), packing.size)
+        for client, row in enumerate(cores):
+            packing.pack(received[f"core {client}"], out=row)
         core = cores[me].clone().requires_grad_()
         vector = (state["vector"]["p"] if state else prior).clone().requires_grad_()
         fade = (1 + math.cos(math.pi * min(1, (learner.server_round - 1) / self.fade_rounds))) / 2

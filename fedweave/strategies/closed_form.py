@@ -78,6 +78,7 @@ class ClosedForm(SummingServer):
 
     obstacle_to_privacy = "its clients send sums over their images, and not a model"
     broadcast_parts = ("model",)
+    exact_parts = ("model",)  # it is solved for once, and no later round would mend it
     planned_rounds = 1
     weighting: ClassVar[Mapping[str, Weighting]] = dict.fromkeys(
         (COUNTS, SUMS, LOSSES, *SHARES), "none"

@@ -10,6 +10,7 @@ from pydantic import ValidationError, create_model
 from fedweave.core.settings.run import Settings, StrategySettings
 from fedweave.core.settings.values import Section, explain, suggest
 from fedweave.errors import UsageError
+from fedweave.federation.codecs.base import import_codec
 from fedweave.models.network import Layout
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.base.server import ServerHalf
@@ -53,6 +54,8 @@ def check_halves_match(strategy: StrategySettings, server: ServerHalf, client: C
 
 def check_training_suits(settings: Settings, server: ServerHalf, client: ClientHalf) -> None:
     subject, tune = f"strategy={settings.strategy.name}", settings.model.tune
+    if settings.has_own_codec:
+        import_codec(settings.transfer)
     if client.needs_sgd and settings.train.optimizer != "sgd":
         raise UsageError(f"{subject} needs train.optimizer=sgd: {client.needs_sgd}.")
     if client.needs_frozen_body and tune != "head":

@@ -8,11 +8,17 @@ import numpy as np
 import torch
 from flwr.app import Message
 
+from fedweave.core.seeding import random_stream
 from fedweave.core.tensors import Bundle
 from fedweave.core.transfers import HOST, move_bundles
 from fedweave.datasets.batches.examples import ClientData
 from fedweave.errors import UsageError
 from fedweave.federation import protocol
+from fedweave.federation.codecs.base import Shapes, shapes_of
+from fedweave.federation.codecs.downlink import receive
+from fedweave.federation.codecs.grids import Rounded
+from fedweave.federation.codecs.shelf import Shelf
+from fedweave.federation.codecs.uploads import MEMORY, Packed, Uplink
 from fedweave.federation.replies import (
     GLOBAL_MODEL,
     OWN_MODEL,
@@ -86,10 +92,12 @@ class Responder:
     ) -> None:
         self.half, self.learner, self.data = half, learner, data
         self.client, self.state = client, state
+        self.shelf = Shelf(None)
+        self.received: Bundle = {}  # unless it came in float32, as no half has changed it
 
     def answer(self, request: ClientRequest, message: Message) -> Reply:
         """Answer the request, which was read from `message`, with the tensors that came in it."""
-        received = protocol.read_bundle(message, request.run.transfer)
+        received = self._receive(request, message)
         match request:
             case Handshake():
                 return self.introduce(request)
@@ -118,6 +126,9 @@ class Responder:
 
     def train(self, request: Train, received: Bundle) -> Trained:
         half, learner = self.half, self.learner
+        # That of an earlier run is of no use in this one.
+        is_own = request.state.current or not request.state.inherited
+        memory = {p: each for p, each in self.state.items() if is_own and p.startswith(MEMORY)}
         received, own = self.begin(request, received, "train")
         learner.survivors = self.least_survivors
         learner.is_exposed = self.is_device and self.least_survivors == 1
@@ -132,12 +143,12 @@ class Responder:
         if request.run.after_training:
             trained = half.trained_predictor(learner, received, upload, self.state)
             self.state = self.state | {TRAINED: trained.as_tensors()}
-        self.state = marked(self.state) if is_noised else self.state
         weight = 1 if is_private else len(self.data.train)  # one record would change the true one
         upload = to_host(upload | {METRICS: {"loss": torch.as_tensor(learner.mean_loss)}})
-        loss, transfer = float(upload.pop(METRICS)["loss"]), request.run.transfer
-        narrowed = {part: protocol.narrow(tensors, transfer) for part, tensors in upload.items()}
-        return Trained(weight, loss, bool(self.state), narrowed)
+        loss = float(upload.pop(METRICS)["loss"])
+        packed, memory = self._pack(request, upload, memory)
+        self.state = marked(self.state | memory) if is_noised else self.state | memory
+        return Trained(weight, loss, bool(self.state), *packed)
 
     def evaluate(self, request: Evaluate, received: Bundle) -> Scored:
         received, own = self.begin(request, received, "evaluate")
@@ -177,6 +188,9 @@ class Responder:
     def keep_candidate(self, request: Evaluate, predictor: Predictor) -> None:
         """Keep what is about to be scored, if this client keeps its best model."""
 
+    def keep_model(self, model: Rounded) -> None:
+        """Keep a model that later changes build on, if this client has a shelf of its own."""
+
     def save_model(self, request: SaveModel, received: Bundle) -> Saved:
         raise UsageError("it has no folder to save its model in")
 
@@ -186,8 +200,35 @@ class Responder:
         `task` picks the random streams.
         """
         self.learner.begin(self.data, self.client, request.run.seed, request.server_round, task)
-        own = {part: each for part, each in self.state.items() if part not in (TRAINED, NOISED)}
+        hidden = (TRAINED, NOISED, *(part for part in self.state if part.startswith(MEMORY)))
+        own = {part: each for part, each in self.state.items() if part not in hidden}
         return move_bundles([received, own], self.learner.device)
+
+    @property
+    def _shapes(self) -> Shapes:
+        return shapes_of(self.learner.initial, self.learner.layout.parameters)
+
+    def _receive(self, request: ClientRequest, message: Message) -> Bundle:
+        """Decode a request's tensors, and return some that the half may change."""
+        found = protocol.read_bundle(message, request.run.transfer)
+        if request.run.transfer == "float32":
+            return found
+        if request.run.is_compressed:
+            found = receive(found, self._shapes, self.shelf, self.keep_model)
+        self.received = found
+        return {part: {name: t.clone() for name, t in found[part].items()} for part in found}
+
+    def _pack(self, request: Train, upload: Bundle, memory: Bundle) -> tuple[Packed, Bundle]:
+        """Return the upload as it travels or goes into a masked sum, and the codec's memory."""
+        run, is_masked = request.run, self.least_survivors > 1
+        if run.transfer == "float32" or (is_masked and run.is_compressed):
+            return Packed(upload, {}), {}
+        uplink = Uplink(run, self._shapes, request.is_summed)
+        random = random_stream(run.seed, "rounding", request.server_round, self.client)
+        packed, memory = uplink.pack(upload, self.received, memory, random)
+        if is_masked:  # it adds what the server would have decoded
+            return Packed(uplink.unpack(packed, upload, self.received), {}), memory
+        return packed, memory
 
     def _score_commonest_class(self) -> int | None:
         """Count the test images of the commonest training class, the first among equals."""

@@ -17,6 +17,7 @@ from fedweave.engines.local import FIRST_NODE_ID, LocalGrid
 from fedweave.engines.pool import InProcess
 from fedweave.errors import RunError
 from fedweave.federation import protocol
+from fedweave.federation.codecs.uploads import payload_name
 from fedweave.server_app.app import serve
 from fedweave.server_app.plan import create_run
 from fedweave.strategies import Layout, average
@@ -78,7 +79,10 @@ def test_the_model_is_the_mean_of_what_was_uploaded(transfer):
 
     def tap(request, reply):
         if is_training(request):
-            uploads.append(protocol.read_bundle(reply, transfer)["model"])
+            found = protocol.read_bundle(reply, transfer)
+            changes = found.get(payload_name("model"), {})  # float16 sends 1,024 times the change
+            start = plan.strategy.state["model"]
+            uploads.append(found["model"] | {n: start[n] + c / 1024 for n, c in changes.items()})
             sizes.append(reply.content["metrics"]["num-examples"])
             losses.append(sizes[-1] * reply.content["metrics"]["train-loss"])
         return reply

@@ -9,11 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
-from flwr.app import ArrayRecord, Message
+from flwr.app import Message
 
 from fedweave.core.tensors import Bundle, Tensors
 from fedweave.errors import RunError
 from fedweave.federation import protocol
+from fedweave.federation.codecs.downlink import Delivery, Part
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.registry import needed_for
 from fedweave.federation.requests import RoundRequest
@@ -34,6 +35,7 @@ class NoQuorumError(ShortfallError):
 
 class Exchange(ABC, Generic[Outcome]):
     consequence: ClassVar[str]  # for a client that fails
+    is_training: ClassVar[bool] = False
 
     def __init__(self, run: RunState, server_round: int, clients: Sequence[int]) -> None:
         self.server_round = server_round
@@ -44,7 +46,8 @@ class Exchange(ABC, Generic[Outcome]):
         self._asked: dict[int, int] = {}  # the client at each node
         self._accepted: dict[int, Any] = {}  # what `_read` made of each good reply
         self._refused: dict[int, str] = {}
-        self._encoded: dict[str, tuple[Tensors, ArrayRecord]] = {}  # the latest of each part
+        self._encoded: dict[str, tuple[Tensors, Part]] = {}  # the latest of each part
+        self._spared: dict[int, int] = {}  # by client; see `Delivery`
 
     def requests(self) -> Iterator[Message]:
         """Make a request for each client that is online, from the strategy's state as it is now.
@@ -111,24 +114,33 @@ class Exchange(ABC, Generic[Outcome]):
     ) -> Message:
         """Address a request of this `kind` to the client. `own` has the fields that it adds."""
         run, info = self._run, self._registry.clients[client]
+        parts = {part: self._encode(part, tensors) for part, tensors in bundle.items()}
+        if run.downlink:
+            delivery = run.downlink.deliver(client, self.server_round, parts, self.is_training)
+        else:
+            delivery = Delivery({part: each.plain for part, each in parts.items()})
+        self._spared[client] = delivery.spared
         request = kind(
             run=run.options,
             server_round=self.server_round,
             state=run.versions_of(client),
             device=info.device,
+            held=delivery.held,
             **own,
         )
         content = request.to_content(run.extra_config)
-        for part, tensors in bundle.items():
-            content[part] = self._encode(part, tensors)
+        content.update(delivery.records)
         self._asked[info.node] = client
         return Message(content, info.node, request.kind, group_id=str(self.server_round))
 
-    def _encode(self, part: str, tensors: Tensors) -> ArrayRecord:
+    def _encode(self, part: str, tensors: Tensors) -> Part:
         """Encode a part, only once if it goes to one client after another."""
         if part not in self._encoded or self._encoded[part][0] is not tensors:
-            narrowed = protocol.narrow(tensors, self._strategy.transfer)
-            self._encoded[part] = tensors, protocol.to_record(narrowed)
+            if downlink := self._run.downlink:
+                self._encoded[part] = tensors, downlink.prepare(part, tensors)
+            else:
+                narrowed = protocol.narrow(tensors, self._strategy.transfer)
+                self._encoded[part] = tensors, Part(protocol.to_record(narrowed))
         return self._encoded[part][1]
 
     def _accept(self, replies: Iterable[Message]) -> dict[int, Any]:
@@ -141,6 +153,8 @@ class Exchange(ABC, Generic[Outcome]):
             failures[client] = protocol.OFFLINE if is_offline else protocol.TOO_LATE
         self.failures = {c: self._registry.explain(c, failures[c]) for c in sorted(failures)}
         for client in self.failures:
+            if self._run.downlink:
+                self._run.downlink.note_failure(client, failures[client], self.is_training)
             self._registry.on_failure(client, failures[client])
         self._check_quorum(len(accepted), sum(r in protocol.ABSENCES for r in failures.values()))
         for client, reason in self.failures.items():

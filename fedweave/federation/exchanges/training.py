@@ -1,8 +1,10 @@
 """Has a round's clients train, and aggregates their uploads."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 from flwr.app import Message, MetricRecord
@@ -10,6 +12,8 @@ from flwr.app import Message, MetricRecord
 from fedweave.core.tensors import Bundle, Parts, same_parts
 from fedweave.errors import RunError
 from fedweave.federation import protocol
+from fedweave.federation.codecs.base import shapes_of
+from fedweave.federation.codecs.uploads import Uplink, read_bases
 from fedweave.federation.exchanges.base import NoQuorumError
 from fedweave.federation.exchanges.scores import ratio
 from fedweave.federation.exchanges.summing import SummingExchange
@@ -52,6 +56,7 @@ class Received:
 
 class Training(SummingExchange[Received]):
     consequence = "is left out"
+    is_training = True
 
     def __init__(self, run: RunState, cohort: Cohort) -> None:
         super().__init__(run, cohort.server_round, [])
@@ -64,6 +69,8 @@ class Training(SummingExchange[Received]):
         self._buffer = SpillBuffer(run.scratch)
         self._sent: dict[int, Parts] = {}
         self._uploads: dict[int, Upload] = {}
+        self._downloads: dict[int, int] = {}  # bytes, by client
+        self._on_rounded: set[int] = set()  # whose model is summed as a change to a float16 one
         self._bytes_down = self._bytes_up = 0
 
     def _enlist(self, cohort: Cohort) -> None:
@@ -89,6 +96,24 @@ class Training(SummingExchange[Received]):
         strategy, cohort = self._strategy, len(self._clients)
         return max(needed_for(strategy.quorum, cohort), strategy.least_survivors(cohort))
 
+    def sent_to_all(self) -> Bundle:
+        """Return what a summing strategy has sent, before any rounding."""
+        return dict(next(iter(self._sent.values()), {}))
+
+    def base_of(self, client: int) -> Bundle:
+        """Return what a client's decoded upload differs from by the client's own change."""
+        sent = dict(self._sent[client])
+        return protocol.as_received(sent, self._strategy.transfer) if self._summing else sent
+
+    def bytes_down_of(self, client: int) -> int:
+        """Count the payload that a client needs to train, even if scoring has brought it ahead."""
+        return self._downloads[client]
+
+    def note_trained(self, clients: Iterable[int]) -> None:
+        """Note that these clients' uploads count, and so that they hold what they were sent."""
+        if self._run.downlink:
+            self._run.downlink.note_trained(clients)
+
     def _requests(self) -> Iterator[Message]:
         strategy = self._strategy
         strategy.server_round = self.server_round
@@ -96,14 +121,16 @@ class Training(SummingExchange[Received]):
         noise = self._spend(self._largest_first()) if is_noised else None
         previous: Bundle = {}
         kept: Parts = {}
+        is_alike = self._summing and strategy.transfer == "float32"  # or no upload needs its base
+        own = {"attempt": self.attempt, "noise": noise, "is_summed": bool(self._summing)}
         for block in strategy.in_blocks(self._largest_first()):
             for client, bundle in zip(block, strategy.send_to_each(block), strict=True):
-                if not (self._summing or same_parts(bundle, previous)):
-                    previous = bundle
-                    kept = self._buffer.keep(protocol.as_received(bundle, strategy.transfer))
+                if not ((is_alike and kept) or same_parts(bundle, previous)):
+                    previous, kept = bundle, self._buffer.keep(bundle)
                 self._sent[client] = kept
-                request = self._message(client, bundle, Train, attempt=self.attempt, noise=noise)
-                self._bytes_down += protocol.count_bytes(request)
+                request = self._message(client, bundle, Train, **own)
+                self._downloads[client] = protocol.count_bytes(request) + self._spared[client]
+                self._bytes_down += self._downloads[client]
                 yield request
 
     def collect(self, replies: Iterable[Message]) -> Received:
@@ -132,6 +159,7 @@ class Training(SummingExchange[Received]):
             strategy.update(received.uploads)
         if self._unpaid and self._run.accountant:
             self._run.accountant.warn_of_unpaid(self.cohort, self._unpaid[UNPAID])
+        self.note_trained(received.receipts)
         self._buffer.close()
         self._sent, self._encoded = {}, {}
         for client, receipt in received.receipts.items():
@@ -170,20 +198,51 @@ class Training(SummingExchange[Received]):
     def _read(self, client: int, reply: Message) -> Receipt:
         held, transfer = self._member(client).train, self._strategy.transfer
         if not self._summing:
-            receipt = self._keep(client, Trained.read(reply, self.schema(), transfer, held))
+            receipt = self._keep(client, Trained.read(reply, self._decode(client, reply), held))
         elif self.unmask:
             receipt = Receipt.read(reply, held)
         else:
-            upload = protocol.view_bundle(reply, self.schema(), transfer)
+            upload: protocol.Values
+            if transfer == "float32":
+                upload = protocol.view_bundle(reply, self.schema())
+            else:
+                upload = self._decode(client, reply)
             receipt, loss = Receipt.read(reply, held), protocol.read_finite(reply, "train-loss")
             self._add(client, Contribution(upload, receipt.examples, loss))
+        if transfer == "float16" and (self.unmask or read_bases(reply).get("model") == "model"):
+            self._on_rounded.add(client)
         self._bytes_up += protocol.count_bytes(reply)
         return receipt
+
+    def _decode(self, client: int, reply: Message) -> Bundle:
+        is_rounded = self._summing and self._strategy.transfer == "float16"
+        base = self.base_of(client) if is_rounded else self._sent[client]
+        return self._uplink.read(reply, self.schema(), base)
+
+    @cached_property
+    def _uplink(self) -> Uplink:
+        shapes = shapes_of(self._strategy.initial, self._strategy.layout.parameters)
+        return Uplink(self._run.options, shapes, bool(self._summing))
+
+    def _restore_rounding(self, total: Total, told: dict[int, Receipt]) -> None:
+        """Add to a sum what float16 took from the model on its way down.
+
+        A masked client knows only the rounded model, and masks must change no bit.
+        """
+        assert self._summing
+        is_weighted = self._summing.weighting.get("model") != "none"
+        weights, sent = Counter[int](), {id(each): each for each in self._sent.values()}
+        for client in self._on_rounded & told.keys():
+            weights[id(self._sent[client])] += told[client].examples if is_weighted else 1
+        for key in filter(weights.get, sent):
+            self._uplink.restore_rounding(total.sums, sent[key], weights[key])
 
     def _weight_of(self, told: Receipt) -> int:
         return told.examples
 
     def _outcome(self, told: dict[int, Receipt], total: Total | None) -> Received:
+        if total and self._on_rounded:
+            self._restore_rounding(total, told)
         return Received(told, total, [self._uploads[client] for client in sorted(self._uploads)])
 
     def _forget_replies(self) -> None:

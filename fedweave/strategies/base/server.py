@@ -63,6 +63,9 @@ class ServerHalf(Strategy):
     broadcast_parts: ClassVar[tuple[str, ...]] = ()
     """The parts of the state that belong to no single client, and so may be sent to anyone."""
 
+    exact_parts: ClassVar[tuple[str, ...]] = ()
+    """The parts that compression must not round, though they have a model's names and shapes."""
+
     planned_rounds: ClassVar[int | None] = None
     """The rounds that the method takes if no client fails, where that is not for the run to say."""
 
@@ -209,7 +212,10 @@ class ServerHalf(Strategy):
                     "which keeps the account."
                 )
             validate_strategy(self, initial := protocol.from_record(arrays))
-            self._run_state = RunState(self, RunOptions(seed=self.seed, transfer=self.transfer))
+            options = RunOptions(
+                seed=self.seed, transfer=self.transfer, exact_parts=self.exact_parts
+            )
+            self._run_state = RunState(self, options)
             self._run_state.extra_config = dict(config)
             self._run_state.registry.register_all(grid, self._run_state.handshake)
             self._run_state.begin(initial)
