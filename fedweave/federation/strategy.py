@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from fedweave.core.settings.protection import PrivacySettings
 from fedweave.core.settings.run import Transfer
@@ -12,6 +12,9 @@ from fedweave.federation.quantizer import Weighting
 from fedweave.federation.registry import ClientInfo
 from fedweave.federation.summation import Total
 from fedweave.models.network import Layout
+
+WhenStale = Literal["trained", "change", "as_is"]
+"""What a part of an upload is: a trained copy of what was sent, a change, or neither."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class SummingStrategy(Strategy, Protocol):
     """Adds what a strategy has if it `needs_only_sums`. `SummingServer` documents it."""
 
     weighting: ClassVar[Mapping[str, Weighting]]
+    when_stale: ClassVar[Mapping[str, WhenStale]]
 
     def apply(self, total: Total) -> None: ...
     def apply_statistics(self, total: Total) -> None: ...

@@ -2,13 +2,15 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from fedweave.core.files import checksum_of_json, make_durable
 from fedweave.core.settings.run import deciding
 from fedweave.errors import DamagedFileError, UsageError
+from fedweave.federation.pacing.in_flight import InFlight, Update, files_of, versions_of
 from fedweave.federation.state import RunState
 from fedweave.server_app.plan import Plan
 from fedweave.server_app.private_run import why_not_resumable
@@ -36,9 +38,10 @@ NOT_AS_STARTED = "{} is not what the run started with. Put it back{}, or start a
 class Checkpoints:
     """Commits rounds by the clock: a large state, or short rounds, would spend the run on it."""
 
-    def __init__(self, plan: Plan, run: RunState) -> None:
+    def __init__(self, plan: Plan, run: RunState, in_flight: InFlight) -> None:
         self._folder, self._strategy, self._transport = plan.folder, plan.strategy, plan.transport
-        self._run, self._identity = run, run_identity(plan)
+        self._plan, self._run, self._in_flight = plan, run, in_flight
+        self._identity = run_identity(plan)
         # A round that is played again costs a private run its budget.
         is_private = plan.settings.privacy.is_on
         self._every_round = is_private or not plan.transport.rounds_are_cheap
@@ -49,6 +52,7 @@ class Checkpoints:
     def restore(self) -> int:
         """Bring the state and the metrics to the last committed round, and return that."""
         folder, strategy, run = self._folder, self._strategy, self._run
+        metadata: dict[str, Any] = {}
         if folder.checkpoint.exists():
             strategy.state = {}  # or both would be in memory
             strategy.state, metadata = load_bundle(folder.checkpoint, lazily=True)
@@ -56,6 +60,7 @@ class Checkpoints:
             run.versions, run.committed_versions = metadata["versions"], list(metadata["versions"])
             if run.downlink:
                 run.downlink.restore(metadata["downlink"])
+        self._in_flight.restore(metadata)
         folder.cut_metrics(self._committed)
         self._metrics_checksum = folder.metrics_checksum(self._committed)
         folder.remove_partial_files()
@@ -82,12 +87,17 @@ class Checkpoints:
             yield
         except BaseException:
             # A damaged state may be what stopped the run. The last commit lets a resume remake it.
-            files = self._transport.state_files(self._run.versions, after=self._committed)
             with suppress(OSError):
-                if all(map(is_intact, files)):
+                if all(map(is_intact, self._new_files())):
                     self._commit_logged()
             raise
         self._commit_logged()
+
+    def _new_files(self) -> list[Path]:
+        """List the states and updates that the next checkpoint needs, and the last did not."""
+        updates = [each for each in self._in_flight.updates if each.started > self._committed]
+        states = self._transport.state_files(self._run.versions, after=self._committed)
+        return states + _files_of(updates, self._plan)
 
     def _commit_logged(self) -> None:
         if self._logged and self._logged != self._committed:
@@ -95,16 +105,24 @@ class Checkpoints:
 
     def commit(self, server_round: int) -> None:
         folder, versions, started = self._folder, self._run.versions, time.monotonic()
-        for file in (folder.metrics, *self._transport.state_files(versions, after=self._committed)):
+        for file in (folder.metrics, *self._new_files()):
             make_durable(file)
         metadata = {"round": server_round, "versions": versions, "identity": self._identity}
         metadata |= {"metrics": self._metrics_checksum, "name": _name_on_devices(folder)}
+        metadata |= self._in_flight.metadata()
         if self._run.downlink:
             metadata["downlink"] = self._run.downlink.commit()
         save_bundle(folder.checkpoint, self._strategy.state, metadata | {"kind": "checkpoint"})
         self._committed, self._run.committed_versions = server_round, list(versions)
+        self._in_flight.note_commit()
         now = time.monotonic()
         self._due = now + min(PATIENCE * (now - started), LONGEST_GAP_SECONDS)
+
+
+def _files_of(updates: Sequence[Update], plan: Plan) -> list[Path]:
+    """List the files of updates in flight, and those of the states that go with them."""
+    states = plan.transport.state_files(versions_of(updates, plan.settings.clients))
+    return files_of(updates, plan.folder.in_flight) + states
 
 
 def check_resumable(plan: Plan) -> None:
@@ -137,7 +155,8 @@ def _reason_to_refuse(plan: Plan) -> str | None:
             return NOT_AS_STARTED.format("dataset", "")
     elif changed := _changed_since(metadata["identity"], run_identity(plan), folder):
         return changed
-    for file in plan.transport.state_files(metadata["versions"]):
+    states = plan.transport.state_files(metadata["versions"])
+    for file in states + _files_of(Update.all_in(metadata), plan):
         load_metadata(file)
     _check_metrics(folder, metadata)
     if reason := why_not_resumable(plan.settings):

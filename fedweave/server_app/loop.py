@@ -38,7 +38,7 @@ class RoundLoop:
         self._transport = plan.transport
         self._run = RunState(plan.strategy, _options_of(plan), plan.folder.checkpoint.parent)
         self._in_flight = InFlight(plan.folder.in_flight, self._run)
-        self._checkpoints = Checkpoints(plan, self._run)
+        self._checkpoints = Checkpoints(plan, self._run, self._in_flight)
         self._run.accountant = self._accountant = PrivacyAccountant.of(plan.settings)
         self._observers = load_observers(plan)
         self._masks = MaskedSums(plan.transport, self._run) if plan.is_masked else None

@@ -18,7 +18,7 @@ import torch
 
 from fedweave.core.settings.values import Positive
 from fedweave.core.tensors import Bundle, Tensors
-from fedweave.federation.pacing.staleness import WhenStale
+from fedweave.federation.strategy import WhenStale
 from fedweave.strategies.base.summing import Total
 from fedweave.strategies.fedavg import FedAvg, FedAvgClient
 from fedweave.training.learner import Learner

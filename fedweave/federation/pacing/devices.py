@@ -77,7 +77,7 @@ class DeviceTrainers:
 
     def end_round(self) -> tuple[int, int]:
         """A resume starts the work in flight anew, so there is none to note."""
-        counts = [dispatch.settle() for dispatch in self._dispatches]
+        counts = [dispatch.settle(self.busy) for dispatch in self._dispatches]
         self._dispatches = list({turn.dispatch for turn in self.busy.values()})
         return sum(up for up, _ in counts), sum(down for _, down in counts)
 

@@ -1,8 +1,10 @@
 """Sends some clients a round's model, and keeps their changes apart for a later sum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from copy import deepcopy
 
 import torch
+from flwr.app import Message
 
 from fedweave.core.tensors import Bundle, Parts
 from fedweave.federation import protocol
@@ -32,13 +34,23 @@ class Dispatch(Training):
             return Update(client, self.server_round, None, *told)
         absence = protocol.OFFLINE if client in self._registry.offline else protocol.TOO_LATE
         self._registry.on_failure(client, reason := self._refused.get(client, absence))
+        if self._run.downlink:
+            self._run.downlink.note_failure(client, reason, is_training=True)
         return Update(client, self.server_round, self._registry.explain(client, reason))
 
-    def settle(self) -> tuple[int, int]:
-        """Return the bytes that went up and down since the last call."""
-        self.note_trained(sorted(self._accepted))
+    def settle(self, busy: Collection[int] = ()) -> tuple[int, int]:
+        """Return the bytes that went up and down since the last call, at the end of a round.
+
+        `busy` clients have been sent a later model, of which it is not known that they hold it.
+        """
+        self.note_trained(client for client in sorted(self._accepted) if client not in busy)
         counts, self._bytes_up, self._bytes_down = (self._bytes_up, self._bytes_down), 0, 0
         return counts
+
+    def _requests(self) -> Iterator[Message]:
+        yield from super()._requests()
+        # A strategy may change its state in place before a stale reply is read.
+        self._sent = deepcopy(self._sent)
 
     def _add(self, client: int, contribution: Contribution) -> None:
         next(self.quantizer().words(contribution))  # which refuses what no sum has room for

@@ -64,14 +64,11 @@ class InFlight:
 
     # For the checkpoint
 
-    def files(self) -> list[Path]:
-        return files_of(self.updates, self._folder)
-
     def metadata(self) -> dict[str, Any]:
         return {"in_flight": [asdict(each) for each in self.updates]} if self.updates else {}
 
     def note_commit(self) -> None:
-        before, self._committed = self._committed, set(self.files())
+        before, self._committed = self._committed, set(files_of(self.updates, self._folder))
         for file in before - self._committed:
             file.unlink(missing_ok=True)
         self._committed_versions = self._run.pending_versions[:1] if self.updates else []

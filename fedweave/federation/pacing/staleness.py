@@ -7,16 +7,13 @@ et al., 2022), and the strategy need not know of staleness.
 
 import math
 from collections.abc import Mapping
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fedweave.core.tensors import Bundle, Parts
 from fedweave.errors import UsageError
-from fedweave.federation.strategy import SummingStrategy
-
-WhenStale = Literal["trained", "change", "as_is"]
+from fedweave.federation.strategy import SummingStrategy, WhenStale
 
 
 class Staleness:

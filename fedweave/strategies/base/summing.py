@@ -9,9 +9,9 @@ from typing import ClassVar
 
 from fedweave.core.tensors import Bundle, Tensors, pick
 from fedweave.errors import RunError
-from fedweave.federation.pacing.staleness import WhenStale
 from fedweave.federation.quantizer import UNBOUNDED, Weighting
 from fedweave.federation.registry import ClientInfo, sum_statistics
+from fedweave.federation.strategy import WhenStale
 from fedweave.federation.summation import (
     Contribution,
     OutOfRangeError,
