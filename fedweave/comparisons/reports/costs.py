@@ -61,7 +61,7 @@ def target_columns(scenario: Scenario) -> Columns:
         return cost("round", 1, row) + some
 
     def cost(key: str, unit: float, row: Row) -> str:
-        if not ((found := spent(scenario, row, key)) and found.reached):
+        if not (found := spent(scenario, row, key)):
             return NOTHING
         return ("" if found.is_exact else "> ") + _number(found.mean / unit)
 
@@ -106,7 +106,7 @@ def cost_notes(scenario: Scenario) -> Iterator[str]:
         f"first reaches {accuracy}. MB are the payloads of training."
     )
     rounds = filter(None, (spent(scenario, row, "round") for row in scenario.rows))
-    if any(each.reached and not each.is_exact for each in rounds):
+    if any(not each.is_exact for each in rounds):
         yield "> marks a lower bound: a seed that misses the target counts with its whole run."
 
 

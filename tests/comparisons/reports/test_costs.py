@@ -97,7 +97,7 @@ def test_a_seed_that_misses_the_target_leaves_only_a_bound(capsys):
         ("1", "", "")
     )
     _, lines = report(capsys, "all", "target=0.9", "out=out")
-    assert list(costs(lines)["fedavg@float32"].values())[:2] == ["not reached", "–"]
+    assert list(costs(lines)["fedavg@float32"].values())[:2] == ["not reached", "> 60.0"]
 
 
 def test_the_baseline_reaches_the_default_target_in_every_seed_whatever_test_data_says(capsys):
