@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from pydantic import ValidationError
 
+from fedweave.cli import service
 from fedweave.client_app.strategy_names import check_names
 from fedweave.core.settings.values import explain
 from fedweave.deployment.kit import Kit, ServerFolder, ServerSettings
@@ -27,6 +28,10 @@ def main(options: Namespace) -> None:
         "check": _check,
         "status": _status,
         "demo": _demo,
+        "models": service.models,
+        "promote": service.promote,
+        "rollback": service.rollback,
+        "prune": service.prune,
     }
     try:
         actions[options.action](options)

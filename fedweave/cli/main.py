@@ -146,17 +146,20 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     evaluate = add_command(
         "evaluate",
-        "Predict each test image, and give figures for each class and confusion matrices.",
-        "Writes into RUN_DIR/evaluation. Takes dataset.path=DIR if the data has moved.",
+        "Score a run's models on labelled images, with figures for each class.",
+        "dataset.path=DIR names other images than the run's own test images. It also takes\n"
+        "the dataset.* keys that say how to read them. out=DIR replaces RUN_DIR/evaluation.",
     )
-    evaluate.add_argument("folder", type=Path, metavar="RUN_DIR")
-    for command in (predict, export):
+    evaluate.add_argument("folder", type=Path, metavar="RUN_DIR", help="or a model file")
+    evaluate.add_argument(
+        "--include-seen", action="store_true", help="also score images that the run trained on"
+    )
+    for command in (predict, export, evaluate):
         command.add_argument(
             "--client",
             metavar="ID|NAME",
             help="use this client's own model; name:1 or number:1 where 1 could be either",
         )
-    for command in (predict, export, evaluate):
         command.add_argument("--trust", metavar="MODULE.CLASS", help="let it import your own code")
     personalize = add_command(
         "personalize",
@@ -213,8 +216,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _add_deploy_actions(deploy: argparse.ArgumentParser) -> None:
     actions = deploy.add_subparsers(dest="action", required=True, metavar="ACTION")
 
-    def add_action(name: str, purpose: str, folder: str = "KIT") -> argparse.ArgumentParser:
+    def add_action(
+        name: str, purpose: str, folder: str = "KIT", first: str = ""
+    ) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=purpose, description=purpose)
+        if first:
+            action.add_argument(first.lower(), metavar=first)
         optional = None if folder == "KIT" else "?"
         action.add_argument("folder", type=Path, metavar=folder, nargs=optional, default=Path())
         return action
@@ -245,7 +252,15 @@ def _add_deploy_actions(deploy: argparse.ArgumentParser) -> None:
     add_action("start", "Run the server or the device whose folder this is.", "FOLDER")
     add_action("check", "On a device: check its data, key, connection and versions.", "FOLDER")
     status = add_action("status", "Show the devices, the running run and the certificates.")
-    status.add_argument("--json", action="store_true", help="print it as JSON")
+    models = add_action("models", "On a device: list its models, and the one in service.", "FOLDER")
+    for action in (status, models):
+        action.add_argument("--json", action="store_true", help="print it as JSON")
+    add_action("promote", "On a device: put a run's model into service.", "FOLDER", first="RUN")
+    add_action("rollback", "On a device: go back to the model that served before.", "FOLDER")
+    prune = add_action("prune", "Free the old runs of a device, or of a kit's server.", "FOLDER")
+    prune.add_argument("--yes", action="store_true", help="delete without asking")
+    for flag, what in (("--keep", "keep this run too"), ("--abandon", "give up an unfinished run")):
+        prune.add_argument(flag, action="append", default=[], metavar="RUN", help=what)
     purpose = "Start a server and devices on this machine, train, and end them all."
     demo = actions.add_parser(
         "demo",

@@ -12,6 +12,7 @@ from fedweave.engines.local import check_local, run_locally
 from fedweave.errors import UsageError
 from fedweave.server_app.checkpoint import check_resumable
 from fedweave.server_app.plan import Plan, create_run, reopen_run, validate_new_run
+from fedweave.store.pruning import check_not_pruned
 from fedweave.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ def prepare_resume(path: Path, changes: dict[str, Any]) -> Plan:
     """Check that a run can go on, and store `changes` to its top-level settings."""
     folder = RunFolder.open(path)
     with folder.locked():
+        check_not_pruned(folder)
         settings = Settings.parse(folder.read_settings().as_dict() | changes)
         logged = list(folder.read_metrics())
         if settings.rounds < len(logged):

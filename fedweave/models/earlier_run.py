@@ -18,6 +18,7 @@ from fedweave.models.model import Model
 from fedweave.models.pretrained import Pretrained, with_metadata
 from fedweave.models.saved import frozen_weights, read_model_file
 from fedweave.models.tuning import with_trained
+from fedweave.store.pruning import check_not_pruned
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.served_round import ServedRound, served_round
 from fedweave.store.tensor_files import load_metadata, load_tensors
@@ -42,6 +43,7 @@ class EarlierRun:
     def open(cls, path: str, init_round: str | None = None) -> Self:
         try:
             folder = RunFolder.open(path)
+            check_not_pruned(folder)
             settings = folder.read_settings()
         except (UsageError, OSError) as error:
             raise UsageError(f"init={path} cannot be used: {error}") from error

@@ -22,6 +22,7 @@ from fedweave.server_app.loop import RoundLoop
 from fedweave.server_app.plan import Plan, create_run, make_plan, record_holdings, reopen_run
 from fedweave.server_app.progress import show_result
 from fedweave.server_app.summary import write_summary
+from fedweave.store.pruning import check_not_pruned
 from fedweave.store.run_folder import RunFolder
 from fedweave.training.threads import using_threads
 
@@ -67,6 +68,7 @@ def _resume(grid: Grid, asked: RunConfig) -> None:
 def serve(grid: Grid, folder: RunFolder, plan: Plan | None = None) -> None:
     """Carry the run in `folder` on to its last round. A caller that has its plan passes it."""
     with folder.locked(), also_warning(LogFileHandler(folder.warnings)), using_threads(1):
+        check_not_pruned(folder)
         settings = _complete_settings(grid, folder, plan)
         if plan is None or plan.settings != settings:
             plan = reopen_run(settings)

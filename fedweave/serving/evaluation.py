@@ -1,6 +1,7 @@
 """Predicts each test image of a finished run with the model of its client."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,20 +39,23 @@ class Predictions:
 
 
 def predict_test_images(
-    served: ServedRound, settings: Settings, trust: str | None
+    served: ServedRound, settings: Settings, trust: str | None, only: int | None = None
 ) -> Iterator[Predictions]:
     """Predict for each client in the run's accuracy, with its model of the served round."""
     folder = served.run
     source = _load(folder, settings)
     data, files = merged(source, settings), _test_files(source, settings)
-    if folder.read_digests().get("dataset", data.digest) != data.digest:
-        raise UsageError(f"The data is not what {folder.path} was run on. Put back those images.")
+    if not _is_of_run(data, folder):
+        raise UsageError(
+            f"The data is not what {folder.path} was run on. Put back those images, or score "
+            "the new ones with dataset.path=DIR."
+        )
     partition = Partition(**read_partition_file(folder.partition))
     left_out = newcomers_of(settings).union(map(int, served.record.get("unscored", ())))
     names, device = client_names(folder), _device_of(folder, settings)
     resident, loaded = None, None
     for client, rows in enumerate(partition.test):
-        if client in left_out or not len(rows):
+        if client in left_out or not len(rows) or only not in (None, client):
             continue
         if (file := model_of(served, client)) != loaded:
             model, loaded = load_file(file, trust), file
@@ -65,9 +69,18 @@ def predict_test_images(
         yield Predictions(name, images, data.test.labels[rows], predicted, probability)
 
 
+def has_own_data(folder: RunFolder, settings: Settings) -> bool:
+    """Tell whether `settings` name the very images that the run in `folder` had."""
+    with suppress(UsageError):
+        return _is_of_run(merged(load_split(settings), settings), folder)
+    return False
+
+
+def _is_of_run(data: CachedSet, folder: RunFolder) -> bool:
+    return folder.read_digests().get("dataset", data.digest) == data.digest
+
+
 def _load(folder: RunFolder, settings: Settings) -> CachedSet:
-    if settings.dataset.is_on_devices:
-        raise UsageError("The test images are on the devices. There, use `fedweave predict`.")
     if not folder.is_finished():
         raise UsageError(f"{folder.path} has not finished. Carry it on with `fedweave resume`.")
     return load_split(settings)

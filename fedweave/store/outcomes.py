@@ -23,6 +23,4 @@ class Outcomes(Document):
 
     round: int = 0  # the run's last
     time: str = ""
-    devices: dict[str, str] = Field(
-        default_factory=dict
-    )  # a key of `OUTCOMES` for each device's number
+    devices: dict[str, str] = Field(default_factory=dict)  # a key of `OUTCOMES`, by number

@@ -15,6 +15,7 @@ from fedweave.core.files import write_text
 from fedweave.datasets.images import Labels
 from fedweave.serving.evaluation import Predictions
 
+PREDICTIONS_FILE = "predictions.csv"
 MOST_SHOWN_CLASSES = 100
 MOST_CONFUSIONS = 10
 
@@ -28,7 +29,7 @@ def write_evaluation(
     groups = [("", labels, predicted), *((c.client, c.labels, c.predicted) for c in clients)]
     figures = [line for group in groups for line in _figures(*group, classes)]
     confusions = [line for group in groups for line in _confusions(*group, classes)]
-    write_text(out / "predictions.csv", as_csv(list(_predictions(clients, classes))))
+    write_text(out / PREDICTIONS_FILE, as_csv(list(_predictions(clients, classes))))
     write_text(out / "classes.csv", as_csv(figures))
     write_text(out / "confusion.csv", as_csv(confusions))
 

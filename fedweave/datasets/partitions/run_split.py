@@ -112,6 +112,14 @@ def keep_split(folder: RunFolder, data: CachedSet, settings: Settings) -> None:
         split.save(folder.path)
 
 
+def split_of_run(folder: RunFolder, now: DatasetSettings) -> StoredSplit | None:
+    """Return a simulation's split if it can be known. `now` may hold the images that it had."""
+    following = {"init": str(folder.path), "dataset": now}
+    with suppress(UsageError):
+        return _split_of_init(folder.read_settings().model_copy(update=following))
+    return None
+
+
 def marked(partition: Partition, data: CachedSet, settings: Settings) -> Partition:
     """Mark the partition if its rows are other than those that a plain partition file numbers."""
     if data.names_test:

@@ -70,5 +70,6 @@ def test_data_that_has_moved_is_found_and_data_that_has_changed_is_refused(capsy
     assert "does not exist" in refusal(capsys, "evaluate", "run")
     assert main(["evaluate", "run", "dataset.path=moved", "--round", "best"]) == 0
     next(Path("moved").rglob("*.png")).unlink()
-    assert "The data is not what" in refusal(capsys, "evaluate", "run", "dataset.path=moved")
+    shutil.move("moved", "sites")
+    assert "The data is not what" in refusal(capsys, "evaluate", "run")
     assert "takes no seed" in refusal(capsys, "evaluate", "run", "seed=1")
