@@ -5,7 +5,7 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -28,6 +28,7 @@ from fedweave.errors import DamagedFileError, UsageError
 from fedweave.store import faults
 from fedweave.store.formats import RUN_FILE, SETTINGS, SUMMARY, upgrade_record
 from fedweave.store.locations import follow_move
+from fedweave.store.staging import finish_staged
 from fedweave.store.tensor_files import FROZEN_FILE, load_metadata
 
 RoundRecord = dict[str, Any]
@@ -135,7 +136,8 @@ class RunFolder:
             SUMMARY.version_of(folder._stored_summary(), folder.summary)
         return folder
 
-    def locked(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         """Keep other commands out of the folder, which this one is about to write to."""
         try:
             self.checkpoint.parent.mkdir(mode=0o700, exist_ok=True)
@@ -146,7 +148,9 @@ class RunFolder:
                 f"{self.path} cannot be written: {error.strerror}. Work on a copy of it."
             ) from error
         in_use = UsageError(f"{self.path} is in use by a run that is still going.")
-        return locked(self._lock, in_use, LOCK_PATIENCE_SECONDS)
+        with locked(self._lock, in_use, LOCK_PATIENCE_SECONDS):
+            finish_staged(self.path)
+            yield
 
     def read_settings(self) -> Settings:
         try:
