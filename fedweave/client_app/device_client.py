@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fedweave.client_app.policy import PolicyError, check_masks
 from fedweave.client_app.promotion import has_ended
 from fedweave.client_app.runtime import ClientRuntime, StoredClient
+from fedweave.client_app.state import StateStore
 from fedweave.core.tensors import Bundle
 from fedweave.federation.device_account import DeviceAccount
 from fedweave.federation.replies import Introduction, Saved, Scored, Trained
@@ -67,6 +68,11 @@ class DeviceClient(StoredClient):
         if not self.store.has(current):
             current = 0
             self._conduct.notices.append("it has lost its state, and starts afresh")
+        earlier = self.runtime.earlier
+        before = earlier and StateStore(earlier.client_state(self.client), durable=False)
+        if before and not (current or before.has(inherited)):
+            inherited = 0
+            self._conduct.notices.append("it has no state of the earlier run to go on from")
         return super().load_state(current, inherited)
 
     def save_model(self, request: SaveModel, received: Bundle) -> Saved:

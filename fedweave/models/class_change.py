@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fedweave.core.tensors import Bundle
+from fedweave.core.tensors import Bundle, Tensors
 from fedweave.datasets.names import name_key
 
 CLASS_AXES = {"head.weight": -2, "head.bias": -1}  # from the end, since a state may stack heads
@@ -37,6 +37,16 @@ class ClassChange:
         new = [mean] * len(self.rows) if fresh is None else fresh.unbind(axis)
         grown = [new[n] if row is None else slices[row] for n, row in enumerate(self.rows)]
         return torch.stack(grown, axis)
+
+    def grow_packed(self, stretches: Tensors) -> Tensor:
+        """Lay a model's flattened tensors end to end again, with the head grown."""
+        grown = (
+            self.grow(each.unflatten(-1, (self.before, -1)), -2).flatten(-2)
+            if name in CLASS_AXES
+            else each
+            for name, each in stretches.items()
+        )
+        return torch.cat(list(grown), dim=-1)
 
     def grow_state(self, state: Bundle, fresh: Bundle | None = None) -> Bundle | None:
         """Grow a strategy's state, or return None if some tensor's classes cannot be told.

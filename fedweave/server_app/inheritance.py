@@ -13,9 +13,11 @@ from fedweave.datasets.partitions.partition_file import read_partition_file
 from fedweave.errors import UsageError
 from fedweave.models.class_change import ClassChange
 from fedweave.models.earlier_run import EarlierRun
+from fedweave.store.participants import remaining_participants
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.splits import Use
 from fedweave.store.tensor_files import load_bundle
+from fedweave.strategies.base.membership import MisfitError, carry_over
 from fedweave.strategies.base.server import ServerHalf
 from fedweave.strategies.loading import build_client_half
 
@@ -43,10 +45,11 @@ def inheritance(
     change = _class_change(earlier, settings, data)
     warnings = [f"{subject} {each}" for each in _doubts(earlier, settings, change)]
 
-    # Devices have no digest and no rows here, so two runs on as many devices hold the same.
-    is_same = _has_same_data(earlier, data) and _hold_same_rows(_partition_of(earlier), partition)
-    is_same |= bool(client_names) and client_names == summary["client_names"]
-    difference = _why_not_own_models(earlier, settings, is_same and bool(change))
+    difference = (
+        _why_other_clients(earlier, settings, data, partition, client_names)
+        or (None if change else _why_new_head(settings))
+        or _why_other_weights(earlier, settings)
+    )
     is_personal = summary["scored"] == "personal"
     if difference and is_personal:
         warnings.append(f"{subject}: {difference}, so {ONE_MODEL}.")
@@ -58,19 +61,40 @@ def inheritance(
         warnings.append(f"{subject} has no model of clients {lacking}, which start afresh.")
     options = {"own_start": own_models, "init_round": None if served.is_best else "last"}
 
-    goes_on = not difference and _is_same_method(earlier.settings, settings)
-    if goes_on and change and (checkpoint := served.checkpoint):
-        stored, committed = load_bundle(checkpoint)
-        state = change.grow_state(stored, strategy.state)
-        if state is not None and _schema(state) == _schema(strategy.state):
+    obstacle = difference or _why_other_method(earlier.settings, settings)
+    if change and not obstacle:
+        try:
+            state, versions = _carried_over(earlier, settings, strategy, change)
+        except MisfitError as error:
+            obstacle = str(error)
+        else:
             grown = {"init_classes": earlier.classes if earlier.classes != data.classes else ()}
-            return Inheritance(options | grown, state, committed["versions"], tuple(warnings))
+            return Inheritance(options | grown, state, versions, tuple(warnings))
     if not served.has_models():
         raise UsageError(
-            f"{subject} left its models on the devices, so only the same strategy and model, "
-            "with the same devices, can start from it."
+            f"{subject} left its models on the devices, so a run can only go on from its "
+            f"state. This one cannot: {obstacle}."
         )
     return Inheritance(options, warnings=tuple(warnings))
+
+
+def _carried_over(
+    earlier: EarlierRun, settings: Settings, strategy: ServerHalf, change: ClassChange
+) -> tuple[Bundle, list[int]]:
+    """Return the server's state and the versions of the clients', for this run's clients."""
+    if not (checkpoint := earlier.served.checkpoint):
+        raise MisfitError("its checkpoint/ folder is missing")
+    stored, committed = load_bundle(checkpoint)
+    before = committed["versions"]
+    kept = set(range(min(len(before), settings.clients)))
+    if settings.dataset.is_on_devices:
+        kept &= remaining_participants(earlier.folder)
+    state = carry_over(strategy, stored, len(before), change, kept)
+    # A strategy may add parts as it runs. With other keys, it may instead want fewer.
+    extra = state.keys() - strategy.state.keys()
+    if extra and earlier.settings.strategy != settings.strategy:
+        raise MisfitError(f"its state has the part {min(extra)!r}, and strategy.* has changed")
+    return state, [before[client] if client in kept else 0 for client in range(settings.clients)]
 
 
 def check_held_out(settings: Settings, data: CachedSet, partition: Partition) -> None:
@@ -100,7 +124,7 @@ def check_start_is_whole(settings: Settings) -> None:
     # The checkpoint holds the clients' states, and may be all that says which data it had.
     knows_clients = earlier.folder.read_digests() or settings.partition.name == "natural"
     is_personal = earlier.folder.read_summary()["scored"] == "personal"
-    if is_personal and (_is_same_method(earlier.settings, settings) or not knows_clients):
+    if is_personal and not (_why_other_method(earlier.settings, settings) and knows_clients):
         raise UsageError(
             f"{folder.path} cannot be resumed: init={settings.init} has lost its checkpoint/ "
             "folder, from which this run's clients start. Put it back, or start anew."
@@ -132,23 +156,54 @@ def _doubts(earlier: EarlierRun, settings: Settings, change: ClassChange | None)
     return doubts
 
 
-def _why_not_own_models(earlier: EarlierRun, settings: Settings, is_same: bool) -> str | None:
-    if not is_same:
-        return "its clients or its classes are not this run's"
+def _why_other_clients(
+    earlier: EarlierRun,
+    settings: Settings,
+    data: DataMetadata,
+    partition: Partition,
+    client_names: list[str],
+) -> str | None:
+    """Know devices by their numbers, and simulated clients by their names or their rows."""
+    if (was := earlier.settings.dataset.is_on_devices) != settings.dataset.is_on_devices:
+        return "it ran on devices, and this is a simulation" if was else "it is a simulation"
+    if was or (client_names and client_names == earlier.folder.read_summary()["client_names"]):
+        return None
+    if _has_same_data(earlier, data) and _hold_same_rows(_partition_of(earlier), partition):
+        return None
+    return "its clients are not this run's"
+
+
+def _why_new_head(settings: Settings) -> str:
+    if settings.init_head == "grow":
+        return "it has none of this run's classes"
+    return f"it has other classes, and init_head={settings.init_head} drops its heads"
+
+
+def _why_other_weights(earlier: EarlierRun, settings: Settings) -> str | None:
     old, new = earlier.settings.model, settings.model
     if not (new.tune == "all" or old.tune == "head" or earlier.shares_adapters_with(new)):
         return f"its clients trained weights that model.tune={new.tune} holds in common"
     return None
 
 
-def _is_same_method(before: Settings, now: Settings) -> bool:
-    def method(settings: Settings) -> tuple[object, ...]:
-        model, strategy = settings.model, settings.strategy
-        shapes = model.tune, model.rank, model.fold, model.size, settings.dataset.size
-        return strategy.server, strategy.client, model.framing, *shapes
+def _why_other_method(before: Settings, now: Settings) -> str | None:
+    def method(settings: Settings) -> dict[str, object]:
+        keys = ("tune", "rank", "fold", "size", "framing")
+        return {
+            "strategy.server": settings.strategy.server,
+            "strategy.client": settings.strategy.client,
+            **{f"model.{key}": getattr(settings.model, key) for key in keys},
+            "dataset.size": settings.dataset.height_and_width,
+        }
 
-    # Sums over the earlier run's images would stand in for this run's.
-    return method(before) == method(now) and not build_client_half(now.strategy).needs_frozen_body
+    old, new = method(before), method(now)
+    if key := next((key for key in old if old[key] != new[key]), None):
+        if key.startswith("strategy") and before.strategy.name != now.strategy.name:
+            return f"it has strategy={before.strategy.name}, and this run has {now.strategy.name}"
+        return f"it has {key}={old[key]}, and this run has {new[key]}"
+    if build_client_half(now.strategy).needs_frozen_body:
+        return "its sums over images would stand in for this run's"
+    return None
 
 
 def _hold_same_rows(before: Partition, now: Partition) -> bool:
@@ -157,7 +212,3 @@ def _hold_same_rows(before: Partition, now: Partition) -> bool:
         return [sorted(np.concatenate(each).tolist()) for each in parts]
 
     return held(before) == held(now)
-
-
-def _schema(state: Bundle) -> dict[str, object]:
-    return {f"{part}/{name}": t.shape for part in state for name, t in state[part].items()}

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedweave.core.settings.values import Count, NonNegative
 from fedweave.core.tensors import Bundle, Packing, Tensors, pick
@@ -70,7 +71,7 @@ class AppleClient(ClientHalf):
         for client, row in enumerate(cores):
             packing.pack(received[f"core {client}"], out=row)
         core = cores[me].clone().requires_grad_()
-        vector = (state["vector"]["p"] if state else prior).clone().requires_grad_()
+        vector = (_fitted(state["vector"]["p"], cores) if state else prior).clone().requires_grad_()
         fade = (1 + math.cos(math.pi * min(1, (learner.server_round - 1) / self.fade_rounds))) / 2
 
         def mixture() -> Tensors:
@@ -96,3 +97,11 @@ class AppleClient(ClientHalf):
 
     def model(self, learner: Learner, received: Bundle, state: Bundle) -> Tensors:
         return state.get("mixture", {})
+
+
+def _fitted(vector: Tensor, cores: Tensor) -> Tensor:
+    """Give new peers no weight, and share that of peers who have left among the rest."""
+    padded = pad(vector, (0, len(cores) - len(vector)))
+    kept = padded * cores.any(dim=1)
+    has_lost = kept.count_nonzero() < vector.count_nonzero() and kept.sum() > 0
+    return kept * vector.sum() / kept.sum() if has_lost else padded

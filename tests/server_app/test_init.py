@@ -111,7 +111,7 @@ def test_the_shared_start_is_the_global_model_or_the_mean_by_size(personal):
 
 def test_what_cannot_be_taken_over_is_said(personal):
     other = warnings(run("other", f"init={personal}", "seed=1", *STAY))
-    assert "its clients or its classes are not this run's" in other
+    assert "its clients are not this run's" in other
     frozen = run("frozen", f"init={personal}", "strategy=local", "model.tune=head", *STAY)
     assert "model.tune=head holds in common" in warnings(frozen)
 

@@ -1,5 +1,6 @@
 """Asks the devices how many they are and what they hold, before a model is built."""
 
+import logging
 from collections import Counter
 
 from flwr.app import Message
@@ -14,6 +15,10 @@ from fedweave.federation.registry import DuplicateClientError
 from fedweave.federation.replies import ClassList
 from fedweave.federation.requests import ListClasses
 from fedweave.federation.transports.nodes import Nodes
+from fedweave.models.earlier_run import EarlierRun
+from fedweave.store.participants import remaining_participants
+
+log = logging.getLogger(__name__)
 
 
 def complete_settings(settings: Settings, nodes: Nodes, is_masked: bool) -> Settings:
@@ -26,21 +31,44 @@ def complete_settings(settings: Settings, nodes: Nodes, is_masked: bool) -> Sett
         trouble = nodes.obstacles() or ("None answered." if nodes.online else "None is connected.")
         raise RunError(f"The run found no device. {trouble}")
     pixel_range = check_readings({client: listed.images for client, listed in held.items()})
-    if not (wanted.classes or any(listed.classes for listed in held.values())):
+    named = [held[client].classes for client in sorted(held)]
+    known, classes_before = _earlier_fleet(settings)
+    if not all(client in held and held[client].classes for client in known):
+        named.append(classes_before)  # which a device that has not named its own may hold
+    if not (wanted.classes or any(named)):
         raise RunError(
             "No device names its classes, by share_scores under [policy]. "
             "List them yourself, as in dataset.classes=[cat,dog]."
         )
-    if len(classes := wanted.classes or _agree_on([held[c].classes for c in sorted(held)])) < 2:
+    if len(classes := wanted.classes or _agree_on(named)) < 2:
         raise RunError("The devices name one class between them. Name all in dataset.classes.")
     # Also those that refused, so that the results name them and they may still join.
     connected = [node.identity.client for node in nodes.identified if node.identity]
-    clients = wanted.devices or max([*held, *connected]) + 1
+    connected += [node.client for node in nodes.online.values() if node.client is not None]
+    clients = wanted.devices or max([*held, *connected, *known]) + 1
+    if not wanted.devices and nodes.records:
+        _warn_of_left_out(nodes.records.clients(), clients)
     height, width = agree_on_size(listed.images.size for listed in held.values())
     size = wanted.size or (height if height == width else (height, width))
     agreed = {"classes": classes, "devices": clients, "size": size, "pixel_range": pixel_range}
     dataset = wanted.model_copy(update=agreed)
     return settings.model_copy(update={"dataset": dataset, "clients": clients})
+
+
+def _earlier_fleet(settings: Settings) -> tuple[set[int], list[str]]:
+    """Return the devices of the run that `init` names, which keep their places, and its classes."""
+    if settings.init and (earlier := EarlierRun.of(settings)).settings.dataset.is_on_devices:
+        return remaining_participants(earlier.folder), list(earlier.classes)
+    return set(), []
+
+
+def _warn_of_left_out(admitted: list[int], clients: int) -> None:
+    if left_out := [client for client in admitted if client >= clients]:
+        log.warning(
+            "Devices %s are not connected, so this run has no room for them. A run with "
+            "clients=%d would let them join later.",
+            *(left_out, left_out[-1] + 1),
+        )
 
 
 def _ask_for_classes(nodes: Nodes, request: ListClasses) -> dict[int, ClassList]:

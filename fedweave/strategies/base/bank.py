@@ -57,6 +57,15 @@ class ModelBank(ServerHalf):
         sizes = self.sizes() * is_trained
         return self.mix(sizes[None] / sizes.sum())[0] if sizes.any() else {}
 
+    def forget(self, client: int) -> None:
+        """Move each mix's weight on this client to its own model, so that no mix shrinks."""
+        if (weights := self.mixing()) is not None:
+            weights.diagonal().add_(weights[:, client].clone())
+
+    def welcome(self, clients: Sequence[int]) -> None:
+        if clients and (mean := self.send_to_newcomer()):
+            self.models[list(clients)] = self.packing.pack(mean["model"])
+
     def mix(self, weights: Tensor) -> list[Bundle]:
         """Mix the models once for each row of weights."""
         rows = large_matrix(len(weights), self.packing.size)

@@ -46,6 +46,14 @@ class Clusters(ServerHalf):
     def send_to_newcomer(self) -> Bundle:
         return self.all_models()
 
+    def forget(self, client: int) -> None:
+        """Replace the model of a cluster that has only this client by the largest cluster's."""
+        own, members = int(self.cluster_of[client]), self.cluster_of.bincount()
+        if members[own] == 1:
+            members[own] = 0
+            other = self.state[part_of(int(members.argmax()))] if members.any() else self.initial
+            self.state[part_of(own)] = {name: tensor.clone() for name, tensor in other.items()}
+
     def by_cluster(self, uploads: Sequence[Upload]) -> dict[int, list[Upload]]:
         members = defaultdict(list)
         for upload in uploads:

@@ -159,6 +159,16 @@ class ServerHalf(Strategy):
         """
         return []
 
+    def forget(self, client: int) -> None:
+        """Prepare `self.state` for the loss of a client that is revoked or withdrawn.
+
+        The runtime then resets its rows, and the tensors of the initial state that are named
+        after it. Remove here whatever else is that client's alone.
+        """
+
+    def welcome(self, clients: Sequence[int]) -> None:
+        """Give clients that are new to an inherited state a better start than the initial one."""
+
     def is_complete(self) -> bool:
         """Say whether further rounds could change nothing, so that the run ends here."""
         return False
