@@ -20,7 +20,7 @@ from fedweave.federation.summation import Contribution, Summation, Total, quanti
 
 NODE_PATIENCE_SECONDS = 120
 NO_NODE = -1
-NOT_JOINED = "it is online, but could not join; warnings.log says why"
+NOT_JOINED = "it is online, but could not join: "
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class ClientRegistry:
         # By client id. A client that has not joined has no node and no examples.
         self.clients = [ClientInfo(NO_NODE, 0, 0, 0, statistics_schema)] * clients
         self.offline: set[int] = set()
-        self.turned_away: set[int] = set()  # those of them that are connected all the same
+        self.turned_away: dict[int, str] = {}  # why, for those that are connected all the same
         self.is_masked = False  # if so, the statistics come later, as a sum
         self.on_failure: Callable[[int, str], None] = lambda client, reason: None
 
@@ -76,16 +76,18 @@ class ClientRegistry:
     def label(self, client: int) -> str:
         return client_label(client, self.clients[client].name)
 
-    def note_turned_away(self, client: int, name: str) -> None:
-        """Note a device that is connected and takes no part, and what it is called."""
+    def note_turned_away(self, client: int, name: str, reason: str) -> None:
+        """Note a device that is connected and takes no part, what it is called, and why."""
         if client < len(self.clients):
-            self.turned_away.add(client)
+            self.turned_away[client] = reason
             if name and not self.clients[client].name:
                 self.clients[client] = replace(self.clients[client], name=name)
 
     def explain(self, client: int, reason: str) -> str:
         """Give the true reason for a client that a round took for offline."""
-        return NOT_JOINED if reason == protocol.OFFLINE and client in self.turned_away else reason
+        if reason == protocol.OFFLINE and client in self.turned_away:
+            return NOT_JOINED + self.turned_away[client]
+        return reason
 
     def register(self, reply: Message, grid: Grid, name: str = "") -> None:
         """Take in a node's reply to the handshake. A spare node is left out."""

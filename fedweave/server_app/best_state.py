@@ -1,14 +1,18 @@
 """Keeps the state of the round that validation selects, for `personalize` and `init`."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from fedweave.core.files import make_durable
+from fedweave.federation.exchanges.base import ShortfallError
+from fedweave.federation.exchanges.evaluation import Saving
 from fedweave.federation.requests import BestRounds
 from fedweave.federation.state import RunState
 from fedweave.server_app.plan import Plan
 from fedweave.store.best_models import Candidates
 from fedweave.store.served_round import best_checkpoint
-from fedweave.store.tensor_files import is_intact, load_metadata, save_bundle
+from fedweave.store.tensor_files import is_intact, load_bundle, load_metadata, save_bundle
 
 
 class BestState:
@@ -40,3 +44,34 @@ class BestState:
         if selected and selected != committed:
             for file in filter(Path.exists, self._transport.state_files(selected)):
                 make_durable(file)
+
+    def catch_up(self, clients: Collection[int], last: int, best_rounds: BestRounds) -> set[int]:
+        """Have clients that missed the selected round build its model, from its published state.
+
+        Return those that did. A device that first trained after that round keeps its last model.
+        """
+        run, strategy, file = self._run, self._strategy, self._files.best
+        if not (clients and is_intact(file)):
+            return set()
+        state, noted = load_bundle(file, lazily=True)
+        if strategy.personal and not self._transport.clients_read_folder:
+            clients = [
+                each for each in clients if noted["versions"][each] or not run.versions[each]
+            ]
+        now = strategy.state, run.versions
+        strategy.state, run.versions = state, noted["versions"]
+        try:
+            saved = self._save(clients, noted["round"], best_rounds)
+        finally:
+            strategy.state, run.versions = now
+        self._save(saved, last, best_rounds)  # since that has replaced their last models too
+        return saved
+
+    def _save(
+        self, clients: Collection[int], server_round: int, best_rounds: BestRounds
+    ) -> set[int]:
+        if clients:
+            saving = Saving(self._run, server_round, best_rounds, sorted(clients))
+            with suppress(ShortfallError):
+                return set(saving.collect(self._transport.submit(saving)))
+        return set()

@@ -15,6 +15,8 @@ from fedweave.server_app.selection import Selection
 from fedweave.store.best_models import ModelHistory, Write
 from fedweave.store.run_folder import RoundRecord
 
+Savings = dict[int, Saved]  # by client
+
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +34,7 @@ class ModelSaver:
         self._committed = self.selection.round  # the selection that a resume would go back to
         self._global = ModelHistory(plan.folder, plan.folder.global_model)
         self._clients_save = plan.strategy.personal or not plan.transport.clients_read_folder
-        self._queued: dict[BestRounds, Pending[list[Saved]]] = {}  # the last saving, sent ahead
+        self._queued: dict[BestRounds, Pending[Savings]] = {}  # the last saving, sent ahead
         self._state = BestState(plan, run)
         self._state.hold(self._running_rounds() if goes_on else self._final_rounds())
 
@@ -46,8 +48,12 @@ class ModelSaver:
         return self._running_rounds() if keeps else None
 
     def consider(self, record: RoundRecord) -> None:
-        """Take in a finished round, and keep its state and global model if it is the best."""
+        """Take in a finished round, and keep its state and global model if it is the best.
+
+        The record gains how it compared with the best round, if their clients differ.
+        """
         before, server_round = self._running_rounds(), record["round"]
+        record |= self.selection.compare(record)
         self.selection.consider(record)
         if self.selection.round != server_round:
             return
@@ -88,11 +94,11 @@ class ModelSaver:
         is_extra = selection.round % self._plan.settings.eval.every
         return BestRounds(selection.round, selection.previous if is_extra else 0)
 
-    def _submit(self, server_round: int, best_rounds: BestRounds) -> Pending[list[Saved]]:
+    def _submit(self, server_round: int, best_rounds: BestRounds) -> Pending[Savings]:
         return Pending(self._plan.transport, Saving(self._run, server_round, best_rounds))
 
     def _save(
-        self, server_round: int, best_rounds: BestRounds, queued: Pending[list[Saved]] | None = None
+        self, server_round: int, best_rounds: BestRounds, queued: Pending[Savings] | None = None
     ) -> list[int]:
         """Save the models, and list the clients that failed to."""
         unsaved: list[int] = []
@@ -103,7 +109,12 @@ class ModelSaver:
         if self._clients_save:
             self._plan.transport.refresh()
             saving = queued or self._submit(server_round, best_rounds)
-            is_whole &= all(saved.has_best for saved in saving.result())
+            lacking = {client for client, saved in saving.result().items() if not saved.has_best}
+            missed = lacking.intersection(map(int, self.selection.record.get("unscored", ())))
+            lacking -= self._state.catch_up(missed, server_round, best_rounds)
+            is_whole &= not lacking
+            if lacking and not self._plan.transport.clients_read_folder:
+                log.warning("Devices %s keep the model of the last round.", sorted(lacking))
             unsaved += saving.exchange.failures
             for file in map(self._folder.client_model, unsaved):
                 ModelHistory(self._folder, file).finish_without_last(best_rounds)

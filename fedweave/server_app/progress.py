@@ -1,9 +1,11 @@
 """Shows a run's progress: a bar on a terminal, and plain lines anywhere else."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -138,6 +140,26 @@ def _describe_test_data(folder: RunFolder, record: RoundRecord) -> Iterator[str]
         yield f"The score rests on {describe_luck(record['accuracy'], sizes)}{unless}."
 
 
+def _describe_absences(summary: dict[str, Any]) -> Iterator[str]:
+    """Say who is missing from the scores and why, and how the rounds were then compared."""
+    names, by_reason = summary["client_names"], defaultdict(list)
+    for client, reason in summary.get("unscored_reasons", {}).items():
+        name = names[int(client)]
+        by_reason[reason].append(client if name == client else f"{client} ({name})")
+    for reason, clients in by_reason.items():
+        yield f"Not scored: client {some_of(clients)}: {reason.rstrip('.')}."
+    if counts := summary.get("comparisons"):
+        yield (
+            f"{_counted(counts['on_common_clients'], 'round')} had other clients than the best "
+            "one so far. Each was compared with it on the clients that they have in common."
+        )
+        if counts["open"]:
+            yield (
+                f"The scores that are known left {counts['open']} of those comparisons open, so "
+                "an earlier round may be better than the selected one."
+            )
+
+
 def show_result(folder: RunFolder) -> None:
     summary, record = folder.read_summary(), served_round(folder).record
     if reason := summary.get("stopped"):
@@ -147,6 +169,7 @@ def show_result(folder: RunFolder) -> None:
         print(line)
     if record["accuracy"] is not None:
         description.show(list(_describe_test_data(folder, record)))
+    description.show(list(_describe_absences(summary)))
     if "test_copies" in record:
         print(_describe_copies(record))
     if (baseline := summary.get("baseline_accuracy")) is not None:

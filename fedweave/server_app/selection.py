@@ -1,13 +1,18 @@
 """Finds the round that validation selects, and counts the evaluations since."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
+from fedweave.federation.exchanges.scores import SCORED_IMAGES
+from fedweave.server_app.common_clients import compare_on_common, have_same_clients
 from fedweave.store.run_folder import RoundRecord
 
 # Marks the record of a round that was evaluated only for being the last.
 OFF_SCHEDULE = "off_schedule"
+# In the record of a round whose clients were not those of the best one: how the two compared.
+COMPARED = "compared"
 # The share by which a loss must be lower to break a tie, so that noise does not.
 LOSS_MARGIN = 1e-3
 
@@ -19,6 +24,8 @@ class Selection:
     previous: int = 0  # the round that was selected before it
     evaluations_since: int = 0  # the accuracy last rose
     latest: int = 0  # the last round that was considered
+    results: Counter[str] = field(default_factory=Counter)  # of comparisons on common clients
+    open_since: int = 0  # the comparisons on end that the totals could not decide
 
     @classmethod
     def among(cls, records: Iterable[RoundRecord], ties: str, goes_on: bool = False) -> Self:
@@ -36,17 +43,42 @@ class Selection:
         """Return the selected round, or 0 while there is none."""
         return int(self.record.get("round", 0))
 
+    def compare(self, record: RoundRecord) -> RoundRecord:
+        """Return what a new round's record must hold before it is considered.
+
+        The result is stored, so that a resume selects the same after a site's scores are deleted.
+        """
+        if not (self.record and _may_be_selected(record)) or have_same_clients(record, self.record):
+            return {}
+        result, clients = compare_on_common(record, self.record)
+        return {COMPARED: {"with_round": self.round, "common_clients": clients, "result": result}}
+
     def consider(self, record: RoundRecord) -> None:
-        score = record.get("validation_accuracy")
-        # A round that misses some clients is not comparable with the others.
-        # Exact counts are outside a private run's ε, and so must not choose its model.
-        if score is None or "unscored" in record or "epsilon" in record:
+        if not _may_be_selected(record):
             return
         self.latest = record["round"]
-        best = self.record.get("validation_accuracy", -1)
-        self.evaluations_since = 0 if score > best else self.evaluations_since + 1
-        if score > best or (score == best and self._wins_tie(record)):
+        if COMPARED in record:
+            self.results[result := record[COMPARED]["result"]] += 1
+            wins_tie = self.ties == "loss"  # the losses are of other clients, and tend to fall
+        else:
+            score, best = record["validation_accuracy"], self.record.get("validation_accuracy", -1)
+            result = "better" if score > best else "equal" if score == best else "worse"
+            wins_tie = self._wins_tie(record)
+        self.open_since = self.open_since + 1 if result == "open" else 0
+        # The best round keeps its place for as many open comparisons as it has withstood others.
+        # So a short absence does not cost it, and a lasting one does not freeze the selection.
+        if result == "better" or self.open_since > self.evaluations_since:
+            self.evaluations_since = self.open_since = 0
             self.previous, self.record = self.round, record
+        elif result != "open":
+            self.evaluations_since += 1
+            if result == "equal" and wins_tie:
+                self.previous, self.record = self.round, record
+
+    def summary(self) -> dict[str, Any]:
+        """Say how many rounds were compared on common clients, if any were."""
+        counts = {"on_common_clients": self.results.total(), "open": self.results["open"]}
+        return {"comparisons": counts} if self.results else {}
 
     def _wins_tie(self, record: RoundRecord) -> bool:
         """Compare the losses, since a small site is often all right while it is barely trained."""
@@ -57,3 +89,10 @@ class Selection:
 
     def is_out_of(self, patience: int | None) -> bool:
         return patience is not None and self.evaluations_since >= patience
+
+
+def _may_be_selected(record: RoundRecord) -> bool:
+    # Exact counts are outside a private run's ε, and so must not choose its model.
+    if record.get("validation_accuracy") is None or "epsilon" in record:
+        return False
+    return SCORED_IMAGES in record or "unscored" not in record

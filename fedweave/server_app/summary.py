@@ -60,14 +60,13 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             "scored": plan.scored,
             **_pooled(last),
             "baseline_accuracy": _baseline_accuracy(plan, selection.record or last),
-            "unscored_clients": sorted(
-                {*map(int, last.get("unscored", ())), *last.get("scores_withheld", ())}
-            ),
+            **_unscored(selection.record, last),
             "requested_updates": sampled,
             "lost_updates": lost.total(),
             "clients_with_lost_updates": sorted(lost),
             **tally_pacing(plan.settings, plan.folder.read_metrics()),
             "selected_round": selection.record.get("round"),
+            **selection.summary(),
             **{f"selected_{key}": selected.get(key) for key in _pooled(last)},
             **(
                 {"stopped": reason}
@@ -94,6 +93,13 @@ def _pooled(record: RoundRecord) -> dict[str, Any]:
         for key, value in record.items()
         if key.endswith(POOLED) and not key.startswith(("client_", "train_", "baseline_"))
     }
+
+
+def _unscored(selected: RoundRecord, last: RoundRecord) -> dict[str, Any]:
+    """List the clients that either round's scores lack, and say why they failed."""
+    reasons = selected.get("unscored", {}) | last.get("unscored", {})
+    clients = sorted({*map(int, reasons), *last.get("scores_withheld", ())})
+    return {"unscored_clients": clients} | ({"unscored_reasons": reasons} if reasons else {})
 
 
 def _baseline_accuracy(plan: Plan, record: RoundRecord) -> float | None:

@@ -1,6 +1,6 @@
 """Has every client score the model that it predicts with, or save it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import cast
 
@@ -136,11 +136,13 @@ class Evaluation(_WithPredictors[MetricRecord], SummingExchange[MetricRecord]):
         return self._strategy.global_model() if self._strategy.personal else None
 
 
-class Saving(_WithPredictors[list[Saved]]):
+class Saving(_WithPredictors[dict[int, Saved]]):
     consequence = "has not saved its model"
 
-    def __init__(self, run: RunState, server_round: int, best_rounds: BestRounds) -> None:
-        super().__init__(run, server_round, run.registry.expected)
+    def __init__(
+        self, run: RunState, server_round: int, best_rounds: BestRounds, only: Sequence[int] = ()
+    ) -> None:
+        super().__init__(run, server_round, only or run.registry.expected)
         self.best_rounds = best_rounds
 
     def _requests(self) -> Iterator[Message]:
@@ -149,8 +151,8 @@ class Saving(_WithPredictors[list[Saved]]):
                 client, bundle, SaveModel, best_rounds=self.best_rounds, as_newcomer=is_new
             )
 
-    def collect(self, replies: Iterable[Message]) -> list[Saved]:
-        return list(self._accept(replies).values())
+    def collect(self, replies: Iterable[Message]) -> dict[int, Saved]:
+        return self._accept(replies)
 
     def _read(self, client: int, reply: Message) -> Saved:
         return Saved.read(reply)

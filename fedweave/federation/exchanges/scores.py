@@ -11,6 +11,7 @@ from fedweave.federation.replies import GLOBAL_MODEL, OWN_MODEL, OwnScores, Scor
 from fedweave.training.scoring import calibration_error
 
 METRIC_PREFIXES = {"test": "", "validation": "validation_"}  # by split
+SCORED_IMAGES = "client_validation_images"  # in a record, unless all told their own accuracy
 
 
 def pool_scores(
@@ -33,6 +34,8 @@ def pool_scores(
             metrics[f"{prefix}macro_f1"] = macro_f1(counts)
             error = calibration_error(score.overconfidence, score.examples)
             metrics[f"{prefix}calibration_error"] = error
+    if len(own) < clients or not all(told.correct for told in own.values()):
+        metrics[SCORED_IMAGES] = _validation_images(own, clients, pooled)
     if pooled.baseline is not None:
         metrics["baseline_accuracy"] = ratio(pooled.baseline, pooled.splits["test"].examples)
     if pooled.copies:
@@ -48,6 +51,14 @@ def pool_newcomers(own: Mapping[int, OwnScores], clients: int) -> dict[str, Metr
         "newcomer_accuracy": ratio(right, sum(told.examples["test"] for told in own.values())),
         "client_newcomer_accuracy": _accuracies(own, clients, OWN_MODEL, "test"),
     }
+
+
+def _validation_images(own: Mapping[int, OwnScores], clients: int, pooled: Scored) -> list[int]:
+    """Count each client's images in the pooled score, so that rounds can be compared."""
+    sizes = {client: told.examples["validation"] for client, told in own.items()}
+    if sum(sizes.values()) != pooled.splits["validation"].examples:  # no masks hid the rest
+        sizes = {client: size for client, size in sizes.items() if own[client].correct}
+    return [sizes.get(client, 0) for client in range(clients)]
 
 
 def _accuracies(own: Mapping[int, OwnScores], clients: int, model: str, split: str) -> list[float]:

@@ -71,7 +71,7 @@ class Handshakes:
         for node in self._nodes.turned_away:
             claim = node.identity.client if node.identity else node.client
             if claim is not None and node.client in (None, claim):  # a false claim is neither's
-                self._registry.note_turned_away(claim, node.name)
+                self._registry.note_turned_away(claim, node.name, node.obstacle)
 
     def _repeat(self, node: Node) -> None:
         """Shake hands again, since it may have new data, or have lost the starting weights."""
