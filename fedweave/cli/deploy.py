@@ -23,6 +23,7 @@ def main(options: Namespace) -> None:
         "init": _init,
         "add": _add,
         "revoke": _revoke,
+        "withdraw": _withdraw,
         "renew": _renew,
         "start": _start,
         "check": _check,
@@ -94,6 +95,12 @@ def _revoke(options: Namespace) -> None:
             "The other devices count it as one of the fleet until a new roster is signed. "
             + _how_to_sign(kit, options)
         )
+
+
+def _withdraw(options: Namespace) -> None:
+    from fedweave.cli import withdraw
+
+    withdraw.main(options, _revoke)
 
 
 def _renew(options: Namespace) -> None:

@@ -248,6 +248,12 @@ def _add_deploy_actions(deploy: argparse.ArgumentParser) -> None:
             help="its own accuracy and class names",
         )
     add_action("revoke", "Turn a device's key away.").add_argument("device", type=int, metavar="ID")
+    withdraw = add_action("withdraw", "Revoke a device, and purge what the server holds of it.")
+    withdraw.add_argument("device", type=int, metavar="ID")
+    withdraw.add_argument(
+        "--run", type=Path, action="append", default=[], help="a run that was moved or copied"
+    )
+    withdraw.add_argument("--yes", action="store_true", help="do not ask")
     add_action("renew", "Sign a new server certificate, and the roster of devices.")
     add_action("start", "Run the server or the device whose folder this is.", "FOLDER")
     add_action("check", "On a device: check its data, key, connection and versions.", "FOLDER")

@@ -53,6 +53,9 @@ class FleetRecords:
         with FileLock(self._status / "lock"):
             self._write(f"device-{client}", self.device(client) | status)
 
+    def forget_device(self, client: int) -> None:
+        (self._status / f"device-{client}.json").unlink(missing_ok=True)
+
     def note_error(self, client: int, error: str, **status: object) -> None:
         self.update_device(client, last_error=error, last_error_time=timestamp(), **status)
 
@@ -68,6 +71,10 @@ class FleetRecords:
         """List the folders of the runs that this server has served. Some may be gone or moved."""
         named = dict.fromkeys([*_runs_in(self.audit_log), *_runs_in(self._served)])
         return list(map(Path, named))
+
+    def runs_of(self, client: int) -> list[Path]:
+        """List the runs that the audit log names together with this device."""
+        return list(map(Path, _runs_in(self.audit_log, client)))
 
     def run(self, run_id: int) -> dict[str, Any]:
         return self._read(f"run-{run_id}")
@@ -102,12 +109,13 @@ def _append(log: Path, content: dict[str, object]) -> None:
         file.write(f"{json.dumps(KIT.stamp(content))}\n".encode())
 
 
-def _runs_in(log: Path) -> Iterator[str]:
+def _runs_in(log: Path, device: int | None = None) -> Iterator[str]:
     """Yield the run that each line names, passing over any that a power cut has damaged."""
     for line in log.read_bytes().splitlines() if log.exists() else ():
         with suppress(ValueError, TypeError, KeyError, RecursionError):
-            if isinstance(run := json.loads(line)["run"], str):
-                yield run
+            entry = json.loads(line)
+            if isinstance(entry["run"], str) and device in (None, entry.get("device")):
+                yield entry["run"]
 
 
 def _is_alive(run: dict[str, Any]) -> bool:

@@ -1,0 +1,53 @@
+"""`fedweave deploy withdraw` revokes a device, and purges what the server holds of it alone."""
+
+from argparse import Namespace
+from collections.abc import Callable
+
+from fedweave.cli.asking import confirm
+from fedweave.deployment.kit import Kit
+from fedweave.deployment.withdrawal.plan import Withdrawal, withdrawing
+from fedweave.errors import RunError
+
+DELETES = """\
+This revokes the device, and deletes its status. From each run, it deletes:
+  - its model, weights and other rows in the server's states, and any model file that is its own;
+  - its updates that no round has used, and the copies of models that the server sent;
+  - its name, its numbers of images, its own scores, and the warnings about it;
+  - the run's report, which `fedweave report` writes again."""
+
+REMAINS = """\
+The shared models still bear the influence of device {client}, and so do the other sites' models.
+To train without it, start a new run without `init=`, or from a run that did not learn from it.
+The pooled scores still include it. With the others' scores, they can give its own away.
+Kept for audit: its revoked key, the privacy accounts, the rounds that it missed, and its lines in
+{audit}, which have its name and address.
+The SuperLink stores no messages. It holds the runs' printed output in memory until it restarts."""
+
+
+def main(options: Namespace, revoke: Callable[[Namespace], None]) -> None:
+    kit, client = Kit.open(options.folder), options.device
+    with withdrawing(kit, client, options.run) as plan:
+        _show(plan)
+        if not confirm(f"Withdraw device {client}?", options.yes):
+            return
+        if client in kit.server.clients():
+            revoke(options)
+        plan.purge()
+    print(REMAINS.format(client=client, audit=kit.server.records.audit_log))
+    if (folder := kit.device_folder(client).path).exists():
+        print(f"The device's own folder, {folder}, is left as it is.")
+    if plan.left:
+        raise RunError(
+            "\n  ".join([f"Device {client} is revoked, but not all is purged:", *plan.left])
+        )
+    print(f"Device {client} is withdrawn.")
+
+
+def _show(plan: Withdrawal) -> None:
+    print(f"Runs that learnt from device {plan.client}:{'' if plan.runs else ' none found.'}")
+    for run, how in plan.runs.items():
+        print(f"  {run.path}: {how}")
+    if plan.gone:
+        print("These runs are no longer there. Name any that you moved or copied with --run:")
+        print(*(f"  {path}" for path in plan.gone), sep="\n")
+    print(DELETES)
