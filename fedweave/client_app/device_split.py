@@ -1,5 +1,6 @@
 """Splits a device's examples for a run, and keeps them there as its owner adds more."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from fedweave.datasets.device_images import check_joining
 from fedweave.datasets.history import Listed
 from fedweave.datasets.holdout import hold_out, own_validation
 from fedweave.datasets.identities import identities_of
+from fedweave.errors import DamagedFileError
 from fedweave.federation.requests import Assignment
 from fedweave.store import position_splits
-from fedweave.store.splits import StoredSplit, Use
+from fedweave.store.splits import SPLIT_FILE, StoredSplit, Use
 
 
 def split_for_run(
@@ -35,6 +37,8 @@ def split_for_run(
         data = listed.as_stored(known, own.test_share)
     elif init and (earlier := split_of(init, StoredSplit.load(runs / init))):
         data = listed.following(earlier, own.test_share)
+    elif last := _last_split(runs):  # so that none of the device's models learns a test image
+        data = listed.with_tests_of(last, own.test_share)
     listed, train = Listed(data), replace(data.train, held_out=own_validation(data.train))
     train, positions = train.first(own.train_limit), listed.train[: own.train_limit]
     if known and known.listing == listed.digest and np.array_equal(known.train, listed.train):
@@ -50,6 +54,14 @@ def split_for_run(
     if not split.equals(stored):
         split.save(folder)
     return replace(data, train=replace(train, held_out=held), test=data.test.first(own.test_limit))
+
+
+def _last_split(runs: Path) -> StoredSplit | None:
+    files = runs.glob(f"[0-9]*/{SPLIT_FILE}")
+    if file := max(files, key=lambda each: each.stat().st_mtime_ns, default=None):
+        with suppress(DamagedFileError):  # this run does not rest on it
+            return StoredSplit.load(file.parent)
+    return None
 
 
 def _work_out(

@@ -65,6 +65,17 @@ class Listed:
                 train, test = (interleaved(rows, self.labels, sites) for rows in (train, test))
         return self._arranged(train, test, identities)
 
+    def with_tests_of(self, other: StoredSplit, share: float) -> CachedSet:
+        """Return the data with an unrelated run's test images, and a share of the new ones.
+
+        What else that run did with the examples is not passed on. If it leaves nothing to test
+        on, the data stays as it is.
+        """
+        followed = Listed(self.following(other, share))
+        if not len(followed.test) or set(followed.test) == set(self.test):
+            return self.data
+        return self._arranged(followed.train, followed.test, self.identities)
+
     def knowing(self, earlier: StoredSplit) -> CachedSet:
         """Return the data as it is split, with the use that each example had."""
         return self._arranged(self.train, self.test, self._with_uses(earlier))

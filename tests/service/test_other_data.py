@@ -93,3 +93,14 @@ def test_a_released_device_scores_the_test_images_of_its_run(release, operator):
     operator.say("evaluate", "kit/devices/0/runs/latest", "out=out", "--trust", OF_RELEASE)
     right = [line["label"] == line["predicted"] for line in predictions()]
     assert (len(right), np.mean(right)) == (4, metrics("on_devices")[-1]["client_accuracy"][0])
+
+
+def test_a_devices_test_images_stay_so_in_a_run_that_starts_afresh(operator):
+    def tested(out):
+        operator.say("evaluate", f"device0/runs/{operator.train(out)}", "out=out", *TRUST)
+        return {Path(line["image"]).relative_to(Path.cwd()) for line in predictions()}
+
+    old, first = set(Path("device0/data").rglob("*.png")), tested("first")
+    take_photos("device0/data", ("red", "green"), 30, seed=7)
+    second = tested("second")
+    assert (second & old, len(second)) == (first, 18)
