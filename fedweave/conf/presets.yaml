@@ -148,4 +148,15 @@ pfllib_leaders: >
   preset=pfllib strategies=[gpfl,dbe,fedapa_prior] baseline=fedapa_prior
   dbe.kappa=25 dbe.batch_weight=1
 
+# The tables of docs/compression.md. Only the last round is scored.
+compression: >
+  strategies=[fedprior] transfer=float32,compressed seeds=[0,1,2] round=last
+  dataset=cifar10 partition.alpha=0.5 clients=20 rounds=40 eval.every=100
+  train.epochs=1 train.batch_size=32 train.schedule=cosine
+compression_squeezenet: >
+  preset=compression seeds=[0] model=squeezenet dataset.train_limit=20000 clients=10 train.augment=true
+compression_resnet18: >
+  preset=compression seeds=[0] model=resnet18 dataset.train_limit=10000 clients=10 rounds=20
+  train.batch_size=64
+
 niid_bench: strategies=[fedavg] seeds=[0] experiment=niid_bench round=last
