@@ -27,6 +27,7 @@ from fedweave.federation.strategy import Strategy
 
 DIGEST_BYTES = 32
 LEAST_ROOM = 2**30  # weights on the server's disk, of about a byte each, for each purpose
+ALWAYS_FITS = 2**28  # bytes that a request may unpack to without a look at the memory
 CACHED_CHANGES = 16
 RECORDS = ("trained", "training", "scored")  # of who holds what, in a checkpoint
 
@@ -182,8 +183,9 @@ def receive(
     """Return a request's parts with their rounded weights, each of which is handed to `keep`."""
     parts = dict(bundle)
     versions, changes = parts.pop(protocol.VERSIONS, {}), parts.pop(protocol.CODED, {})
-    # A part takes its integers, its values and the client half's copy of those.
-    if len(versions) > 2 and 12 * len(versions) * _count_weights(shapes) > _memory():
+    # A weight takes its integer, its value and the client half's copy of that.
+    size = 12 * len(versions) * _count_weights(shapes)
+    if size > ALWAYS_FITS and size > psutil.virtual_memory().total / 2:
         raise RefusalError(f"it has no room for the {len(versions)} models that it is sent")
     for part, version in versions.items():
         model = _rebuild(_hex(version), changes.get(part), shapes, shelf)
@@ -231,10 +233,6 @@ def _digests(holdings: Iterable[Holding]) -> set[str]:
 
 def _count_weights(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
-
-
-def _memory() -> int:
-    return int(psutil.virtual_memory().total)
 
 
 def _tensor(data: bytes) -> Tensor:

@@ -4,10 +4,9 @@ The server adds a change to the model that it meant to send, and not to the roun
 arrived. So an update that is smaller than the downlink's steps is not lost.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message
 from numpy.random import Generator
 
 from fedweave.core.settings.run import TRANSFERS
@@ -104,8 +103,8 @@ class Uplink:
 
 
 def read_bases(reply: Message) -> dict[str, str]:
-    bases: Mapping[str, object] = reply.content.config_records.get(protocol.BASES, {})
-    return {part: str(base) for part, base in bases.items()}
+    bases = reply.content.get(protocol.BASES)
+    return {p: str(base) for p, base in bases.items()} if isinstance(bases, ConfigRecord) else {}
 
 
 def _change_from_nearest(
