@@ -10,9 +10,9 @@ from rich.filesize import decimal
 from fedweave.federation.clock.clock import Clock
 from fedweave.federation.state import RunState
 from fedweave.federation.traffic import Traffic
-from fedweave.models.flops import count_flops
 from fedweave.server_app.plan import Plan
 from fedweave.store.run_folder import RoundRecord
+from fedweave.training.flops import count_flops
 
 
 def make_clock(plan: Plan) -> Clock | None:

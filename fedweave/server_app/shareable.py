@@ -18,6 +18,7 @@ CANDIDATE = rf"([a-z_.]+={NUMBER},? ?)*"
 TEXTS = {
     **dict.fromkeys(("strategy", "strategy.name", "scored", "status"), PLAIN_NAME),
     **dict.fromkeys(("model", "model.name"), NETWORK),
+    "fleet": "uniform|phones",
     "tuned": CANDIDATE,
 }
 """The pattern of the texts that may go, by setting or column."""

@@ -10,6 +10,8 @@ from typing import Any, Literal, Self
 from fedweave.core.files import write_text
 from fedweave.core.settings.run import Settings, WandbSettings
 from fedweave.errors import UsageError
+from fedweave.federation.traffic import Traffic
+from fedweave.server_app.costs import total_costs
 from fedweave.server_app.shareable import shareable_settings, shareable_table
 from fedweave.store.run_folder import RoundRecord, RunFolder
 
@@ -44,6 +46,7 @@ class Tracker:
         run_id, config = _run_id(folder), shareable_settings(settings)
         name = f"{config['strategy'].get('name', 'run')}-seed{settings.seed}-{run_id[:6]}"
         self._run = _start(settings.wandb, folder.path, run_id, name, config=config)
+        self._totals = total_costs(folder.read_metrics(), Traffic())
         if self._run is not None:
             self._run.define_metric("*", step_metric="round")
 
@@ -54,6 +57,9 @@ class Tracker:
         for key in (prefix + name for prefix in ("", "validation_") for name in SCORES):
             if key in numbers:  # global and personal accuracy must not share a chart
                 numbers[f"{record['scored']}/{key}"] = numbers.pop(key)
+        for key in numbers.keys() & {"wire_up", "wire_down"}:
+            if self._totals[key] is not None:
+                numbers[f"total/{key}"] = self._totals[key] = self._totals[key] + numbers[key]
         run, self._run = self._run, None
         with _tolerating("wandb failed, so only the run folder has the later rounds"):
             run.log(numbers)

@@ -1,8 +1,16 @@
 """Counts what a client computes for one message, in a way that no host or kernel changes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 TRAINING_PASSES = 3  # a backward pass has twice the operations of a forward one
+
+
+class Flops(NamedTuple):
+    """Holds the operations for one example, in products and convolutions."""
+
+    body: int
+    head: int
 
 
 @dataclass

@@ -18,8 +18,9 @@ from fedweave.federation.clock.fleet import make_fleet
 from fedweave.federation.clock.profile import Profile
 from fedweave.federation.requests import Train, read_client_request
 from fedweave.federation.traffic import Traffic
-from fedweave.models.flops import Flops, count_flops
 from fedweave.server_app.plan import create_run
+from fedweave.training.flops import count_flops
+from fedweave.training.work import Flops
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.networks import build
 from tests.support.runs import metrics, mostly_exhaustive, outcome, refusal, run, summary

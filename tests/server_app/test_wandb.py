@@ -72,6 +72,16 @@ def test_wandb_gets_no_path_no_typed_text_and_nothing_of_the_machine(monkeypatch
     assert not [each for each in (file.parent / "files").rglob("*") if each.is_file()]
 
 
+def test_wandb_gets_the_bytes_so_far_also_after_a_resume():
+    costs = {"wire_up": 5, "wire_down": 7, "simulated_seconds": 1.5}
+    (folder := RunFolder("run")).make()
+    folder.append_metrics({"round": 1, **costs})
+    with Tracker(folder, typed_everywhere("text")) as tracker:
+        tracker.log({"round": 2, **costs})
+    (logged,) = history(next(folder.path.glob("wandb/offline-run-*/*.wandb")))
+    assert logged.items() >= (costs | {"total/wire_up": 10, "total/wire_down": 14}).items()
+
+
 def test_numbers_and_our_own_words_go_and_class_names_do_not():
     words = [
         "dataset=devices",

@@ -16,7 +16,7 @@ from fedweave.server_app.plan import make_plan
 from fedweave.store.run_folder import RunFolder
 from fedweave.studies.sign_stability import misaligned_share, pack
 from fedweave.training.probes import filter_signs
-from tests.support.runs import outcome, run
+from tests.support.runs import metrics, run, saved_bits, without_costs
 
 ON = "eval.sign_stability=true"
 # Few enough images that the probe is all of them, and steps large enough to turn filters round.
@@ -59,7 +59,8 @@ def test_a_run_reports_equation_8_and_keeps_its_bits(strategy):
         run("off", *overrides),
         run("1", *overrides, "rounds=1"),
     )
-    assert outcome(noted) == outcome(plain)
+    assert saved_bits(noted) == saved_bits(plain)
+    assert without_costs(metrics(noted)) == without_costs(metrics(plain))  # it saves more models
     plan = make_plan(RunFolder(noted).read_settings())
     images = torch.from_numpy(plan.data.train.images[:60]).permute(0, 3, 1, 2) / 127.5 - 1
 
@@ -81,7 +82,7 @@ def test_a_run_reports_equation_8_and_keeps_its_bits(strategy):
         expected += torch.stack([misaligned(w, final) for w in (start, middle, final)]) / len(names)
     found = stability(noted)
     assert expected[0].sum() > 0
-    assert (found["format"], found["rounds"]) == (3, [0, 1, 2])
+    assert (found["format"], found["rounds"]) == (4, [0, 1, 2])
     torch.testing.assert_close(torch.tensor(list(found["layers"].values())).T, expected)
     assert found["misaligned"] == pytest.approx((expected @ torch.tensor([6, 16.0]) / 22).tolist())
 

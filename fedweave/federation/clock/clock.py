@@ -8,8 +8,7 @@ import numpy as np
 
 from fedweave.core.seeding import random_stream
 from fedweave.federation.clock.profile import Profile
-from fedweave.models.flops import Flops
-from fedweave.training.work import Work
+from fedweave.training.work import Flops, Work
 
 ROUND_TRIP_SECONDS = 0.1
 PAUSE_SECONDS = 60  # after which an absent client has its chance of being there again

@@ -88,14 +88,20 @@ class Trips:
 
         def note(request: Message) -> Message:
             client = self._client_at[request.metadata.dst_node_id]
-            downloads[client] = REQUEST_BYTES + _timed_bytes(request)
+            # As if scoring had brought it nothing, so that `eval.every` changes no time.
+            is_training = request.metadata.message_type == protocol.TRAIN
+            payload = training.bytes_down_of(client) if is_training else 0
+            downloads[client] = REQUEST_BYTES + _framed(request, payload)
             return self._count_request(request)
 
         clock.begin_trip(training.server_round, training.cohort.clients)
         is_any_in_time = False
         for reply in send(map(note, requests)):
             client, work = self._client_at[reply.metadata.src_node_id], self._count_reply(reply)
-            durations[client] = clock.duration(client, downloads[client], work, _timed_bytes(reply))
+            up = (
+                ENVELOPE_BYTES if reply.has_error() else _framed(reply, protocol.count_bytes(reply))
+            )
+            durations[client] = clock.duration(client, downloads[client], work, up)
             if clock.is_in_time(client, durations[client]) or reply.has_error():
                 is_any_in_time = True
                 yield reply
@@ -117,10 +123,8 @@ class Trips:
         return Work(**told)
 
 
-def _timed_bytes(message: Message) -> int:
-    """Count the bytes that take time: all but the names and headers in a message's records."""
-    if message.has_error():
-        return ENVELOPE_BYTES
+def _framed(message: Message, payload: int) -> int:
+    """Count the bytes that take time: the envelope, the masks' keys and the tensors' values."""
     masks = message.content.get(MASKS)
     keys = sum(map(value_bytes, masks.values())) if isinstance(masks, ConfigRecord) else 0
-    return ENVELOPE_BYTES + keys + protocol.count_bytes(message)
+    return ENVELOPE_BYTES + keys + payload

@@ -4,20 +4,14 @@ torch's own counter imports its compiler, which would add seconds to the start o
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from fedweave.models.model import Model
 from fedweave.models.tracing import keeping_random_streams
-
-
-class Flops(NamedTuple):
-    """Holds the operations for one example, in products and convolutions."""
-
-    body: int
-    head: int
+from fedweave.training.work import Flops
 
 
 @torch.no_grad()
