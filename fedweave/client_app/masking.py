@@ -1,7 +1,7 @@
 """Masks a client's replies, and answers the other steps of a masked sum."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flwr.app import Message
 
@@ -79,18 +79,30 @@ class Masker:
     def _upload(
         self, order: MaskOrder, request: ClientRequest, message: Message, responder: Responder
     ) -> Reply:
-        identity, quantizer = self.identity(None), order.quantizer
+        identity, quantizer, ring = self.identity(None), order.quantizer, order.ring
         slot = _slot_of(request, order.ask.slot, responder.half.follow_ups)
         if not self.is_simulated and isinstance(request, Train):
             # By moving the limit, a server could search for the loss.
             quantizer = quantizer.model_copy(update={"largest_loss": LARGEST_LOSS})
-        context = context_of(request, digest_of(tensors_in(message)), quantizer, self.recipe())
+        if ring and not (isinstance(request, Train) and request.run.is_compressed):
+            raise RefusalError("it is asked to compress a sum that must be exact")
+        if ring and request.run.privacy.per_record and responder.half.noises_sums:
+            raise RefusalError("it is asked to round sums that hold only its share of the noise")
+        sent = digest_of(tensors_in(message))
+        context = context_of(request, sent, quantizer, ring, self.recipe())
         responder.least_survivors = order.ask.setup.needed(len(identity.roster))
         reply = responder.answer(request, message)
         assert isinstance(reply, Introduction | Trained | Scored)
         try:
             contribution = reply.contribution()
-            words = {WORDS: quantizer.encode(contribution)}
+            if ring and isinstance(reply, Trained):
+                exact = replace(contribution, tensors=ring.rest_of(reply.upload))
+                words = {WORDS: quantizer.encode(exact)}
+                words |= ring.encode(
+                    reply.upload, responder.received, reply.examples, identity.client
+                )
+            else:
+                words = {WORDS: quantizer.encode(contribution)}
         except BadReplyError as error:
             return Declined(str(error) if self.is_simulated else _without_values(error))
         try:
@@ -100,7 +112,7 @@ class Masker:
         except RefusedError as error:
             return Declined(error.reason)
         names = [f"{part}/{name}" for part, name, _ in quantizer.formats(contribution.tensors)]
-        return Masked(reply.in_clear(responder.shares_scores), names, uploaded, masked[WORDS])
+        return Masked(reply.in_clear(responder.shares_scores), names, uploaded, masked, ring)
 
 
 def _slot_of(request: ClientRequest, asked: Slot, follow_ups: int) -> Slot:

@@ -5,9 +5,10 @@ an ordinary request that carries a `MaskOrder`.
 """
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from fedweave.core.settings.values import Section
+from fedweave.core.tensors import Bundle
 from fedweave.errors import RefusalError
 from fedweave.federation.masking import (
     Answer,
@@ -28,14 +30,15 @@ from fedweave.federation.masking import (
     read_ask,
 )
 from fedweave.federation.protocol import CODED, BadReplyError
-from fedweave.federation.quantizer import RING_BITS, Integers, Quantizer
+from fedweave.federation.quantizer import RING_BITS, Quantizer
 from fedweave.federation.refusals import printable
 from fedweave.federation.replies import Reply
 from fedweave.federation.requests import ClientRequest
+from fedweave.federation.ring import Arrays, Ring
 from fedweave.federation.version import KEY_PREFIX
 
 MASKS, MASKED = f"{KEY_PREFIX}masks", f"{KEY_PREFIX}masked"  # records of a message
-WORDS = "words"  # the one array of a masked sum
+WORDS, PACKED = "words", "packed"  # the arrays of a masked upload: exact, and in a small ring
 HALVES = RING_BITS // 16  # 16-bit pieces of a word
 
 # The fields of a request that may differ among the clients of one sum.
@@ -67,6 +70,7 @@ class MaskOrder(Section):
 
     ask: AskUpload
     quantizer: Quantizer
+    ring: Ring | None = None  # for the tensors that are compressed
 
     def attach(self, request: Message) -> None:
         request.content[MASKS] = ConfigRecord({"order": self.model_dump_json()})
@@ -82,10 +86,13 @@ class MaskOrder(Section):
             raise RefusalError("it cannot read the request for a masked upload") from error
 
 
-def context_of(request: ClientRequest, tensors: bytes, quantizer: Quantizer, recipe: str) -> bytes:
+def context_of(
+    request: ClientRequest, tensors: bytes, quantizer: Quantizer, ring: Ring | None, recipe: str
+) -> bytes:
     """Digest what all clients of a sum must have been sent alike, or their masks do not cancel."""
     shared = request.model_dump_json(exclude=OWN_FIELDS)
-    texts = repr([request.kind, shared, quantizer.model_dump_json(), recipe])
+    rounding = quantizer.model_dump_json(), ring.model_dump_json() if ring else None
+    texts = repr([request.kind, shared, *rounding, recipe])
     return hashlib.sha256(tensors + texts.encode()).digest()
 
 
@@ -142,26 +149,38 @@ class Masked:
     clear: Reply  # what goes beside the sum
     names: list[str]  # of the tensors in the words, each as "part/name"; these do not travel
     uploaded: Uploaded
-    words: Integers
+    arrays: Arrays
+    ring: Ring | None
 
     def to_content(self) -> RecordDict:
         content = self.clear.to_content()
         content.update(StepReply(self.uploaded).to_content())
         # The higher bits are outside the ring.
-        pieces = self.words.astype("<i8", copy=False).view("<u2").reshape(-1, 4)[:, :HALVES]
-        content[MASKED] = ArrayRecord({WORDS: Array(np.ascontiguousarray(pieces))})
+        pieces = self.arrays[WORDS].astype("<i8", copy=False).view("<u2").reshape(-1, 4)[:, :HALVES]
+        packed = {PACKED: Array(self.ring.pack(self.arrays))} if self.ring else {}
+        content[MASKED] = ArrayRecord({WORDS: Array(np.ascontiguousarray(pieces)), **packed})
         return content
 
 
 def read_words(reply: Message, size: int) -> NDArray[np.int64]:
     """Return the masked words of a reply, of which there must be `size`."""
+    words = np.zeros((size, 4), "<u2")
+    words[:, :HALVES] = _read(reply, WORDS, (size, HALVES), np.dtype("<u2"))
+    return words.view("<i8").ravel()
+
+
+def read_packed(reply: Message, ring: Ring, schema: Bundle) -> Arrays:
+    """Return the masked arrays of a reply's compressed tensors."""
+    packed = _read(reply, PACKED, (ring.packed_bytes(schema),), np.dtype("u1"))
+    return ring.unpack(packed, schema)
+
+
+def _read(reply: Message, name: str, shape: tuple[int, ...], dtype: np.dtype) -> NDArray[Any]:
     record = reply.content.get(MASKED)
-    array = record.get(WORDS) if isinstance(record, ArrayRecord) else None
-    if array is None or array.stype != SType.NUMPY or tuple(array.shape) != (size, HALVES):
+    array = record.get(name) if isinstance(record, ArrayRecord) else None
+    if array is None or array.stype != SType.NUMPY or tuple(array.shape) != shape:
         raise BadReplyError("its masked upload is not of the size asked for")
     # The values end the .npy file, whose header is then not needed.
-    if (start := len(array.data) - size * HALVES * 2) < 0:
+    if (start := len(array.data) - math.prod(shape) * dtype.itemsize) < 0:
         raise BadReplyError("its masked upload is cut short")
-    words = np.zeros((size, 4), "<u2")
-    words[:, :HALVES] = np.frombuffer(array.data, "<u2", offset=start).reshape(size, HALVES)
-    return words.view("<i8").ravel()
+    return np.frombuffer(array.data, dtype, offset=start).reshape(shape)

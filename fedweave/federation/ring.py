@@ -13,13 +13,14 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 from annotated_types import Ge, Le, MinLen
 from numpy.typing import NDArray
 from pydantic import field_validator
+from torch import Tensor
 
 from fedweave.core.settings.values import Section
 from fedweave.core.tensors import Bundle
@@ -40,6 +41,7 @@ class Group(Section):
 
     part: str
     names: Annotated[tuple[str, ...], MinLen(1)]
+    base: str | None = None  # the part of the request that they are changes to
     bits: Annotated[int, Ge(2), Le(MOST_BITS)] = MOST_BITS
     step: Annotated[float, Ge(FINEST_STEP), Le(COARSEST_STEP)] = FINEST_STEP  # of the mean change
     weight: Annotated[int, Ge(1)] = 1  # of the whole cohort
@@ -47,11 +49,17 @@ class Group(Section):
 
     @property
     def key(self) -> str:
-        return f"{self.part}/{self.names[0]}"
+        return f"{self.part}/{self.names[0]}" + (f" from {self.base}" if self.base else "")
 
     @property
     def dtype(self) -> np.dtype:
         return np.min_scalar_type(2**self.bits - 1)
+
+    def on(self, base: str | None) -> Self:
+        return self.model_copy(update={"base": base})
+
+    def start_of(self, name: str, sent: Bundle) -> Tensor:
+        return sent.get(self.base or "", {}).get(name, torch.zeros(()))
 
     def count(self, schema: Bundle) -> int:
         return sum(schema[self.part][name].numel() for name in self.names)
@@ -101,17 +109,16 @@ class Ring(Section):
             for group in self.groups
         }
 
-    def encode(self, upload: Bundle, start: Bundle, examples: int) -> Arrays:
-        """Code a client's change from `start`, or raise `OutOfRangeError`."""
-        rounding = np.random.default_rng(self._secret_of(upload))
+    def encode(self, upload: Bundle, received: Bundle, examples: int, client: int) -> Arrays:
+        """Code a client's change to what it received, or raise `OutOfRangeError`."""
+        rounding = np.random.default_rng([self._secret_of(upload), client])
         arrays, probes, checksum = {}, [], 0
         for group, signs, factors in self._drawn(upload):
             if (weight := examples if group.is_weighted else 1) > group.weight:
                 raise OutOfRangeError(f"it counts {weight} examples, more than all said they had")
             values = np.zeros(signs.shape, np.float32)
             for name, place in _places(group, upload, values):
-                before = start.get(group.part, {}).get(name, 0)
-                place[:] = (upload[group.part][name] - before).numpy()
+                place[:] = (upload[group.part][name] - group.start_of(name, received)).numpy()
                 largest_of(f"the change of {name}", place, LARGEST_CHANGE, is_signed=True)
             values = _rotated(values * signs) * np.float32(weight / group.weight)
             probes += list(values[:PROBES].sum(1, np.float64) / math.sqrt(values.shape[1]))

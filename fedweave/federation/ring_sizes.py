@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fedweave.core.settings.run import Recipe
 from fedweave.federation.ring import COARSEST_STEP, FINEST_STEP, MOST_BITS
 
 Sizes = dict[str, float]  # by group
@@ -14,6 +15,15 @@ Sizes = dict[str, float]  # by group
 BITS_FOR_ONE = 5.8  # with half a bit for each doubling of the cohort, 20 clients get 8
 HEADROOM = 6  # the factor by which a size may grow from one round to the next
 MEMORY = 0.5  # the factor by which an expected size may shrink in one round
+STEEP = 0.03  # the root mean square of a large gradient
+
+
+def farthest_move(recipe: Recipe, examples: int) -> float:
+    """Guess the most that a round on so many examples changes a typical weight by."""
+    batches = math.ceil(examples / recipe.batch_size)
+    steps = recipe.steps or max(recipe.epochs * batches, recipe.min_steps or 1)
+    pace = STEEP * min(steps, 1 / (1 - recipe.momentum)) if recipe.optimizer == "sgd" else 1
+    return recipe.lr * steps * pace
 
 
 class Spare(NamedTuple):

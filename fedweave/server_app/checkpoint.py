@@ -60,6 +60,7 @@ class Checkpoints:
             run.versions, run.committed_versions = metadata["versions"], list(metadata["versions"])
             if run.downlink:
                 run.downlink.restore(metadata["downlink"])
+                run.change_sizes.note(self._committed, metadata["change_sizes"])
         self._in_flight.restore(metadata)
         folder.cut_metrics(self._committed)
         self._metrics_checksum = folder.metrics_checksum(self._committed)
@@ -112,6 +113,7 @@ class Checkpoints:
         metadata |= self._in_flight.metadata()
         if self._run.downlink:
             metadata["downlink"] = self._run.downlink.commit()
+            metadata["change_sizes"] = self._run.change_sizes.after(server_round)
         save_bundle(folder.checkpoint, self._strategy.state, metadata | {"kind": "checkpoint"})
         self._committed, self._run.committed_versions = server_round, list(versions)
         self._in_flight.note_commit()

@@ -41,7 +41,8 @@ class RoundLoop:
         self._checkpoints = Checkpoints(plan, self._run, self._in_flight)
         self._run.accountant = self._accountant = PrivacyAccountant.of(plan.settings)
         self._observers = load_observers(plan)
-        self._masks = MaskedSums(plan.transport, self._run) if plan.is_masked else None
+        recipe = plan.settings.train
+        self._masks = MaskedSums(plan.transport, self._run, recipe) if plan.is_masked else None
 
     def run(self, grid: Grid) -> None:
         done = self._open(grid)

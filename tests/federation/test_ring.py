@@ -27,8 +27,8 @@ def normal(count, seed=0):
 def summed(ring, changes, weights):
     """Add the changes as they travel, and return the opened sum and its values."""
     total = {key: each.copy() for key, each in ring.like(SCHEMA).items()}
-    for change, weight in zip(changes, weights, strict=True):
-        packed = ring.pack(ring.encode({"model": {"w": change}}, {}, weight))
+    for client, (change, weight) in enumerate(zip(changes, weights, strict=True)):
+        packed = ring.pack(ring.encode({"model": {"w": change}}, {}, weight, client))
         assert len(packed) == ring.packed_bytes(SCHEMA)
         for key, each in ring.unpack(packed, SCHEMA).items():
             total[key] += each
@@ -73,7 +73,7 @@ def test_a_single_value_that_wraps_is_noticed():
         like = ring.open({k: a.copy() for k, a in ring.like(whole).items()}, whole)
         like.integers["model/w"] = integers
         change = {"model": {"w": ring.decode(like, whole)["model"]["w"].float()}}
-        assert ring.open(ring.encode(change, {}, 1), whole).has_wrapped == has_wrapped
+        assert ring.open(ring.encode(change, {}, 1, 0), whole).has_wrapped == has_wrapped
 
 
 @pytest.mark.parametrize("step", [1e-9, 1e-3, 1e6])
@@ -86,8 +86,9 @@ def test_the_probes_measure_a_sum_at_any_step(step):
 
 
 def test_the_widest_ring_holds_the_largest_change():
-    ring, start = ring_of(MOST_BITS, FINEST_STEP), {"model": {"w": torch.full(SHAPE, -1000.0)}}
-    opened = ring.open(ring.encode({"model": {"w": torch.full(SHAPE, 24.0)}}, start, 1), SCHEMA)
+    ring = Ring(seed=3, groups=(Group(part="model", names=("w",), base="sent"),))
+    start = {"sent": {"w": torch.full(SHAPE, -1000.0)}}
+    opened = ring.open(ring.encode({"model": {"w": torch.full(SHAPE, 24.0)}}, start, 1, 0), SCHEMA)
     assert not opened.has_wrapped
     assert torch.allclose(ring.decode(opened, SCHEMA)["model"]["w"], torch.tensor(1024.0).double())
 
@@ -107,7 +108,8 @@ def test_who_rounds_up_cannot_be_foreseen_without_the_exact_change():
     nearly = change.clone()
     nearly[0, 0] = torch.nextafter(change[0, 0], torch.tensor(9.0))
     first, again, other = (
-        ring.encode({"model": {"w": each}}, {}, 1)["model/w"] for each in (change, change, nearly)
+        ring.encode({"model": {"w": each}}, {}, 1, 0)["model/w"]
+        for each in (change, change, nearly)
     )
     assert (first == again).all()
     assert (first != other).mean() > 0.2
@@ -116,7 +118,7 @@ def test_who_rounds_up_cannot_be_foreseen_without_the_exact_change():
 @pytest.mark.parametrize(("value", "reason"), [(math.nan, "NaN"), (2e3, "has reached 2e\\+03")])
 def test_a_diverged_client_adds_nothing(value, reason):
     with pytest.raises(OutOfRangeError, match=reason):
-        ring_of(8, 1.0).encode({"model": {"w": torch.full(SHAPE, value)}}, {}, 1)
+        ring_of(8, 1.0).encode({"model": {"w": torch.full(SHAPE, value)}}, {}, 1, 0)
 
 
 @pytest.mark.parametrize(("bits", "step"), [(64, 1.0), (8, 0.0), (8, math.inf), (8, math.nan)])
@@ -128,7 +130,7 @@ def test_a_ring_that_cannot_be_computed_in_is_refused(bits, step):
 def test_a_tensor_is_not_summed_under_two_weightings():
     groups = [Group(part="model", names=("w",), is_weighted=each) for each in (True, False)]
     with pytest.raises(ValidationError, match="twice"):
-        Ring(seed=0, groups=groups)
+        Ring(seed=0, groups=tuple(groups))
 
 
 def test_each_doubling_of_the_coarseness_saves_a_bit_until_rounding_fills_the_ring():

@@ -17,6 +17,7 @@ from fedweave.federation.mask_messages import (
     attach_ask,
     context_of,
     digest_of,
+    read_packed,
     read_words,
     tensors_in,
 )
@@ -24,7 +25,9 @@ from fedweave.federation.masking import Ask, AskUpload, Conflict, MaskedSum, Ros
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.quantizer import RING_BITS
 from fedweave.federation.requests import MaskStep, read_client_request
+from fedweave.federation.ring import Arrays, Ring
 from fedweave.federation.state import RunState
+from fedweave.federation.summation import Summation, Total
 
 
 class Attempt:
@@ -86,29 +89,37 @@ class MaskedUploads:
     """Sends an exchange's requests with the order to mask, and adds each reply as it comes."""
 
     def __init__(
-        self, run: RunState, attempt: Attempt, exchange: SummingExchange[Any], recipe: str
+        self,
+        run: RunState,
+        attempt: Attempt,
+        exchange: SummingExchange[Any],
+        recipe: str,
+        ring: Ring | None,
     ) -> None:
-        self.exchange = exchange
-        self._run, self._attempt, self._recipe = run, attempt, recipe
-        self._quantizer = exchange.quantizer()
-        self._size = self._quantizer.size(exchange.schema())
-        self.reply_bytes = self._size * RING_BITS // 8
+        self.exchange, self.attempt = exchange, attempt
+        self._run, self._recipe, self._ring = run, recipe, ring
+        self._quantizer, self._schema = exchange.quantizer(), exchange.schema()
+        self._exact = ring.rest_of(self._schema) if ring else self._schema
+        self._size = self._quantizer.size(self._exact)
+        packed = ring.packed_bytes(self._schema) if ring else 0
+        self.reply_bytes = self._size * RING_BITS // 8 + packed
         self._asked: dict[int, int] = {}  # the client at each node
         self._records: dict[str, ArrayRecord] = {}  # of the first request
         self._digest = b""  # of those
         self._asks: dict[int, AskUpload] = {}
 
     def requests(self) -> Iterator[Message]:
-        registry, failures = self._run.registry, self._attempt.failures
+        registry, failures = self._run.registry, self.attempt.failures
         client_at = {info.node: client for client, info in registry.joined.items()}
-        contributors, dealers = set(self.exchange.contributors), self._attempt.present
+        contributors, dealers = set(self.exchange.contributors), self.attempt.present
         failures |= dict.fromkeys(dealers, protocol.OFFLINE)  # unless it is asked
         for request in self.exchange.requests():
             node = request.metadata.dst_node_id
             if (client := client_at.get(node)) is None:
                 continue
             if client in dealers:
-                MaskOrder(ask=self._ask(client, request), quantizer=self._quantizer).attach(request)
+                ask = self._ask(client, request)
+                MaskOrder(ask=ask, quantizer=self._quantizer, ring=self._ring).attach(request)
                 self._asked[node], failures[client] = client, protocol.TOO_LATE
                 yield request
             elif client not in contributors:  # a simulated newcomer, which is scored apart
@@ -120,13 +131,20 @@ class MaskedUploads:
             return
         try:
             answer = StepReply.read(protocol.check_answered(reply)).answer
-            words = read_words(reply, self._size)
+            arrays = read_packed(reply, self._ring, self._schema) if self._ring else {}
+            arrays[WORDS] = read_words(reply, self._size)
             if not self.exchange.take(reply):
                 raise BadReplyError(self.exchange.refused[client])
-            self._attempt.sum.add(client, answer, {WORDS: words})
-            del self._attempt.failures[client]
+            self.attempt.sum.add(client, answer, arrays)
+            del self.attempt.failures[client]
         except BadReplyError as error:
-            self._attempt.failures[client] = str(error)
+            self.attempt.failures[client] = str(error)
+
+    def exact_total(self, total: Arrays) -> Total:
+        """Read the tensors that are not compressed from the survivors' unmasked sum."""
+        summation = Summation(self._quantizer, self._exact)
+        summation.add_integers(self.attempt.sum.survivors, total[WORDS])
+        return summation.finish()
 
     def _ask(self, client: int, request: Message) -> AskUpload:
         """Open the step at the first request, and see that each later one has the same tensors."""
@@ -134,9 +152,10 @@ class MaskedUploads:
         if not self._asks:
             self._records, self._digest = records, digest_of(records)
             read = read_client_request(request)  # as a client reads it
-            context = context_of(read, self._digest, self._quantizer, self._recipe)
-            like = np.broadcast_to(np.int64(0), self._size)
-            self._asks = self._attempt.sum.ask_uploads(context, {WORDS: like})
+            context = context_of(read, self._digest, self._quantizer, self._ring, self._recipe)
+            like = self._ring.like(self._schema) if self._ring else {}
+            like[WORDS] = np.broadcast_to(np.int64(0), self._size)
+            self._asks = self.attempt.sum.ask_uploads(context, like)
         elif not same_parts(records, self._records) and digest_of(records) != self._digest:
             raise RunError(
                 f"{type(self._run.strategy).__name__} sends client {client} other tensors than "

@@ -11,7 +11,7 @@ from fedweave.errors import RunError
 from fedweave.federation.exchanges.base import Exchange, Outcome
 from fedweave.federation.registry import ClientInfo
 from fedweave.federation.state import RunState
-from fedweave.federation.summation import Contribution, Integers, Quantizer, Summation, Total
+from fedweave.federation.summation import Contribution, Quantizer, Summation, Total
 
 NO_SUM = "too few clients were left for a masked sum"
 
@@ -23,8 +23,8 @@ class SummingExchange(Exchange[Outcome]):
 
     def __init__(self, run: RunState, server_round: int, clients: Sequence[int]) -> None:
         super().__init__(run, server_round, clients)
-        # Set under masks. Given the accepted contributors, it returns the sum of their integers.
-        self.unmask: Callable[[list[int]], Integers] | None = None
+        # Set under masks. Given the accepted contributors, it returns their total.
+        self.unmask: Callable[[list[int]], Total] | None = None
         self._summation: Summation | None = None
         self._members: dict[int, list[ClientInfo]] = {}  # by attempt
         self._quantizers: dict[int, Quantizer] = {}  # likewise
@@ -39,12 +39,14 @@ class SummingExchange(Exchange[Outcome]):
             self._quantizers[self.attempt] = self._make_quantizer()
         return self._quantizers[self.attempt]
 
+    def size_of(self, client: int) -> int:
+        """Count the training examples of a client that this attempt's sum has room for."""
+        return self._member(client).train
+
     def collect(self, replies: Iterable[Message]) -> Outcome:
         accepted, total = self._accept(replies), None
         if summed := sorted(accepted.keys() & set(self.contributors)):
-            if self.unmask:
-                self._sum().add_integers(summed, self.unmask(summed))
-            total = self._sum().finish()
+            total = self.unmask(summed) if self.unmask else self._sum().finish()
             if total.weight != sum(self._weight_of(accepted[client]) for client in summed):
                 raise RunError(
                     f"Round {self.server_round}: the sum does not count the examples that its "

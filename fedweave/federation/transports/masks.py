@@ -10,20 +10,22 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from fedweave.core.settings.run import Recipe
 from fedweave.errors import RunError
 from fedweave.federation import protocol
 from fedweave.federation.exchanges.base import NoQuorumError, Outcome, ShortfallError
+from fedweave.federation.exchanges.compressed_sum import CompressedSum, UnfitSumError
 from fedweave.federation.exchanges.evaluation import Evaluation
 from fedweave.federation.exchanges.masked import Attempt, Leg, MaskedUploads, Step
 from fedweave.federation.exchanges.statistics import Statistics
 from fedweave.federation.exchanges.summing import SummingExchange
 from fedweave.federation.exchanges.training import Training
-from fedweave.federation.mask_messages import HANDSHAKE_SLOT, WORDS, scores_slot, training_slot
+from fedweave.federation.mask_messages import HANDSHAKE_SLOT, scores_slot, training_slot
 from fedweave.federation.masking import Ask, Roster, Setup, Slot, TooFewError, threshold
-from fedweave.federation.quantizer import Integers
 from fedweave.federation.registry import needed_for
 from fedweave.federation.replies import SPLITS
 from fedweave.federation.state import RunState
+from fedweave.federation.summation import Total
 from fedweave.federation.transports.base import ATTEMPTS, Transport
 
 NOT_IN_ROSTER = "it is not in the roster"
@@ -82,8 +84,9 @@ class Walk(Generic[Result]):
 
 
 class MaskedSums:
-    def __init__(self, transport: Transport, run: RunState) -> None:
+    def __init__(self, transport: Transport, run: RunState, recipe: Recipe) -> None:
         self._transport, self._run, self._registry = transport, run, run.registry
+        self._recipe = recipe
         self._open: list[Walk[Any]] = []
         self._prepared: dict[Slot, Walk[Attempt]] = {}
         self._latest: Roster | None = None
@@ -132,38 +135,51 @@ class MaskedSums:
         for walk, _ in legs:
             walk.advance()
 
-    def steps_of(self, exchange: SummingExchange[Any]) -> Steps[Integers | None]:
+    def steps_of(self, exchange: SummingExchange[Any]) -> Steps[Total | None]:
         """Yield the trips of a sum, and return its total. None passes over the exchange."""
-        exchange.unmask = _not_yet
-        try:
-            attempt, asks = yield from self._gather(exchange)
-        except BoundError as error:
-            self._pass_over(exchange, str(error))
-            return None
-        survivors = attempt.sum.survivors
-        for client in set(exchange.contributors) - set(survivors):
-            exchange.reject(client, attempt.failures.get(client) or self._absence(client, attempt))
-        if isinstance(exchange, Evaluation) and (alone := self._exposed(survivors)) is not None:
-            log.warning(
-                "Round %d is not scored: the sum would hold only the scores of client %s, which "
-                "keeps them to itself.",
-                *(exchange.server_round, self._registry.label(alone)),
-            )
-            return None
-        # Confirming binds the clients to these survivors, so from here on nothing starts over.
-        yield from self._insist(exchange, attempt, asks)
-        yield from self._insist(exchange, attempt, attempt.sum.ask_releases())
-        return attempt.sum.total()[WORDS]
+        exchange.unmask, compressed = _not_yet, None
+        if isinstance(exchange, Training) and self._run.options.is_compressed:
+            compressed = CompressedSum(self._run, exchange, self._recipe)
+        survivors, lost = tuple[int, ...](), dict[int, str]()
+        while True:
+            try:
+                uploads, asks = yield from self._gather(exchange, compressed, survivors)
+            except BoundError as error:
+                self._pass_over(exchange, str(error))
+                return None
+            attempt, survivors = uploads.attempt, uploads.attempt.sum.survivors
+            for client in set(exchange.contributors) - set(survivors):
+                reason = attempt.failures.get(client) or self._absence(client, attempt)
+                exchange.reject(client, lost.setdefault(client, reason))
+            if isinstance(exchange, Evaluation) and self._would_expose(exchange, survivors):
+                return None
+            # Confirming binds the clients to these survivors, so no later try has others.
+            yield from self._insist(exchange, attempt, asks)
+            yield from self._insist(exchange, attempt, attempt.sum.ask_releases())
+            exact = uploads.exact_total(arrays := attempt.sum.total())
+            try:
+                return compressed.completed(exact, arrays) if compressed else exact
+            except UnfitSumError as error:
+                log.warning(
+                    "Round %d: the compressed sum %s. The same clients are asked again.",
+                    *(exchange.server_round, error),
+                )
 
-    def _gather(self, exchange: SummingExchange[Any]) -> Steps[tuple[Attempt, Mapping[int, Ask]]]:
-        """Gather enough uploads, with fresh masks for each try, and ask to have them confirmed."""
+    def _gather(
+        self, exchange: SummingExchange[Any], compressed: CompressedSum | None, bound: Sequence[int]
+    ) -> Steps[tuple[MaskedUploads, Mapping[int, Ask]]]:
+        """Gather enough uploads, with fresh masks for each try, and ask to have them confirmed.
+
+        If the sum has been opened before, `bound` lists its survivors, who are all needed.
+        """
         prepared = self._take_prepared(exchange)
         while True:
             tried = [prepared] if prepared else []
             try:
-                attempt = prepared or (yield from self._deal(exchange, tried))
-                yield MaskedUploads(self._run, attempt, exchange, self._transport.recipe())
-                return attempt, attempt.sum.ask_confirmations()
+                attempt = prepared or (yield from self._deal(exchange, tried, bound))
+                ring, recipe = compressed and compressed.next_ring(), self._transport.recipe()
+                yield (uploads := MaskedUploads(self._run, attempt, exchange, recipe, ring))
+                return uploads, attempt.sum.ask_confirmations()
             except TooFewError as error:
                 shortfall = self._shortfall(exchange, tried[-1], error)
             if exchange.attempt == ATTEMPTS or not isinstance(shortfall, NoQuorumError):
@@ -173,11 +189,16 @@ class MaskedSums:
             yield Wait([] if is_redrawn else list(tried[-1].failures), str(shortfall))
             exchange.attempt, prepared = exchange.attempt + 1, None
 
-    def _deal(self, exchange: SummingExchange[Any], tried: list[Attempt]) -> Steps[Attempt]:
+    def _deal(
+        self, exchange: SummingExchange[Any], tried: list[Attempt], bound: Sequence[int] = ()
+    ) -> Steps[Attempt]:
         """Have a cohort make keys and share its secrets. Each attempt is added to `tried`."""
         roster = self._roster()
         setup = first = self._setup(exchange, roster)
-        is_bound = False
+        if is_bound := bool(bound):
+            if gone := set(bound) - roster.keys.keys():
+                raise BoundError(_gone(gone))
+            setup = Setup.new(first.run, first.slot, bound, least=len(bound))
         for _ in range(ATTEMPTS):
             tried.append(attempt := Attempt(setup, roster, is_bound))
             keys = attempt.sum.ask_keys(with_roster=not self._transport.clients_read_folder)
@@ -189,7 +210,8 @@ class MaskedSums:
                 raise BoundError(_gone(gone))
             if len(again.cohort) < first.least:
                 raise BoundError(f"its sum is bound to fewer than {first.least} clients")
-            setup, is_bound = again, (again.cohort, again.least) != (first.cohort, first.least)
+            is_bound |= (again.cohort, again.least) != (first.cohort, first.least)
+            setup = again
         yield Step(self._run, attempt, exchange, attempt.sum.ask_shares())
         if len(attempt.present) < attempt.sum.needed:
             raise TooFewError("Too few clients shared their keys.")
@@ -245,14 +267,19 @@ class MaskedSums:
         self._latest = now
         return now
 
-    def _exposed(self, survivors: Sequence[int]) -> int | None:
-        """Find a client that keeps its scores to itself, and is alone with examples of a split."""
+    def _would_expose(self, exchange: Evaluation, survivors: Sequence[int]) -> bool:
+        """Tell whether a client that keeps its scores to itself is alone with a split's images."""
         members = self._registry.clients
         for split in SPLITS:
             holders = [client for client in survivors if getattr(members[client], split)]
             if len(holders) == 1 and not members[holders[0]].shares_scores:
-                return holders[0]
-        return None
+                log.warning(
+                    "Round %d is not scored: the sum would hold only the scores of client %s, "
+                    "which keeps them to itself.",
+                    *(exchange.server_round, self._registry.label(holders[0])),
+                )
+                return True
+        return False
 
     def _take_prepared(self, exchange: SummingExchange[Any]) -> Attempt | None:
         """Return the attempt that was prepared, unless it would leave out a client that is here."""
@@ -312,7 +339,7 @@ def _gone(clients: Mapping[int, str] | set[int]) -> str:
     return f"its masked sum was opened with client {min(clients)}, and may not be without it"
 
 
-def _not_yet(clients: list[int]) -> Integers:
+def _not_yet(clients: list[int]) -> Total:
     raise RuntimeError("The masked sum is not complete.")
 
 
