@@ -8,6 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from fedweave.federation.clock.clock import Clock
+from fedweave.federation.clock.profile import Profile
 from fedweave.federation.state import RunState
 from fedweave.federation.traffic import Traffic
 from fedweave.server_app.plan import Plan
@@ -19,9 +20,10 @@ def make_clock(plan: Plan) -> Clock | None:
     """Start a simulation's clock. Without a fleet, the deadline is in real time."""
     if not plan.transport.clients_read_folder:
         return None
-    settings = plan.settings
-    deadline = settings.deadline if settings.fleet else None
-    return Clock(plan.fleet, count_flops(plan.model), settings.seed, deadline)
+    settings, flops = plan.settings, count_flops(plan.model)
+    if settings.fleet and plan.strategy.is_federated:
+        return Clock(plan.fleet, flops, settings.seed, settings.deadline)
+    return Clock([Profile()] * settings.clients, flops, settings.seed, deadline=None)
 
 
 class Costs:

@@ -122,8 +122,6 @@ class Plan:
     @cached_property
     def fleet(self) -> list[Profile]:
         """The simulated clients' profiles, as the run has stored them."""
-        if not self.settings.fleet:
-            return make_fleet(self.settings)
         return [Profile(**each) for each in self.folder.read_fleet()]
 
     @cached_property
@@ -221,9 +219,10 @@ def _check_fleet(plan: Plan, partition: Partition) -> None:
     trainers = {client for client, rows in enumerate(partition.train) if len(rows)}
     trainers -= set(newcomers_of(settings))
     least = threshold(0, settings.clients) if plan.is_masked else plan.strategy.least_cohort
-    if (there := sum(fleet[each].availability > 0 for each in trainers)) < min(
-        least, len(trainers)
-    ):
+    if type(plan.strategy).wanted is not ServerHalf.wanted:  # it may ask those that are not drawn
+        least = len(trainers)
+    there = sum(fleet[each].availability > 0 for each in trainers)
+    if there < min(least, len(trainers)):
         raise UsageError(
             f"fleet={settings.fleet} gives {there} of the clients that train an availability "
             f"above 0, and a round needs {least}."

@@ -154,6 +154,14 @@ def test_the_clients_follow_the_nodes_only_if_those_were_chosen(nodes, typed, cl
     assert fedweave.open_run("run").settings["clients"] == metrics("run")[0]["sampled"] == clients
 
 
+def test_a_fleet_file_gives_the_local_engines_time_and_bytes():
+    Path("fleet.csv").write_text("speed,availability\n1,0.7\n0.001,1\n2,1")
+    words = "fleet=fleet.csv", "deadline=5"
+    serve(f"out='run' overrides='{' '.join((*SMALL_RUN, *words))}'", nodes=1)
+    assert all(record["failed"] == 1 for record in metrics("run"))
+    assert outcome("run") == outcome(run("local", *words))
+
+
 def test_clients_that_share_a_node_have_their_own_bits_also_after_a_resume(capsys):
     lossy = "faults.dropout=0.3"  # an error has to come back as its own client's too
     serve(f"out='run' overrides='{' '.join(SMALL_RUN)} {lossy}'", nodes=1)

@@ -177,6 +177,15 @@ def test_a_round_waits_for_the_clients_that_it_cannot_do_without(secure, least):
     assert times(folder)[-1] > 60
 
 
+def test_a_strategy_that_asks_everyone_waits_for_the_absent_and_a_centralized_one_has_no_fleet():
+    table = fleet("speed,availability\n0.1,0.001\n1,1")
+    (record,) = metrics(run("run", "strategy=closed_form", "model.tune=head", table))
+    assert (record["sampled"], record["failed"]) == (4, 0)
+    assert record["simulated_seconds"] > 60
+    words = "strategy=centralized", "rounds=1"
+    assert outcome(run("central", *words, table, "deadline=0.01")) == outcome(run("plain", *words))
+
+
 def test_clients_are_there_as_often_as_their_availability_says():
     clock = Clock([Profile(), Profile(availability=0.3)], Flops(0, 0), seed=0, deadline=None)
     assert 250 < sum(1 in clock.present(at, [0, 1]) for at in range(1000)) < 350
@@ -211,6 +220,7 @@ def test_a_run_resumes_without_its_fleet_file_and_not_with_another(capsys):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
+        ("fleet=fleet.csv strategy=closed_form model.tune=head", "a round needs 10"),
         ("fleet=phone", "Did you mean phones?"),
         ("fleet=fleet.csv secure=true strategy=fedavg clients=4", "gives 2 of the clients"),
     ],

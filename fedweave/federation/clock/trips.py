@@ -10,15 +10,13 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from fedweave.core.settings.run import Settings
 from fedweave.core.tensors import count_bytes
 from fedweave.federation import protocol
-from fedweave.federation.clock.clock import Clock
 from fedweave.federation.exchanges.base import Exchange
 from fedweave.federation.exchanges.training import Training
 from fedweave.federation.mask_messages import MASKS
-from fedweave.federation.registry import ClientRegistry
 from fedweave.federation.replies import Reply
+from fedweave.federation.state import RunState
 from fedweave.federation.traffic import (
     ENVELOPE_BYTES,
-    Traffic,
     sends_starting_weights,
     value_bytes,
     wire_bytes,
@@ -54,9 +52,11 @@ class WithWork:
 class Trips:
     """Stands between the simulated clients and the exchanges, as a network would."""
 
-    def __init__(self, registry: ClientRegistry, clock: Clock, traffic: Traffic) -> None:
-        self._registry, self._clock, self._traffic = registry, clock, traffic
-        self._client_at = {info.node: client for client, info in registry.joined.items()}
+    def __init__(self, run: RunState) -> None:
+        assert run.clock
+        self._registry, self._strategy = run.registry, run.strategy
+        self._clock, self._traffic = run.clock, run.traffic
+        self._client_at = {info.node: client for client, info in run.registry.joined.items()}
 
     def set_up(self, settings: Settings, model: Model, is_resumed: bool) -> None:
         """Charge what comes before round 1. To the simulated clients, a run never broke off."""
@@ -94,7 +94,7 @@ class Trips:
             downloads[client] = REQUEST_BYTES + _framed(request, payload)
             return self._count_request(request)
 
-        clock.begin_trip(training.server_round, training.cohort.clients)
+        clock.begin_trip(training.server_round, self._strategy.wanted(training.cohort.clients))
         is_any_in_time = False
         for reply in send(map(note, requests)):
             client, work = self._client_at[reply.metadata.src_node_id], self._count_reply(reply)

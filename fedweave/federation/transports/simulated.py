@@ -80,8 +80,7 @@ class SimulatedTransport:
         run.newcomers = newcomers_of(self._settings)
         for client in run.newcomers:  # to a strategy, they are clients without training data
             clients[client] = replace(clients[client], train=0)
-        assert run.clock
-        self._trips = Trips(run.registry, run.clock, run.traffic)
+        self._trips = Trips(run)
         self._trips.set_up(self._settings, model, is_resumed=self._folder.checkpoint.exists())
 
     def refresh(self, awaited: Iterable[int] = ()) -> None:
