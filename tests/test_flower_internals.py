@@ -5,8 +5,10 @@ import inspect
 import re
 
 import pytest
+from flwr.supercore.corestate.in_memory_corestate import InMemoryCoreState
 from flwr.supercore.inflatable.inflatable_utils import pull_objects
 from flwr.supercore.object_store import ObjectStoreFactory
+from flwr.superlink.grid.http_grid import HttpGrid
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.nodestate import NodeStateFactory
 
@@ -25,7 +27,13 @@ def arguments(function):
         ("start_client_internal", ["time.sleep(3)", "_push_messages(", "state_factory.state()"]),
         (
             "_pull_and_store_message",
-            ["state.create_task(", "state.store_message(", "pull_objects("],
+            [
+                "state.create_task(",
+                "state.store_message(",
+                "pull_objects(",
+                "state.store_fab(",
+                "get_fused_config_from_fab(",
+            ],
         ),
         ("_push_messages", ["state.get_messages_legacy(is_reply=True)"]),
     ],
@@ -45,6 +53,12 @@ def test_what_is_called_takes_the_same_arguments():
         assert arguments(getattr(states.state(), name)) == ["message_id"]
     with FleetHttpClient("https://127.0.0.1:1") as client:
         assert "accept" in client._client.headers
+
+
+def test_what_is_read_or_set_is_still_there():
+    assert isinstance(HttpGrid._runtime_client, property)
+    sessions = inspect.getsource(InMemoryCoreState.start_session)
+    assert "OBJECT_PUSH_SESSION_TTL_SECONDS" in sessions
 
 
 def test_no_other_file_reaches_into_flowers_runtime():

@@ -1,11 +1,11 @@
 """Checks that a device's data, key, policy, connection and versions are in order."""
 
-import ssl
 import time
 from collections.abc import Callable
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx
 
@@ -18,6 +18,8 @@ from fedweave.datasets.loading import load_dataset
 from fedweave.datasets.notes import refuse_doubts
 from fedweave.deployment.credentials import fingerprint, read_public_key
 from fedweave.deployment.gateway import ABOUT
+from fedweave.deployment.pieces import LARGEST_BYTES, SMALLEST_BYTES, proxy_refuses
+from fedweave.deployment.route import Route
 from fedweave.deployment.templates import USUAL_POLICY
 from fedweave.errors import UsageError
 from fedweave.federation.device_account import DeviceAccount
@@ -26,6 +28,8 @@ from fedweave.store.device_folder import DeviceFolder
 from fedweave.training.accelerators import resolve_device, why_cuda_is_unusable
 
 TIMEOUT_SECONDS = 10
+TRIAL_SECONDS = 1  # no larger upload is tried after one that took longer
+WRAPPING_BYTES = 256  # around a piece
 # Flower refuses a signature that is further ahead of the server's clock, or further behind.
 SECONDS_AHEAD, SECONDS_BEHIND = 5, 300
 
@@ -46,6 +50,7 @@ class DeviceCheck:
             try:
                 verdict, finding = "ok", check()
                 checks += [self.versions, self.clock] if check == self.connection else []
+                checks += [self.uploads] if check == self.versions else []
             except UsageError as problem:
                 verdict, finding, passed = "FAILED", str(problem), False
             print(f"{check.__name__:12}{verdict:8}{finding}", flush=True)
@@ -92,7 +97,7 @@ class DeviceCheck:
         claim = self._config.client
         if (bound := self._about.get("device", claim)) != claim:
             raise UsageError(f"The key is that of device {bound}, and partition-id is {claim}.")
-        return f"{self._about['address']} is trusted, and admits this key"
+        return f"{self._route} is trusted, and admits this key"
 
     def versions(self) -> str:
         if problem := version_mismatch(device=Release.here(), server=Release.of(self._about)):
@@ -108,24 +113,60 @@ class DeviceCheck:
             raise UsageError(f"It is {ahead:+.0f} s from the server's, which will refuse its key.")
         return f"{ahead:+.1f} s from the server's"
 
+    def uploads(self) -> str:
+        """Try ever larger uploads, to find the link's speed and a proxy's limit on a body."""
+        size, found = SMALLEST_BYTES, ""
+        with self._route.connect() as client:
+            while True:
+                started = time.perf_counter()
+                try:
+                    body = bytes(size + WRAPPING_BYTES)
+                    client.post(self._url, content=body).raise_for_status()
+                except httpx.HTTPError as error:
+                    return _found_limit(found, size, error)
+                seconds = time.perf_counter() - started
+                found = f"{size / 1e3:,.0f} kB went at {8e-6 * size / seconds:,.1f} Mbit/s"
+                if seconds > TRIAL_SECONDS or size == LARGEST_BYTES:
+                    return found
+                size = min(4 * size, LARGEST_BYTES)
+
+    @cached_property
+    def _route(self) -> Route:
+        return Route(self._folder)
+
+    @property
+    def _url(self) -> str:
+        key = urlencode({"key": fingerprint(read_public_key(self._folder.key))})
+        return f"https://{self._route.address}{ABOUT}?{key}"
+
     @cached_property
     def _about(self) -> dict[str, Any]:
-        address, authority = self._config.superlink, self._folder.authority
+        route = self._route
         try:
-            answer = httpx.get(
-                f"https://{address}{ABOUT}",
-                params={"key": fingerprint(read_public_key(self._folder.key))},
-                verify=ssl.create_default_context(cafile=authority),
-                timeout=TIMEOUT_SECONDS,
-            )
+            with route.connect() as client:
+                answer = client.get(self._url, timeout=TIMEOUT_SECONDS)
             if answer.status_code == httpx.codes.FORBIDDEN:
-                raise UsageError(f"{address} does not admit this key. Was it revoked?")
+                raise UsageError(f"{route} does not admit this key. Was it revoked?")
             about = dict(answer.raise_for_status().json())
-            return about | {"address": address, "ahead": time.time() - about["time"]}
-        except OSError as error:
-            raise UsageError(f"{authority} is missing, or is not a certificate.") from error
+            return about | {"ahead": time.time() - about["time"]}
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise UsageError(f"{authority} does not vouch for {address}: {error}") from error
-            reason = str(error).partition("\n")[0]
-            raise UsageError(f"No fedweave server answers at {address}: {reason}") from error
+                authority = self._folder.authority
+                raise UsageError(f"{authority} does not vouch for {route}: {error}") from error
+            raise UsageError(f"No fedweave server answers at {route}: {_line(error)}") from error
+
+
+def _found_limit(passed: str, size: int, error: httpx.HTTPError) -> str:
+    """Say what an upload that failed means: smaller pieces if some have passed, or no run."""
+    status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
+    is_limit = status == httpx.codes.REQUEST_ENTITY_TOO_LARGE
+    failure = f"an upload of {size / 1e3:,.0f} kB failed: {_line(error)}"
+    if not passed:
+        problem = proxy_refuses(size) if is_limit else failure
+        raise UsageError(f"{problem[0].upper()}{problem[1:]}.")
+    cause = f"a proxy refuses {size / 1e3:,.0f} kB as too large" if is_limit else failure
+    return f"{passed}, but {cause}. The device will send smaller pieces"
+
+
+def _line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

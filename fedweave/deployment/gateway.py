@@ -13,6 +13,7 @@ from functools import partial
 from importlib.metadata import version
 
 import httpx
+from flwr.proto.message_pb2 import PullObjectResponse
 from google.protobuf.message import DecodeError
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
@@ -23,8 +24,9 @@ from fedweave import __version__
 from fedweave.core.flower_internals import PUBLIC_KEY_HEADER
 from fedweave.deployment.admission import Admission
 from fedweave.deployment.credentials import fingerprint
+from fedweave.deployment.incoming import IncomingReplies, TooLargeError
 from fedweave.deployment.kit import ServerFolder
-from fedweave.deployment.reply_limit import ReplyLimit, TooLargeError
+from fedweave.deployment.meter import Meter
 from fedweave.federation.version import Release
 from fedweave.store.fleet_records import ABOUT_HEADER
 
@@ -41,7 +43,8 @@ UPSTREAM_TIMEOUT_SECONDS = 300
 
 class Gateway:
     def __init__(self, server: ServerFolder) -> None:
-        self._admission, self._limit = Admission(server), ReplyLimit(server.records)
+        self._admission, self._replies = Admission(server), IncomingReplies(server.records)
+        self._meter = Meter(server.records)
         self._superlink = httpx.AsyncClient(
             base_url=f"https://{server.settings().control_address}/v1/fleet/",
             verify=ssl.create_default_context(cafile=server.authority),
@@ -54,7 +57,7 @@ class Gateway:
             Route(f"/v1/fleet/{call}", partial(self._serve, call), methods=["POST"])
             for call in FLEET_CALLS
         ]
-        return Starlette(routes=[*routes, Route(ABOUT, self._about)])
+        return Starlette(routes=[*routes, Route(ABOUT, self._about, methods=["GET", "POST"])])
 
     async def _serve(self, call: str, request: Request) -> Response:
         address, key = request.client.host if request.client else "", b""
@@ -65,40 +68,65 @@ class Gateway:
             # On 401 a SuperNode ends without a word, and on 412 it says that it was turned away.
             return Response(status_code=412 if call == "activate-node" else 401)
         try:
-            answer = await self._forward(call, request, client)
+            body = await _read(request)
+            answer = await self._forward(call, request, body, client)
         except (httpx.TransportError, ClientDisconnect):
             return Response(status_code=503)  # on which a SuperNode tries again
         except TooLargeError:
             return Response(status_code=413)
-        except DecodeError:
+        except (DecodeError, ValueError):
             return Response(status_code=400)
+        if answer.is_success:
+            self._meter.count(client, call, body, answer.content)
         about = request.headers.get(ABOUT_HEADER)
         self._admission.note_call(call, client, address, answer.status_code, about)
         kept = {key: value for key, value in answer.headers.items() if key not in HOP_HEADERS}
         return Response(answer.content, answer.status_code, kept)
 
-    async def _forward(self, call: str, request: Request, client: int) -> httpx.Response:
+    async def _forward(
+        self, call: str, request: Request, body: bytes, client: int
+    ) -> httpx.Response:
         headers = [pair for pair in request.headers.raw if pair[0].decode() not in HOP_HEADERS]
 
         async def post(call: str, body: bytes) -> httpx.Response:
             return await self._superlink.post(call, content=body, headers=headers)
 
-        body = await _read(request)
         if call == "push-messages":
-            return await self._limit.begin(client, body, post)
+            return await self._replies.begin(client, body, post)
         if call == "push-object":
-            return await self._limit.add(client, body, post)
+            place = _numbers(request, "offset", "total", "refused")
+            return await self._replies.add(client, body, post, *place)
         answer = await post(call, body)
+        if call == "pull-object" and answer.is_success:
+            return _piece_of(answer, *_numbers(request, "offset", "length"))
         if call in ("activate-node", "deactivate-node") and answer.is_success:
-            await self._limit.discard(client, post)
+            await self._replies.discard(client, post)
         return answer
 
     async def _about(self, request: Request) -> Response:
         """Answer a device's check. A stranger learns only that it is not admitted."""
         if (client := self._admission.client_of(request.query_params.get("key", ""))) is None:
             return Response(status_code=403)
+        with suppress(ClientDisconnect, TooLargeError):
+            await _read(request)  # with which it tries whether an upload gets through
         versions = {**Release.here().as_dict(), "fedweave": __version__, "flwr": version("flwr")}
         return JSONResponse({**versions, "time": time.time(), "device": client})
+
+
+def _numbers(request: Request, *names: str) -> list[int]:
+    """Read a call's place among the pieces. Flower's own SuperNode gives none."""
+    numbers = [int(request.query_params.get(name, 0)) for name in names]
+    if min(numbers) < 0:
+        raise ValueError(numbers)
+    return numbers
+
+
+def _piece_of(whole: httpx.Response, offset: int, length: int) -> httpx.Response:
+    if not offset and not 0 < length < len(whole.content):
+        return whole
+    part = PullObjectResponse.FromString(whole.content)
+    part.object_content = part.object_content[offset : offset + length]
+    return httpx.Response(200, content=part.SerializeToString())
 
 
 async def _read(request: Request) -> bytes:

@@ -8,6 +8,7 @@ from contextlib import chdir
 from fedweave.client_app.strategy_names import check_names
 from fedweave.core.backoff import Backoff
 from fedweave.core.files import locked
+from fedweave.deployment.route import Route
 from fedweave.engines.programs import flower_environment, running
 from fedweave.errors import UsageError
 from fedweave.store.device_folder import DeviceFolder
@@ -19,6 +20,7 @@ LOCK_PATIENCE_SECONDS = 15  # for one that is just ending
 
 def run_device(folder: DeviceFolder) -> None:
     check_names(folder.read_config().policy)
+    print(f"Connecting to {Route(folder)}.", flush=True)
     folder.close()
     folder.flower_home.mkdir(exist_ok=True)
     environment = flower_environment(os.environ, folder.flower_home)

@@ -6,6 +6,7 @@ It runs the ClientApp that is installed, and never the code that comes with a ru
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -25,6 +26,7 @@ TRIES = 2  # for a message, each in another process
 SETTLING_MESSAGES = 8  # by which it has opened a run, trained and been scored
 MOST_GROWTH = 1.5  # over its memory then
 RETRY_SECONDS = 60  # between starts of one that dies without a message
+ASK_SECONDS = 10  # between questions whether the run that it works for has ended
 
 
 class ResidentApp:
@@ -40,13 +42,16 @@ class ResidentApp:
         if time.monotonic() >= self._next_start:
             self._running()
 
-    def answer(self, request: Message) -> Message:
+    def answer(self, request: Message, has_ended: Callable[[], bool]) -> Message:
         run, node = request.metadata.run_id, request.metadata.dst_node_id
         context = Context(run, node, self._node_config, RecordDict(), {})
         for attempt in range(1, TRIES + 1):
             process = self._running()
             try:
                 self._pipe.send((request, context))
+                while not self._pipe.poll(ASK_SECONDS):
+                    if has_ended():
+                        return self._drop(request)
                 reply: Message = self._pipe.recv()
             except (EOFError, OSError):
                 self._end("died")
@@ -60,6 +65,16 @@ class ResidentApp:
                 break
             self._end(f"failed ({failure})")  # CUDA does not recover from an error
         return reply
+
+    def _drop(self, request: Message) -> Message:
+        """Stop work that no run will use.
+
+        Work that is only late goes on, or a device that is slow to start would never get further.
+        """
+        self._end("worked for a run that has ended")
+        self._next_start, reason = 0, "its run has ended"
+        record_refusal(DeviceFolder(Path.cwd()), request, reason)
+        return refusal(request, reason)
 
     def _running(self) -> subprocess.Popen[bytes]:
         if self._process and self._process.poll() is not None:

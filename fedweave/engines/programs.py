@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from fedweave.core.proxies import direct_to_this_machine
 from fedweave.errors import RunError, UsageError
 
 SUPERVISOR = "fedweave.engines.supervisor"
@@ -31,7 +32,7 @@ def flower_environment(base: Mapping[str, str], home: Path | None = None) -> dic
         "RAY_ADDRESS": "local",
         "RAY_enable_worker_prestart": "0",  # Flower's actors cannot use prestarted workers
         "RAY_prestart_worker_first_driver": "0",
-        **base,
+        **direct_to_this_machine(base),
         **({"FLWR_HOME": str(home)} if home else {}),
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         # Flower starts its own programs by name, and the virtual environment may not be active.

@@ -19,6 +19,8 @@ import psutil
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from fedweave.core.flower_internals import wait_for_slow_uploads
+
 Address = tuple[str, int]
 
 SOCKETS = Path("/proc/net/tcp")
@@ -84,6 +86,7 @@ def main() -> None:
     for switch in GRPC_SWITCHES:
         os.environ.pop(switch, None)
     del sys.argv[0]
+    wait_for_slow_uploads()
     (program,) = entry_points(group="console_scripts", name="flower-superlink")
     with patch.object(uvicorn, "run", partial(uvicorn.run, http=OwnerOnly)):
         program.load()()

@@ -9,7 +9,7 @@ from flwr.app import Message
 from fedweave import __version__
 from fedweave.federation.refusals import short_text
 
-PROTOCOL = 2
+PROTOCOL = 3
 """The version of all messages. Raise it when a request, a reply or an assignment changes."""
 
 UNSTATED_PROTOCOL = 1

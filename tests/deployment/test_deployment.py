@@ -232,7 +232,7 @@ def test_strangers_are_turned_away_and_a_device_runs_no_code_but_its_own(site, c
     shutil.copy(other.authority, site.kit.device_folder(2).authority)
     assert "No fedweave server answers" in check(0)[1]
     site.start_server()
-    assert (check(0)[0], check(0)[1].count(" ok ")) == (0, 6)
+    assert (check(0)[0], check(0)[1].count(" ok ")) == (0, 7)
     assert "does not admit this key" in check(1)[1]
     assert "does not vouch for" in check(2)[1]
     for client in range(3):

@@ -8,6 +8,7 @@ import psutil
 
 from fedweave.cli.main import main
 from fedweave.deployment.kit import Kit
+from fedweave.engines.programs import LOOPBACK
 from tests.support.processes import (
     PATIENCE,
     flower_environment,
@@ -24,10 +25,12 @@ SUPERNODE, CLIENT_APP = "fedweave.deployment.supernode", "fedweave.deployment.re
 class Site:
     """A kit with its data, and the processes that its scripts start."""
 
-    def __init__(self, path, environment):
-        address = ["--address", f"127.0.0.1:{free_port()}", "--control-port", str(free_port())]
+    def __init__(self, path, environment, host=LOOPBACK):
+        address = ["--address", f"{host}:{free_port()}", "--control-port", str(free_port())]
         assert main(["deploy", "init", str(path), "--devices", "3", *address]) == 0
         self.kit, self.scripts = Kit.open(path), {}
+        config = self.kit.server.config  # under another name it would listen on every interface
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"listen": LOOPBACK}))
         self.logs = path.parent
         self.env = environment | {"FLWR_HOME": str(self.kit.server.flower_home)}
 
@@ -90,8 +93,8 @@ class Site:
 
 
 @contextmanager
-def site_with_data(folder):
-    site = Site(folder / 'a "kit", ü', flower_environment(folder / "home"))
+def site_with_data(folder, host=LOOPBACK):
+    site = Site(folder / 'a "kit", ü', flower_environment(folder / "home"), host)
     site.sites = write_sites(folder / "sites")
     for client in range(3):
         give_data(site.sites, client, site.kit.device_folder(client).path)

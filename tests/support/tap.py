@@ -16,7 +16,7 @@ from unittest.mock import patch
 import httpx
 from flwr.proto.fleet_pb2 import PushMessagesRequest
 from flwr.proto.message_pb2 import PushObjectRequest
-from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
+from flwr.supercore.inflatable.inflatable_object import get_object_id, iterate_object_tree
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
 from fedweave.cli.main import main
@@ -40,18 +40,23 @@ class Tap:
 
     def calls(self):
         """The device, the name and the body of every call so far."""
+        return [record[:3] for record in self._records()]
+
+    def _records(self):
         return [pickle.loads(file.read_bytes()) for file in sorted(self.folder.glob("*.call"))]
 
     def replies(self):
         """Each message that has come whole, with its device."""
-        trees, parts = {}, {}
-        for client, call, body in self.calls():
+        trees, pieces = {}, defaultdict(bytearray)
+        for client, call, body, offset in self._records():
             if call == "push-messages":
                 announced = PushMessagesRequest.FromString(body).message_object_trees
                 trees |= {tree.object_id: (client, tree) for tree in announced}
             elif call == "push-object":
-                part = PushObjectRequest.FromString(body)
-                parts[part.object_id] = part.object_content
+                piece = PushObjectRequest.FromString(body)
+                end = offset + len(piece.object_content)
+                pieces[piece.object_id][offset:end] = piece.object_content
+        parts = {key: bytes(each) for key, each in pieces.items() if get_object_id(each) == key}
         whole = []
         for name, (client, tree) in trees.items():
             if (needed := {each.object_id for each in iterate_object_tree(tree)}) <= parts.keys():
@@ -68,9 +73,10 @@ def tapped_gateway(tap):
     sprung = defaultdict(list)  # the traps of each device's latest request
 
     class TappedGateway(Gateway):
-        async def _forward(self, call, request, client):
+        async def _forward(self, call, request, body, client):
+            offset = int(request.query_params.get("offset", 0))
             record = tap.folder / f"{time.time_ns()}.partial"
-            record.write_bytes(pickle.dumps((client, call, await request.body())))
+            record.write_bytes(pickle.dumps((client, call, body, offset)))
             record.rename(record.with_suffix(".call"))
             while call == "push-messages" and tap.brake(client).exists():
                 await asyncio.sleep(0.05)
@@ -80,7 +86,7 @@ def tapped_gateway(tap):
                     while trap.exists():
                         await asyncio.sleep(0.05)
                     raise httpx.ReadError("lost")
-            answer = await super()._forward(call, request, client)
+            answer = await super()._forward(call, request, body, client)
             for server_round, step in STEP_OF_TRAINING.findall(answer.content):
                 sprung[client].append(tap.trap(client, step.decode(), int(server_round)))
             return answer

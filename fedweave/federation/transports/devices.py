@@ -1,9 +1,9 @@
 """Carries a run's requests to real devices, which may come late, vanish and return."""
 
 import logging
+import math
 import secrets
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,16 @@ from fedweave.core.files import write_text
 from fedweave.core.settings.run import Settings
 from fedweave.core.tensors import Bundle, count_bytes
 from fedweave.errors import RunError, UsageError
-from fedweave.federation import protocol
 from fedweave.federation.exchanges.base import Exchange
 from fedweave.federation.exchanges.masked import Leg
 from fedweave.federation.masking import Roster, threshold
-from fedweave.federation.refusals import refusal
 from fedweave.federation.registry import NODE_PATIENCE_SECONDS, needed_for
 from fedweave.federation.requests import Assignment, Batch
 from fedweave.federation.state import RunState
+from fedweave.federation.traffic import Traffic, sends_starting_weights
 from fedweave.federation.transports.batches import pack_requests
 from fedweave.federation.transports.classes import complete_settings
+from fedweave.federation.transports.deliveries import Deliveries, Order
 from fedweave.federation.transports.handshakes import Handshakes
 from fedweave.federation.transports.nodes import Node, Nodes
 from fedweave.federation.transports.vouching import Rosters, digest_of_start, recipe_of
@@ -46,10 +46,8 @@ class DeviceTransport:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._folder = settings, RunFolder(settings.out)
         self._deadline = settings.deadline or DEADLINE_SECONDS
-        model = settings.model
-        self._sends_weights = bool(
-            model.pretrained or model.is_backbone or model.tune != "all" or settings.init
-        )
+        self._sends_weights = sends_starting_weights(settings)
+        self._traffic = Traffic()
         self._largest_reply = 0
         self._queue: list[Exchange[Any] | Leg] = []
 
@@ -80,7 +78,7 @@ class DeviceTransport:
         return settings
 
     def connect(self, grid: Grid, run: RunState, model: Model) -> None:
-        self._run = run
+        self._run, self._traffic = run, run.traffic
         self._assignment = self._assign(model)
         run.registry.note_revoked(_shut_out())
         clients = len(run.registry.expected)
@@ -91,6 +89,7 @@ class DeviceTransport:
             weights = start.starting_weights(), start.backbone_metadata()
             self._start_digest = digest_of_start(*weights)
         self._handshakes = Handshakes(nodes, run, str(self._folder.path), start, self._batch)
+        self._posted = Deliveries(nodes, run, self._batch)
         run.registry.on_failure = self._handshakes.note_failure
 
         def have_answered(handshakes: bool) -> bool:
@@ -112,11 +111,7 @@ class DeviceTransport:
         registry = self._run.registry
 
         def are_back() -> bool:
-            self._handshakes.advance()
-            ready = self._handshakes.ready()
-            registry.offline = {
-                client for client, info in enumerate(registry.clients) if info.node not in ready
-            }
+            self._note_who_is_there()
             greeted = {call.node.id for call in self._handshakes.in_flight}
             return not any(
                 client in registry.offline or registry.clients[client].node in greeted
@@ -136,6 +131,21 @@ class DeviceTransport:
 
         return wait_for_replies()
 
+    def post(self, take: Callable[[Message], object], request: Message) -> None:
+        self._allow_replies(count_bytes(self._run.strategy.upload_form()))
+        self._posted.send([Order(take, request)], self._handshakes.ready())
+
+    def wait(self, until: Callable[[], bool], seconds: float = math.inf) -> None:
+        def is_done() -> bool:
+            self._note_who_is_there()
+            self._posted.hand_over()
+            return until()
+
+        self._nodes.wait_until(is_done, seconds)
+
+    def recall(self) -> None:
+        self._posted.recall()
+
     def roster(self) -> Roster:
         return self._handshakes.rosters.latest()
 
@@ -148,8 +158,15 @@ class DeviceTransport:
     def state_files(self, versions: Sequence[int], after: int = 0) -> list[Path]:
         return []
 
+    def _note_who_is_there(self) -> None:
+        self._handshakes.advance()
+        registry, ready = self._run.registry, self._handshakes.ready()
+        registry.offline = {
+            client for client, info in enumerate(registry.clients) if info.node not in ready
+        }
+
     def _open(self, grid: Grid, wanted: int, reply_schema: Bundle) -> Nodes:
-        self._nodes = Nodes(grid, self._deadline)
+        self._nodes = Nodes(grid, self._deadline, self._traffic)
         self._allow_replies(count_bytes(reply_schema))
         patience = min(self._deadline, NODE_PATIENCE_SECONDS)
         self._nodes.wait_until(lambda: len(self._nodes.online) >= wanted, patience)
@@ -167,25 +184,13 @@ class DeviceTransport:
         queue, self._queue = self._queue, []
         masked = sum(each.reply_bytes for each in queue if isinstance(each, Leg))
         self._allow_replies(max(masked, count_bytes(self._run.strategy.upload_form())))
-        ready = self._handshakes.ready()
-        by_node: dict[Node, list[tuple[Exchange[Any] | Leg, Message]]] = defaultdict(list)
-        for exchange in queue:
-            for request in exchange.requests():
-                if node := ready.get(request.metadata.dst_node_id):
-                    by_node[node].append((exchange, request))
-                else:  # it has gone since the last refresh
-                    exchange.take(refusal(request, protocol.OFFLINE))
-        sent = [self._batch(node, [each for _, each in by_node[node]]) for node in by_node]
-        calls = self._nodes.send(list(by_node), sent)
+        orders = [Order(each.take, request) for each in queue for request in each.requests()]
+        deliveries = Deliveries(self._nodes, self._run, self._batch)
+        deliveries.send(orders, self._handshakes.ready())
 
         def all_have_answered() -> bool:
             self._handshakes.advance()  # so that a device that comes now is in the next round
-            for call in [each for each in calls if each.reply]:
-                calls.remove(call)
-                exchanges, requests = zip(*by_node[call.node], strict=True)
-                for exchange, reply in zip(exchanges, call.unpack(requests), strict=True):
-                    exchange.take(reply)
-            return not calls
+            return deliveries.hand_over()
 
         self._nodes.wait_until(all_have_answered)
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Message
@@ -12,14 +12,15 @@ from flwr.serverapp import Grid
 
 from fedweave import __version__
 from fedweave.core.backoff import Backoff
-from fedweave.core.flower_internals import pull_promptly
 from fedweave.federation import protocol
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.refusals import refusal
 from fedweave.federation.registry import client_label
 from fedweave.federation.replies import Identity, OtherProtocolError
 from fedweave.federation.requests import Identify
+from fedweave.federation.traffic import Traffic, wire_bytes
 from fedweave.federation.transports.batches import BatchReply
+from fedweave.federation.transports.mailbox import mailbox_of
 from fedweave.store.fleet_records import NODE_NAME, FleetRecords
 
 SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.03, 0.5
@@ -71,6 +72,8 @@ class Call:
     request: Message
     due: float
     reply: Message | None = None  # a refusal, if none can come
+    down: int = 0  # the bytes that have travelled, once it has a reply
+    up: int = 0
 
     def unpack(self, requests: Sequence[Message]) -> list[Message]:
         """Return a reply to each of the requests in this batch, even if it failed as a whole."""
@@ -85,15 +88,15 @@ class Call:
 
 
 class Nodes:
-    def __init__(self, grid: Grid, deadline: float) -> None:
+    def __init__(self, grid: Grid, deadline: float, traffic: Traffic) -> None:
         self.online: dict[int, Node] = {}
         self.records = FleetRecords.of_this_server()
         self.last_warning = ""
-        self.grid, self.deadline = grid, deadline
+        self.grid, self.deadline, self._traffic = grid, deadline, traffic
         self._calls: dict[str, Call] = {}  # those without a reply, by their messages' ids
         self._introductions: list[Call] = []
         self._next_look = 0.0
-        pull_promptly()
+        self._mailbox = mailbox_of(grid)
 
     @property
     def identified(self) -> list[Node]:
@@ -139,6 +142,10 @@ class Nodes:
                 call.reply = refusal(call.request, protocol.OFFLINE)
         return calls
 
+    def withdraw(self, calls: Collection[Call]) -> None:
+        for key in [key for key, call in self._calls.items() if call in calls]:
+            self._give_up(key, protocol.TOO_LATE)
+
     def wait_until(self, condition: Callable[[], bool], seconds: float = math.inf) -> None:
         give_up = time.monotonic() + seconds
         pause = Backoff(SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS)
@@ -151,16 +158,21 @@ class Nodes:
         """Take in the replies that have come, and give up on those that cannot."""
         if (now := time.monotonic()) >= self._next_look:
             self.look()
-        for reply in self.grid.pull_messages(list(self._calls)) if self._calls else ():
-            # The SuperLink's own replies do not name the node.
-            if call := self._calls.pop(reply.metadata.reply_to_message_id, None):
-                call.reply = self._refusal(call, reply) if reply.has_error() else reply
+        # By the id of the request, since the SuperLink's own replies do not name the node.
+        for key, reply in self._mailbox.pull(self._calls):
+            if key not in self._calls:
+                continue
+            if reply is None:
+                self._give_up(key, protocol.DROPPED_OUT)
+            elif reply.has_error() and reply.error.code in ABSENCE_BY_CODE:
+                self._give_up(key, ABSENCE_BY_CODE[reply.error.code])
+            else:
+                self._take(self._calls.pop(key), reply)
         for key, call in list(self._calls.items()):
             if (node := self.online.get(call.node.id)) is not call.node:
-                reason = protocol.DROPPED_OUT if node else protocol.OFFLINE
-                self._calls.pop(key).reply = refusal(call.request, reason)
+                self._give_up(key, protocol.DROPPED_OUT if node else protocol.OFFLINE)
             elif call.due <= now:
-                self._calls.pop(key).reply = refusal(call.request, protocol.TOO_LATE)
+                self._give_up(key, protocol.TOO_LATE)
         for call in [each for each in self._introductions if each.reply]:
             self._introductions.remove(call)
             self._identify(call)
@@ -201,13 +213,28 @@ class Nodes:
             if not node.is_refused:
                 node.next_question = 0 if is_absent else time.monotonic() + self.deadline
 
-    def _refusal(self, call: Call, reply: Message) -> Message:
-        reason = ABSENCE_BY_CODE.get(reply.error.code) or reply.error.reason or "it failed"
+    def _take(self, call: Call, reply: Message) -> None:
+        call.down, call.up = wire_bytes(call.request), wire_bytes(reply)
+        if reply.has_error():
+            reply = refusal(call.request, reply.error.reason or "it failed")
+        self._end(call, reply)
+
+    def _give_up(self, key: str, reason: str) -> None:
+        """End a call without its reply, and stop its transfers."""
+        call = self._calls.pop(key)
+        self._mailbox.withdraw(key)
         if reason == protocol.DROPPED_OUT and time.monotonic() >= call.due:
             reason = protocol.TOO_LATE
-        if reason in protocol.ABSENCES and self.records and call.node.client is not None:
-            # To the SuperLink, a reply that the gateway refused is just missing.
+        if self.records and call.node.client is not None:  # the gateway knows what became of it
             known = self.records.device(call.node.client)
-            if known.get("refused_reply_to") == call.request.metadata.message_id:
+            if known.get("refused_reply_to") == key:
                 reason = known["last_error"]
-        return refusal(call.request, reason)
+            if (transfer := known.get("transfer", {})).get("request") == key:
+                call.down, call.up = transfer["down"], transfer["up"]
+        else:
+            call.down = wire_bytes(call.request)
+        self._end(call, refusal(call.request, reason))
+
+    def _end(self, call: Call, reply: Message) -> None:
+        call.reply = reply
+        self._traffic.add(up=call.up, down=call.down)
