@@ -12,8 +12,8 @@ from fedweave.core.settings.run import OWN_HALVES, Recipe
 from fedweave.core.tensors import Bundle
 from fedweave.datasets.batches.examples import ClientData
 from fedweave.errors import RunError
+from fedweave.federation.codecs.folder_shelf import FolderShelf
 from fedweave.federation.codecs.grids import Rounded
-from fedweave.federation.codecs.shelf import Shelf
 from fedweave.federation.replies import Reply, Saved, Scored, Trained
 from fedweave.federation.requests import ClientRequest, Evaluate, RoundRequest, SaveModel, Train
 from fedweave.models.architectures import ARCHITECTURES
@@ -60,7 +60,7 @@ class ClientRuntime:
         self.model, self.half, self.data_of = model, half, data_of
         self.folder, self.durable, self.earlier = folder, durable, earlier
         self._recipe, self._graphs, self._data_digest = recipe, graphs, data_digest
-        self.shelf = Shelf(folder.checkpoint.parent)  # in a simulation, the server fills it
+        self.shelf = FolderShelf(folder)  # in a simulation, the server fills it
         self._features = FeatureFinder(model, feature_cache)
         self._first = make_learner(model, recipe, half, device, graphs())
         self._learners, self.initial = {stream_number(): self._first}, self._first.initial

@@ -14,6 +14,7 @@ from fedweave.core.tensors import Tensors
 from fedweave.errors import RunError
 from fedweave.federation.clock.clock import Clock
 from fedweave.federation.codecs.downlink import Downlink
+from fedweave.federation.codecs.shelf import Shelf
 from fedweave.federation.privacy import sample_in_secret
 from fedweave.federation.registry import ClientRegistry
 from fedweave.federation.requests import Handshake, RunOptions, StateVersions
@@ -47,7 +48,11 @@ class Accountant(Protocol):
 
 class RunState:
     def __init__(
-        self, strategy: Strategy, options: RunOptions, scratch: Path | None = None
+        self,
+        strategy: Strategy,
+        options: RunOptions,
+        scratch: Path | None = None,
+        shelf: Shelf | None = None,
     ) -> None:
         self.strategy, self.options = strategy, options
         self.extra_config: Mapping[str, ConfigRecordValues] = {}  # another app's, for its clients
@@ -62,8 +67,8 @@ class RunState:
         self.change_sizes = SizeRecord()  # which the steps of compressed masked sums follow
         self.accountant: Accountant | None = None
         self.traffic = Traffic()
-        is_coded = options.is_compressed
-        self.downlink = Downlink(strategy, options.coarseness, scratch) if is_coded else None
+        downlink = Downlink(strategy, options.coarseness, shelf or Shelf())
+        self.downlink = downlink if options.is_compressed else None
         self.clock: Clock | None = None  # of a simulation
         self.newcomers: Collection[int] = ()  # never trained, and scored apart from the others
 

@@ -6,6 +6,7 @@ from typing import cast
 
 from flwr.serverapp import Grid
 
+from fedweave.federation.codecs.folder_shelf import FolderShelf
 from fedweave.federation.exchanges.statistics import Statistics
 from fedweave.federation.pacing.in_flight import InFlight
 from fedweave.federation.requests import RunOptions
@@ -36,7 +37,8 @@ class RoundLoop:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._folder, self._settings = plan, plan.folder, plan.settings
         self._transport = plan.transport
-        self._run = RunState(plan.strategy, _options_of(plan), plan.folder.checkpoint.parent)
+        scratch, shelf = plan.folder.checkpoint.parent, FolderShelf(plan.folder)
+        self._run = RunState(plan.strategy, _options_of(plan), scratch, shelf)
         self._in_flight = InFlight(plan.folder.in_flight, self._run)
         self._checkpoints = Checkpoints(plan, self._run, self._in_flight)
         self._run.accountant = self._accountant = PrivacyAccountant.of(plan.settings)

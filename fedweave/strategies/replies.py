@@ -15,8 +15,8 @@ from fedweave.datasets.batches.examples import ClientData
 from fedweave.errors import UsageError
 from fedweave.federation import protocol
 from fedweave.federation.codecs.base import Shapes, shapes_of
-from fedweave.federation.codecs.downlink import receive
 from fedweave.federation.codecs.grids import Rounded
+from fedweave.federation.codecs.receiving import receive
 from fedweave.federation.codecs.shelf import Shelf
 from fedweave.federation.codecs.uploads import MEMORY, Packed, Uplink
 from fedweave.federation.replies import (
@@ -92,7 +92,7 @@ class Responder:
     ) -> None:
         self.half, self.learner, self.data = half, learner, data
         self.client, self.state = client, state
-        self.shelf = Shelf(None)
+        self.shelf = Shelf()
         self.received: Bundle = {}  # unless it came in float32, as no half has changed it
 
     def answer(self, request: ClientRequest, message: Message) -> Reply:

@@ -55,6 +55,10 @@ def shapes_of(model: Tensors, parameters: Collection[str]) -> Shapes:
     return {name: tuple(model[name].shape) for name in sorted(parameters)}
 
 
+def count_weights(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
 def weights_in(part: Tensors, shapes: Shapes) -> Tensors:
     """Pick the tensors that may be rounded: those named and shaped like trainable ones.
 

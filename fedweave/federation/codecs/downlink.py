@@ -1,33 +1,27 @@
-"""Sends each client its models as changes to those that it holds, and reads them on the client.
+"""Sends each client its models as changes to those that it holds.
 
 A request has each part's plain tensors as usual. `protocol.VERSIONS` has the digest of each part's
 rounded weights. `protocol.CODED` has the digest of their base and then the change from it, unless
 the client holds these very weights.
 """
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from flwr.app import ArrayRecord, Message
 from torch import Tensor
 
-from fedweave.core.files import make_durable
-from fedweave.core.tensors import Bundle, Tensors, count_bytes, omit
-from fedweave.errors import RefusalError
+from fedweave.core.tensors import Tensors, count_bytes, omit
 from fedweave.federation import protocol
-from fedweave.federation.codecs.base import Shapes, shapes_of, weights_in
+from fedweave.federation.codecs.base import Shapes, count_weights, shapes_of, weights_in
 from fedweave.federation.codecs.grids import NOTHING, Rounded
+from fedweave.federation.codecs.receiving import DIGEST_BYTES, digest_in
 from fedweave.federation.codecs.shelf import Shelf
 from fedweave.federation.strategy import Strategy
 
-DIGEST_BYTES = 32
 LEAST_ROOM = 2**30  # weights on the server's disk, of about a byte each, for each purpose
-ALWAYS_FITS = 2**28  # bytes that a request may unpack to without a look at the memory
 CACHED_CHANGES = 16
 RECORDS = ("trained", "training", "scored")  # of who holds what, in a checkpoint
 
@@ -62,9 +56,8 @@ class Downlink:
     scoring nor a resume changes its bytes, by which a simulated client is timed.
     """
 
-    def __init__(self, strategy: Strategy, coarseness: float, folder: Path | None) -> None:
-        self._strategy, self._coarseness = strategy, coarseness
-        self._shelf, self._clients_keep = Shelf(folder), folder is not None
+    def __init__(self, strategy: Strategy, coarseness: float, shelf: Shelf) -> None:
+        self._strategy, self._coarseness, self._shelf = strategy, coarseness, shelf
         self._trained: Holdings = {}  # by the last upload that counted
         self._training: Holdings = {}  # whose upload is awaited
         self._scored: Holdings = {}
@@ -97,7 +90,7 @@ class Downlink:
                 changes[part] = self._change(base, digest)
             elif is_training and digest not in trained.digests.values():
                 spared += len(self._change(_base_for(part, [trained]), digest))
-        if digests and self._clients_keep:
+        if digests and self._shelf.is_lasting:
             if not is_training:
                 self._scored_before[client] = scored
             latest = self._training if is_training else self._scored
@@ -114,7 +107,9 @@ class Downlink:
     def made_whole(self, request: Message) -> Message:
         """Rewrite a request for a client that holds nothing."""
         if versions := request.content.array_records.get(protocol.VERSIONS):
-            digests = {part: _hex(each) for part, each in protocol.from_record(versions).items()}
+            digests = {
+                part: digest_in(each) for part, each in protocol.from_record(versions).items()
+            }
             whole = {part: self._change(NOTHING.digest, each) for part, each in digests.items()}
             request.content[protocol.CODED] = protocol.to_record(whole)
         return request
@@ -132,7 +127,7 @@ class Downlink:
         """Note whose uploads count, and forget the oldest models if they take too much room."""
         self._trained |= {c: self._training.pop(c) for c in clients if c in self._training}
         room = max(LEAST_ROOM, count_bytes(self._strategy.state) // 4)
-        most = max(1, room // max(1, _count_weights(self._shapes)))
+        most = max(1, room // max(1, count_weights(self._shapes)))
         self._trained, self._scored = _newest(self._trained, most), _newest(self._scored, most)
         self._scored_before = {}
         known = self._trained, self._training, self._scored
@@ -142,8 +137,7 @@ class Downlink:
         """Return what a checkpoint must hold, once the files that it names are safe."""
         self._committed = [dict(each) for each in (self._trained, self._training, self._scored)]
         named = _digests(holding for each in self._committed for holding in each.values())
-        for file in filter(Path.exists, map(self._shelf.file, named - self._durable)):
-            make_durable(file)
+        self._shelf.make_durable(named - self._durable)
         self._durable = named
         return {key: list(each.items()) for key, each in zip(RECORDS, self._committed, strict=True)}
 
@@ -170,44 +164,11 @@ class Downlink:
         assert model
         change = model.change_from(start, self._shapes)
         # No whole model is as short as two bits a weight.
-        if start is not NOTHING and 4 * len(change) > _count_weights(self._shapes):
+        if start is not NOTHING and 4 * len(change) > count_weights(self._shapes):
             whole = self._change(NOTHING.digest, digest)
             if len(whole) <= DIGEST_BYTES + len(change):
                 return whole
         return _tensor(bytes.fromhex(start.digest) + change)
-
-
-def receive(
-    bundle: Bundle, shapes: Shapes, shelf: Shelf, keep: Callable[[Rounded], object]
-) -> Bundle:
-    """Return a request's parts with their rounded weights, each of which is handed to `keep`."""
-    parts = dict(bundle)
-    versions, changes = parts.pop(protocol.VERSIONS, {}), parts.pop(protocol.CODED, {})
-    # A weight takes its integer, its value and the client half's copy of that.
-    size = 12 * len(versions) * _count_weights(shapes)
-    if size > ALWAYS_FITS and size > psutil.virtual_memory().total / 2:
-        raise RefusalError(f"it has no room for the {len(versions)} models that it is sent")
-    for part, version in versions.items():
-        model = _rebuild(_hex(version), changes.get(part), shapes, shelf)
-        keep(model)
-        parts[part] = dict(sorted((parts.get(part, {}) | model.weights).items()))
-    return parts
-
-
-def _rebuild(digest: str, payload: Tensor | None, shapes: Shapes, shelf: Shelf) -> Rounded:
-    if model := shelf.recall(digest):
-        return model
-    if not (base := shelf.get(digest if payload is None else _hex(payload))):
-        raise RefusalError(protocol.LOST_MODEL)
-    if payload is None:
-        return base
-    try:
-        model = base.changed_by(payload.numpy().tobytes()[DIGEST_BYTES:], shapes)
-    except ValueError as error:
-        raise RefusalError(f"it cannot decode the model that it is sent: {error}") from error
-    if model.digest != digest:
-        raise RefusalError("the model that it is sent does not match its digest")
-    return shelf.remember(model)
 
 
 def _base_for(part: str, holdings: list[Holding]) -> str:
@@ -231,13 +192,5 @@ def _digests(holdings: Iterable[Holding]) -> set[str]:
     return {digest for each in holdings for digest in each.digests.values()}
 
 
-def _count_weights(shapes: Shapes) -> int:
-    return sum(map(math.prod, shapes.values()))
-
-
 def _tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def _hex(tensor: Tensor) -> str:
-    return tensor.flatten()[:DIGEST_BYTES].numpy().tobytes()[:DIGEST_BYTES].hex()

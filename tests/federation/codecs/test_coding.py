@@ -12,9 +12,9 @@ import torch
 
 from fedweave.errors import RefusalError
 from fedweave.federation import protocol
-from fedweave.federation.codecs.downlink import receive
 from fedweave.federation.codecs.grids import NOTHING, Rounded
 from fedweave.federation.codecs.integers import read_integers, write_integers
+from fedweave.federation.codecs.receiving import receive
 from fedweave.federation.codecs.rounding import RandomRounding
 from fedweave.federation.codecs.shelf import Shelf
 from fedweave.federation.codecs.uploads import Uplink
@@ -108,7 +108,7 @@ def test_a_client_refuses_a_model_that_is_too_large_or_is_not_the_one_named():
             protocol.VERSIONS: {"model": as_tensor(bytes.fromhex(model.digest))},
             protocol.CODED: {"model": as_tensor(bytes.fromhex(NOTHING.digest) + change)},
         }
-        return receive(request, SHAPES, Shelf(None), lambda _: None)
+        return receive(request, SHAPES, Shelf(), lambda _: None)
 
     whole = model.change_from(NOTHING, SHAPES)
     assert received(whole)["model"]["w"].equal(model.weights["w"])

@@ -1,25 +1,30 @@
 """Compressed runs, simulated and on devices."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from flwr.app import Array
+from flwr.app import Array, ArrayRecord
 from safetensors.torch import load_file
 
 from fedweave import load_model
 from fedweave.cli.main import main
 from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.datasets.loading import load_dataset
+from fedweave.engines.local import LocalGrid
 from fedweave.errors import RunError
 from fedweave.federation import protocol
 from fedweave.federation.codecs import downlink
 from fedweave.federation.codecs.uploads import payload_name
 from fedweave.store.tensor_files import load_bundle
+from fedweave.strategies import Layout
 from tests.federation.codecs.test_coding import as_tensor, bomb
+from tests.strategies.test_contract import OwnClientApp, halves
 from tests.support.federation import TappedGrid, is_training, run_on
 from tests.support.fleet import PLAIN, Fleet, deploy, model_on, trains
+from tests.support.learning import tiny_network
 from tests.support.runs import (
     SMALL,
     STRATEGIES,
@@ -38,6 +43,7 @@ from tests.test_manual import DOCS, blocks
 COMPRESSED, FEDAVG, TOP_K = "transfer=compressed", "strategy=fedavg", "transfer=top_k.TopK"
 PARTIAL = ("clients=6", "participation=0.5", "rounds=5")
 SEND_NO_BODY = ("fedgh", "fedproto", "lg_fedavg", "local")
+SEND_MORE_THAN_MODELS = ("fedcp", "gpfl", "pfedfda")  # a quarter of their bytes, which stay exact
 
 pytestmark = pytest.mark.usefixtures("_no_waiting")
 
@@ -70,7 +76,9 @@ def test_every_strategy_sends_far_less_and_trains_alike(strategy):
     words = (*words_for(strategy), "eval.every=3")
     plain, packed = run("plain", *words), run("packed", *words, COMPRESSED)
     for key in () if strategy in SEND_NO_BODY else ("bytes_up", "bytes_down"):
-        assert total(packed, key) < total(plain, key) / 4
+        assert total(packed, key) < total(plain, key) * (
+            0.4 if strategy in SEND_MORE_THAN_MODELS else 0.25
+        )
     losses = (metrics(each)[-1]["train_loss"] for each in (plain, packed))
     assert next(losses) == pytest.approx(next(losses), rel=0.1)
 
@@ -114,18 +122,50 @@ def test_scoring_changes_no_bit_of_training(strategy):
 
 
 @pytest.mark.usefixtures("_top_k")
-@pytest.mark.parametrize("words", [("strategy=fedapa", COMPRESSED), (FEDAVG, TOP_K)], ids=" ".join)
+@pytest.mark.parametrize(
+    "words",
+    mostly_exhaustive(
+        [
+            f"strategy=fedapa {COMPRESSED}",
+            f"{FEDAVG} {TOP_K}",
+            f"strategy=fedprior {COMPRESSED} fleet=phones partition.newcomers=0.2",
+            f"{FEDAVG} {COMPRESSED} fleet=phones pacing=buffered pacing.buffer=2",
+            f"{FEDAVG} {TOP_K} fleet=phones pacing=buffered pacing.buffer=2",
+        ],
+        f"strategy=fedapa {COMPRESSED}",
+        f"{FEDAVG} {TOP_K}",
+    ),
+)
 def test_a_run_that_is_cut_off_resumes_with_the_same_bits_and_bytes(words):
     def tap(request, reply):
         if is_training(request, server_round=4):
             raise RunError("cut off")
         return reply
 
-    words = (*words, *PARTIAL, "faults.dropout=0.2")
+    words = (*words.split(), *PARTIAL, "faults.dropout=0.2")
     with pytest.raises(RunError, match="cut off"):
         run_on(TappedGrid(6, tap), "run", *words)
     assert main(["resume", "run", "engine.workers=0"]) == 0
     assert outcome("run") == outcome(run("unbroken", *words))
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"spoiled")])
+def test_a_server_that_has_lost_what_it_sent_resumes_to_the_same_models(damage):
+    words = (FEDAVG, COMPRESSED)
+    for file in list(run("run", *words, "rounds=2").glob("checkpoint/sent/*")):
+        damage(file)
+    assert main(["resume", "run", "rounds=3", "engine.workers=0"]) == 0
+    assert saved_bits("run") == saved_bits(run("unbroken", *words))
+    assert total("run", "bytes_down") > total("unbroken", "bytes_down")
+
+
+def test_it_learns_under_flowers_own_start_with_batchnorm():
+    network = tiny_network(norm=True)
+    server, client = halves("fedavg", Layout.of(network), clients=5)
+    grid = LocalGrid(OwnClientApp(client, "float32"), 5)
+    server = replace(server, transfer="compressed")
+    result = server.start(grid, ArrayRecord(network.state_dict()), num_rounds=8)
+    assert result.evaluate_metrics_clientapp[8]["accuracy"] > 0.7
 
 
 def test_a_server_without_room_sends_whole_models_and_gets_the_same(monkeypatch):
