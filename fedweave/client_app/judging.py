@@ -32,7 +32,8 @@ class Answers:
 def judge(new: Answers, old: Answers) -> tuple[Verdict, str]:
     """Return the verdict, and the figures behind it as a sentence."""
     fair = new.is_unseen & old.is_unseen
-    lost, gained = (np.sum(fair & a.is_right & ~b.is_right) for a, b in ((old, new), (new, old)))
+    lost = np.count_nonzero(fair & old.is_right & ~new.is_right)
+    gained = np.count_nonzero(fair & new.is_right & ~old.is_right)
     figures = _figures(new, old, fair, fair, "validation images that neither has trained on")
     if lost - gained > min(MARGIN * fair.sum(), SIGNIFICANT * sqrt(lost + gained)):
         return "worse", figures

@@ -154,7 +154,7 @@ class Promotion:
             examples = Examples.of(pixels, pixels.new_zeros(len(pixels)), model.mean, model.std)
             ((images, _),) = examples.batches(len(pixels))
             best, labels = network(images).max(dim=1)
-            return labels.where(best.isfinite(), -1).tolist()
+            return list(labels.where(best.isfinite(), -1).tolist())
 
         batches = map(torch.from_numpy, listed.batches(rows, RESIZED_SCORING_BATCH))
         answers = chain.from_iterable(answer(each.to(self._device)) for each in batches)

@@ -115,14 +115,19 @@ def _dataset(request: Request, model: ModelMetadata) -> DatasetSettings:
     name = keys.get("name") or (keys.get("path") and source_at(keys["path"])) or usual.name
     if name not in OWN_SOURCES:
         raise UsageError(f"evaluate reads a dataset of {', '.join(OWN_SOURCES)}.")
-    known = dict(usual) if name == usual.name else {"name": name}
+    known = usual if name == usual.name else DatasetSettings.model_validate({"name": name})
     if keys.keys() & {"path", "repo"}:
-        known |= {"path": None, "repo": None, "test_share": 0.0}
+        keys = {"path": None, "repo": None, "test_share": 0.0} | keys
     *size, channels = model.image_shape
-    shape = {"size": None if model.framing else tuple(size), "framing": model.framing}
-    shape |= {"channels": channels, "classes": list(model.classes), "max_size": None}
+    shape = {
+        "size": None if model.framing else tuple(size),
+        "max_size": None,
+        "channels": channels,
+        "framing": model.framing,
+        "classes": list(model.classes),
+    }
     pixel_range = {"pixel_range": model.pixel_range or usual.pixel_range}
-    return usual.model_construct(**known | pixel_range | keys | shape)
+    return known.model_copy(update=pixel_range | keys | shape)
 
 
 def _rows(request: Request, listed: Listed, dataset: DatasetSettings) -> Rows:

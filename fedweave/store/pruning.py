@@ -124,9 +124,9 @@ class ServerPruner:
         plan.keep((run for each in served.values() for run in each[-2:]), FOR_ROLLBACK)
         plan.keep(ended[-1:], NEWEST)
         plan.keep(self._keep, ASKED)
-        for run in [each for each in runs if each.path in plan.kept]:
-            needed = [run for file in _inputs(run) for run in began if file.is_relative_to(run)]
-            plan.keep(needed, f"{run.path.name} starts from it")
+        for kept in [each for each in runs if each.path in plan.kept]:
+            needed = [run for file in _inputs(kept) for run in began if file.is_relative_to(run)]
+            plan.keep(needed, f"{kept.path.name} starts from it")
         plan.free_others(run.path for run in self._runs())
         return plan
 

@@ -1,5 +1,6 @@
 """`fedweave deploy prune`, on a device and on its server."""
 
+import io
 import os
 import shutil
 from pathlib import Path
@@ -58,10 +59,12 @@ def test_it_frees_only_what_nothing_needs_and_only_after_a_yes(operator, capsys)
     assert "starts afresh" not in Path("e/warnings.log").read_text()
 
 
-def test_what_serves_stays_although_later_runs_were_held_back(operator):
+def test_what_serves_stays_although_later_runs_were_held_back(operator, monkeypatch):
     good, bad = operator.train("good"), operator.spoil("bad")
     last = operator.train("last")
-    operator.say("deploy", "prune", "device0", "--yes")
+    monkeypatch.setattr("sys.stdin", io.StringIO("no\ny\n"))
+    assert "Nothing is deleted" in operator.say("deploy", "prune", "device0")
+    operator.say("deploy", "prune", "device0")
     assert with_tensors(*Path("device0/runs").glob("[0-9]*")) == {good, last}
     assert operator.models()[bad]["state"] == "no model"
     operator.say("deploy", "prune", "kit", "--yes")
