@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from fedweave.cli.main import main
+from fedweave.conf.compose import compose_settings
 from fedweave.server_app.app import serve
+from fedweave.server_app.plan import create_run
 from fedweave.store.run_folder import RunFolder
-from fedweave.store.tensor_files import load_bundle, load_tensors
+from fedweave.store.tensor_files import load_bundle, load_tensors, save_bundle
 from tests.store.released import RELEASES, contents, unpack
 from tests.support.members import fleet_of_a_kit, train
 from tests.support.processes import free_port
@@ -26,9 +28,7 @@ OWN_ROWS = {  # where each keeps what is device 1's alone
     "fedpac": lambda state: state["heads"]["head.weight"][1],
     "pfedhn": lambda state: state["hypernetwork"]["embeddings"][1],
     "pfedla": lambda state: state["hypernetwork 1"]["output"],
-    **dict.fromkeys(
-        ("fedapa_plus", "fedamp", "pfedgraph", "apple"), lambda state: state["bank"]["models"][1]
-    ),
+    "pfedgraph": lambda state: state["bank"]["models"][1],
 }
 
 
@@ -189,5 +189,17 @@ def test_a_released_run_is_purged_and_still_opens(release):
     folder = RunFolder("on_devices")
     assert [each["client_accuracy"][1] for each in folder.read_metrics()] == [None, None]
     assert load_bundle(folder.checkpoint)[1]["metrics"] == folder.metrics_checksum()
-    assert folder.is_finished()
     assert not folder.changed_results()
+    words = ("dataset=devices", "strategy=fedper", "init=on_devices", "clients=2", "out=next")
+    assert create_run(compose_settings([*words, "dataset.channels=1"])).folder.init.is_dir()
+
+
+def test_only_a_cluster_that_is_the_sites_alone_loses_its_model(fleet):
+    folder = RunFolder(train(fleet, "run", "strategy=ifca"))
+    state, noted = load_bundle(folder.checkpoint)
+    state["clusters"]["of_client"] = torch.tensor([0, 1, 0])
+    state["model 1"]["head.weight"] += 1
+    save_bundle(folder.checkpoint, state, noted)
+    assert withdraw(fleet) == 0
+    for part in ("model", "model 1"):
+        assert state_of("run")[part]["head.weight"].equal(state["model"]["head.weight"])

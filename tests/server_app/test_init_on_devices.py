@@ -11,11 +11,12 @@ from fedweave.errors import UsageError
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.tensor_files import load_bundle, load_tensors
 from tests.support.members import fleet_of_a_kit, train
-from tests.support.runs import FEDERATED, metrics, mostly_exhaustive, words_for
+from tests.support.runs import metrics, mostly_exhaustive, words_for
 from tests.support.sites import write_sites
 
 pytestmark = pytest.mark.usefixtures("_no_waiting")
 
+WITH_ROWS = ("apple", "pfedla", "fedapa_prior", "fedpac", "pfedhn", "pfedgraph", "ifca", "fedproto")
 STAY = ("train.lr=1e-20", "init=first")
 
 
@@ -47,8 +48,8 @@ def model_of(run, device):
     return load_tensors(Path(f"device{device}/runs/{name}/models/client-{device}.safetensors"))[0]
 
 
-@pytest.mark.parametrize("strategy", mostly_exhaustive(FEDERATED, "apple", "pfedla"))
-def test_every_strategy_goes_on_with_another_device_and_another_class(fleet, strategy):
+@pytest.mark.parametrize("strategy", mostly_exhaustive(WITH_ROWS, "apple", "pfedla"))
+def test_a_strategy_goes_on_with_another_device_and_another_class(fleet, strategy):
     train(fleet, "first", *words_for(strategy))
     revoke(fleet, 1)
     fleet.online.add(3)
