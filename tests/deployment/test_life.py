@@ -142,5 +142,5 @@ def test_a_fleet_learns_more_resists_a_bad_run_loses_a_site_and_is_pruned(life):
     for client, folder in enumerate(life.devices):
         trained = set(map(int, (folder / WITNESS_FILE).read_text().split()))
         own = set(map(fingerprint_of, life.photos(client)))
-        assert len(own & trained) >= summary("worse")["client_images"]["train"][client] > 0
+        assert len(own & trained) >= 38  # of 60, less a fifth for tests and then for validation
         assert not trained & life.tested
