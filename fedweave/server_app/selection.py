@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from fedweave.federation.exchanges.scores import SCORED_IMAGES
+from fedweave.federation.replies import NOT_FINITE
 from fedweave.server_app.common_clients import compare_on_common, have_same_clients
 from fedweave.store.run_folder import RoundRecord
 
@@ -95,4 +96,6 @@ def _may_be_selected(record: RoundRecord) -> bool:
     # Exact counts are outside a private run's ε, and so must not choose its model.
     if record.get("validation_accuracy") is None or "epsilon" in record:
         return False
+    if any(NOT_FINITE in reason for reason in record.get("unscored", {}).values()):
+        return False  # that client's model of this round is of no use
     return SCORED_IMAGES in record or "unscored" not in record

@@ -71,6 +71,7 @@ def test_a_sites_row_goes_from_every_copy_and_the_runs_go_on(fleet, strategy, ca
     runs = ("first", "second", "second/checkpoint/init")
     rows = [OWN_ROWS[strategy](state_of(run)).numpy().tobytes() for run in runs]
     assert all(files_with(data, "first", "second") for data in (*rows, b"clinic-1"))
+    assert Path("first/checkpoint/sent").exists()
     before = metrics("first")
     capsys.readouterr()
     assert withdraw(fleet) == 0

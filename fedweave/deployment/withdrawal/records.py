@@ -6,6 +6,7 @@ from typing import Any
 
 from fedweave.core.files import write_text
 from fedweave.federation.exchanges.scores import SCORED_IMAGES
+from fedweave.federation.replies import NOT_FINITE
 from fedweave.store.outcomes import OUTCOMES_FILE, Outcomes
 from fedweave.store.participants import WITHDRAWN
 from fedweave.store.run_folder import RoundRecord, RunFolder
@@ -65,7 +66,7 @@ def _purged_summary(summary: dict[str, Any], client: int) -> dict[str, Any]:
 
 
 def _hide_reason(reasons: dict[str, str], client: int) -> None:
-    if str(client) in reasons:
+    if NOT_FINITE not in reasons.get(str(client), NOT_FINITE):  # which the selection goes by
         reasons[str(client)] = REASON
 
 

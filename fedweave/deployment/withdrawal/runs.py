@@ -9,7 +9,6 @@ from fedweave.comparisons.reports.report import PAGE, PLOTS
 from fedweave.deployment.withdrawal.records import purge_records
 from fedweave.deployment.withdrawal.states import purge_states
 from fedweave.errors import DamagedFileError, UsageError
-from fedweave.federation.codecs.shelf import FOLDER as SENT_MODELS
 from fedweave.models.earlier_run import EarlierRun
 from fedweave.models.start import keep_init
 from fedweave.store.participants import participants
@@ -68,7 +67,7 @@ def purge_run(run: RunFolder, client: int) -> list[str]:
 
 def _delete_dispensable(run: RunFolder) -> None:
     """Delete the files about single devices that a resume or a report makes again."""
-    doomed = [run.in_flight, run.checkpoint.with_name(SENT_MODELS)]
+    doomed = [run.in_flight, run.checkpoint.with_name("sent")]
     if (run.path / PAGE).exists():
         doomed += [run.path / name for name in REPORT]
     for path in filter(Path.exists, doomed):
