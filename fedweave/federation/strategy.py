@@ -70,6 +70,7 @@ class SummingStrategy(Strategy, Protocol):
 
     weighting: ClassVar[Mapping[str, Weighting]]
     when_stale: ClassVar[Mapping[str, WhenStale]]
+    overlap: float
 
     def apply(self, total: Total) -> None: ...
     def apply_statistics(self, total: Total) -> None: ...

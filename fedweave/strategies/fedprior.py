@@ -70,7 +70,7 @@ class FedPrior(PersonalFedAvg):
         return self.state["average"]
 
     def apply(self, total: Total) -> None:
-        mean, state, beta = total.mean(), self.state, self.momentum
+        mean, state, beta = total.mean(), self.state, self.momentum_for(self.momentum)
         model, rounds = state["model"], int(state["history"]["rounds"])
         velocity = {n: beta * v + (mean[n] - model[n]) for n, v in state["velocity"].items()}
         # Buffers stay at the mean: a variance that overshoots may be negative.

@@ -60,7 +60,8 @@ class FedAvgM(ServerOptimizer):
     def step(self, name: str, change: Tensor) -> Tensor:
         if not self.momentum:
             return self.lr * change
-        return -self.lr * self.moment("momentum_vector", name).mul_(self.momentum).sub_(change)
+        momentum = self.momentum_for(self.momentum)
+        return -self.lr * self.moment("momentum_vector", name).mul_(momentum).sub_(change)
 
 
 @dataclass(kw_only=True, eq=False)

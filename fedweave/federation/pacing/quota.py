@@ -25,6 +25,11 @@ class Quota:
         started = math.ceil(round((pacing.over_select or 1) * cohort, 9))
         return cls(started, cohort, is_buffered=False)
 
+    @property
+    def overlap(self) -> float:
+        """The rounds that a client's training spans on average."""
+        return max(1, self.at_a_time / self.updates) if self.is_buffered else 1
+
     def to_draw(self, training: int, arrived: int, failed: int) -> int:
         """Count the clients that will yet start in this round, unless more fail."""
         if self.is_buffered:  # each update but the round's last makes room for another client

@@ -101,7 +101,7 @@ class PacedRound:
     def aggregate(self) -> dict[str, Any]:
         """Update the strategy, move the clients on to their new states, and return the metrics."""
         strategy, updates = self._strategy, [self._arrived[c] for c in sorted(self._arrived)]
-        strategy.server_round = self._round
+        strategy.server_round, strategy.overlap = self._round, self.quota.overlap
         strategy.apply(total := self._sum(updates))
         for update in updates:
             self._run.versions[update.client] = update.started if update.kept_state else 0

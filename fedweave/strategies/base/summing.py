@@ -43,12 +43,23 @@ class SummingServer(ServerHalf):
     A part that the client was also sent is "trained", and one without weights counts "as_is".
     """
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.overlap = 1.0  # the rounds that a client's training spans on average
+
     @abstractmethod
     def apply(self, total: Total) -> None:
         """Take the sum of the round's uploads, of which there is at least one, into the state."""
 
     def apply_statistics(self, total: Total) -> None:
         """Take the handshake's statistics, summed by examples, into the first state."""
+
+    def momentum_for(self, momentum: float) -> float:
+        """Return the server momentum to use, so that there is this much in all.
+
+        Under `pacing=buffered`, stale updates act as a momentum of 1 − 1 / overlap.
+        """
+        return max(0.0, momentum - (1 - 1 / self.overlap))
 
     @property
     def needs_only_sums(self) -> bool:
