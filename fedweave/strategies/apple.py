@@ -103,5 +103,5 @@ def _fitted(vector: Tensor, cores: Tensor) -> Tensor:
     """Give new peers no weight, and share that of peers who have left among the rest."""
     padded = pad(vector, (0, len(cores) - len(vector)))
     kept = padded * cores.any(dim=1)
-    has_lost = kept.count_nonzero() < vector.count_nonzero() and kept.sum() > 0
-    return kept * vector.sum() / kept.sum() if has_lost else padded
+    has_lost = (kept.count_nonzero() < vector.count_nonzero()) & (kept.sum() > 0)
+    return (kept * vector.sum() / kept.sum()).where(has_lost, padded)
