@@ -37,10 +37,11 @@ def describe_uploads(settings: Settings, strategy: Strategy) -> list[str]:
     """Say what the server sees, once the clients have joined. A plain simulation says nothing."""
     if is_masked(settings, strategy):
         return _describe_masks(settings, strategy)
-    if not settings.dataset.is_on_devices:
+    if not (settings.dataset.is_on_devices or settings.pacing.key):
         return []
+    who = "device" if settings.dataset.is_on_devices else "client"
     why = "secure=false" if settings.secure is False else _obstacle(settings, strategy)
-    return [f"Not masked: {why}. The server sees each device's own update, loss and scores."]
+    return [f"Not masked: {why}. The server sees each {who}'s own update, loss and scores."]
 
 
 def _describe_masks(settings: Settings, strategy: Strategy) -> list[str]:
