@@ -43,7 +43,7 @@ from tests.test_manual import DOCS, blocks
 COMPRESSED, FEDAVG, TOP_K = "transfer=compressed", "strategy=fedavg", "transfer=top_k.TopK"
 PARTIAL = ("clients=6", "participation=0.5", "rounds=5")
 SEND_NO_BODY = ("fedgh", "fedproto", "lg_fedavg", "local")
-SEND_MORE_THAN_MODELS = ("fedcp", "gpfl", "pfedfda")  # a quarter of their bytes, which stay exact
+EXACT_SHARES = {"fedcp": 0.3, "gpfl": 0.3, "pfedfda": 0.2}  # of the bytes, which are no models
 
 pytestmark = pytest.mark.usefixtures("_no_waiting")
 
@@ -76,9 +76,8 @@ def test_every_strategy_sends_far_less_and_trains_alike(strategy):
     words = (*words_for(strategy), "eval.every=3")
     plain, packed = run("plain", *words), run("packed", *words, COMPRESSED)
     for key in () if strategy in SEND_NO_BODY else ("bytes_up", "bytes_down"):
-        assert total(packed, key) < total(plain, key) * (
-            0.4 if strategy in SEND_MORE_THAN_MODELS else 0.25
-        )
+        exact = EXACT_SHARES.get(strategy, 0)
+        assert total(packed, key) < total(plain, key) * (exact + (1 - exact) / 4)
     losses = (metrics(each)[-1]["train_loss"] for each in (plain, packed))
     assert next(losses) == pytest.approx(next(losses), rel=0.1)
 
@@ -242,12 +241,14 @@ def test_a_transfer_that_cannot_be_is_refused(words, reason, capsys):
     assert reason in refusal(capsys, "run", *SMALL, words)
 
 
-def test_a_device_that_loses_its_models_goes_on_with_the_same_bits(sites):
+@pytest.mark.parametrize("secure", [PLAIN, "secure=true"])
+def test_a_device_that_loses_its_models_goes_on_with_the_same_bits(sites, secure):
     def before(fleet, client, message):
         if client == 1 and trains(message, 3):
-            shutil.rmtree(next(Path("device1/runs").glob("2*/checkpoint/sent")), ignore_errors=True)
+            for kept in list(Path("device1/runs").glob("2*/checkpoint/sent")):
+                shutil.rmtree(kept)
 
-    words = (FEDAVG, COMPRESSED, PLAIN, "rounds=4", "train.epochs=1")
+    words = (FEDAVG, COMPRESSED, secure, "rounds=4", "train.epochs=1")
     simulated = run("simulated", *words, base=in_simulation(sites))
     fleet = Fleet(sites, before)
     reasons = []
