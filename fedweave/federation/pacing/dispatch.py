@@ -50,7 +50,7 @@ class Dispatch(Training):
     def _requests(self) -> Iterator[Message]:
         yield from super()._requests()
         # A strategy may change its state in place before a stale reply is read.
-        self._sent = deepcopy(self._sent)
+        self._sent = dict.fromkeys(self._sent, deepcopy(self.sent_to_all()))
 
     def _add(self, client: int, contribution: Contribution) -> None:
         next(self.quantizer().words(contribution))  # which refuses what no sum has room for

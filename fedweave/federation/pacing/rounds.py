@@ -76,7 +76,7 @@ class PacedRound:
         self.quota = Quota.of(pacing, max(1, min(cohort, len(online))))
         updates = self.quota.updates
         self._needed = max(needed_for(strategy.quorum, updates), strategy.least_survivors(updates))
-        self._staleness = Staleness(stale_rules(strategy) if pacing.is_buffered else {}, strategy)
+        self._staleness = Staleness(stale_rules(strategy), strategy)
         self._arrived: dict[int, Update] = {}
         self._failures: dict[int, str] = {}
         self._failed = 0  # since the round last had to ask again

@@ -80,7 +80,7 @@ class DeviceScoring:
 
     def _patience(self) -> float:
         seconds = sorted(self._trainers.seconds.values())[: self._updates]
-        return max(LEAST_PATIENCE_SECONDS, SLOW_FACTOR * max(*seconds, self._quickest or 0))
+        return max(LEAST_PATIENCE_SECONDS, SLOW_FACTOR * max([*seconds, self._quickest or 0]))
 
     def _ask_the_free(self) -> None:
         trainers, patience = self._trainers, self._patience()

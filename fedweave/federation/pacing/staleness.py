@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fedweave.core.tensors import Bundle, Parts
-from fedweave.errors import UsageError
 from fedweave.federation.strategy import SummingStrategy, WhenStale
 
 
@@ -57,24 +56,19 @@ class Staleness:
 
 
 def stale_rules(strategy: SummingStrategy) -> dict[str, WhenStale]:
-    """Say how each part of an upload counts when it is stale, and refuse where that is unclear."""
+    """Say how each part of an upload counts when it is stale. One that is unclear is left out."""
     sent, parameters = strategy.send_to_each([0])[0], set(strategy.layout.parameters)
-    rules = dict(strategy.when_stale)
+    rules: dict[str, WhenStale] = {}
     for part, tensors in strategy.upload_form().items():
-        theirs = sent.get(part, {})
-        is_sent = all(
-            name in theirs and theirs[name].shape == t.shape for name, t in tensors.items()
-        )
+        shapes = {name: tensor.shape for name, tensor in sent.get(part, {}).items()}
+        is_sent = all(shapes.get(name) == tensor.shape for name, tensor in tensors.items())
         has_weights = not parameters.isdisjoint(tensors)
         is_averaged = strategy.weighting.get(part, "examples") == "examples"
-        if part not in rules and is_sent and (has_weights or is_averaged):
+        if declared := strategy.when_stale.get(part):
+            if declared in ("change", "as_is") or (declared == "trained" and is_sent):
+                rules[part] = declared
+        elif is_sent and (has_weights or is_averaged):
             rules[part] = "trained"
-        elif part not in rules and not has_weights:
+        elif not has_weights:
             rules[part] = "as_is"  # a measurement, such as a client's prototypes
-        elif rules.get(part) not in ("change", "as_is", *(["trained"] if is_sent else [])):
-            raise UsageError(
-                f"pacing=buffered cannot tell what a stale {part!r} counts for: "
-                f"{type(strategy).__name__} sends no such part to train from. Send it under that "
-                f'name, or set when_stale = {{{part!r}: "change"}} or "as_is" in the class.'
-            )
     return rules

@@ -31,7 +31,7 @@ def check_pacing(settings: Settings, half: ClientHalf, begun: Callable[[], Serve
         )
         raise UsageError(f"{privacy.key} cannot be kept under {key}: {why}. Leave one out.")
     if settings.pacing.is_buffered:
-        stale_rules(cast(SummingStrategy, strategy))
+        _check_parts(cast(SummingStrategy, strategy))
     _check_counts(settings, strategy)
 
 
@@ -47,6 +47,15 @@ def _obstacle(strategy: ServerHalf, half: ClientHalf) -> str | None:
 
 def _overrides(strategy: ServerHalf, *methods: str) -> bool:
     return any(getattr(type(strategy), each) is not getattr(ServerHalf, each) for each in methods)
+
+
+def _check_parts(strategy: SummingStrategy) -> None:
+    if unclear := strategy.upload_form().keys() - stale_rules(strategy).keys():
+        raise UsageError(
+            f"pacing=buffered cannot tell what a stale {min(unclear)!r} counts for. Have "
+            f"{type(strategy).__name__} send a part of that name to train from, or set "
+            f'when_stale = {{{min(unclear)!r}: "change"}} or "as_is" in the class.'
+        )
 
 
 def _check_counts(settings: Settings, strategy: ServerHalf) -> None:

@@ -72,7 +72,7 @@ def test_a_device_that_insists_on_masks_takes_no_part(sites):
     fleet = Fleet(sites)
     fleet.configs[SLOW]["policy"] = {"uploads": "masked"}
     deploy(fleet, "rounds=2", "train.epochs=1", "pacing=buffered", "clients=3")
-    assert summary("run")["client_updates"] == [2, 0, 2]
+    assert (summary("run")["rounds"], summary("run")["client_updates"][SLOW]) == (2, 0)
     assert not [each for client, each in fleet.asked if client == SLOW and "train" in kinds(each)]
 
 

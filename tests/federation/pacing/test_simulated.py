@@ -63,6 +63,7 @@ def test_over_selection_sums_the_first_and_names_the_others(capsys):
     assert column(folder, "place") == [2, 4, 6, 8, 10]
     assert (summary(folder)["client_left_out"], summary(folder)["lost_updates"]) == ([0, 5, 0], 0)
     said = capsys.readouterr().out
+    assert "Not masked: pacing.over_select" in said
     assert "5 of 15 updates came too late" in said
     assert "The model has no update from client 1." in said
 
@@ -89,6 +90,15 @@ def test_a_buffer_of_all_clients_is_the_synchronous_round(strategy):
         load_bundle(RunFolder(each).checkpoint)[0] for each in (buffered, run("sync", *words))
     ]
     torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
+
+
+def test_the_default_strategy_learns_from_very_stale_updates():
+    """With all of its own momentum, it stays near a half."""
+    words = ("seed=10", "fleet=phones", "train.epochs=2", "train.batch_size=16", "validation=0.25")
+    folder = run(
+        "run", "pacing=buffered", "pacing.buffer=1", "rounds=100", "eval.every=100", base=words
+    )
+    assert summary(folder)["validation_accuracy"] > 0.85
 
 
 def test_scaffolds_variate_stays_the_mean_of_those_that_were_accepted():
