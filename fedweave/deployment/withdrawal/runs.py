@@ -49,7 +49,7 @@ def purge_run(run: RunFolder, client: int) -> list[str]:
     run.remove_partial_files()
     if run.read_settings().dataset.is_on_devices:
         _delete_dispensable(run)
-    left = []
+    left: list[str] = []
     with staging(run.path, list(_files_of(run))) as staged:
         into = RunFolder(staged)
         for old, new in ((RunFolder(run.init), RunFolder(into.init)), (run, into)):
