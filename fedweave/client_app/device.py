@@ -3,7 +3,6 @@
 The SuperNode's working folder is the device's folder.
 """
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -12,16 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 
 from fedweave.client_app.device_client import Conduct, DeviceClient
 from fedweave.client_app.device_masks import DeviceMasks
 from fedweave.client_app.device_split import split_for_run
+from fedweave.client_app.kept_weights import KeptWeights
 from fedweave.client_app.policy import check_budget, check_protection, check_sent, check_strategy
 from fedweave.client_app.promotion import Promotion, note_run
 from fedweave.client_app.runtime import ClientRuntime
 from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.core.settings.run import StrategySettings
+from fedweave.core.tensors import Tensors
 from fedweave.datasets.batches.examples import ClientData
 from fedweave.datasets.batches.resident import examples_on
 from fedweave.datasets.cache import CachedSet
@@ -42,16 +43,20 @@ from fedweave.federation.requests import (
     ClientRequest,
     Conclude,
     Evaluate,
+    Handshake,
     Identify,
     ListClasses,
     Train,
     read_client_request,
 )
-from fedweave.federation.transports.batches import (
+from fedweave.federation.transports.batches import BatchReply, unpack_requests
+from fedweave.federation.transports.starts import (
+    LEFT_OUT,
     WEIGHTS,
-    WEIGHTS_METADATA,
-    BatchReply,
-    unpack_requests,
+    Manifest,
+    Start,
+    put_back,
+    tell_lacking,
 )
 from fedweave.federation.transports.vouching import tell_key
 from fedweave.federation.version import Release
@@ -60,7 +65,6 @@ from fedweave.store.device_folder import DeviceConfig, DeviceFolder
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.sent_log import Sent, record_sent
 from fedweave.store.service import Service
-from fedweave.store.tensor_files import load_metadata, save_tensors
 from fedweave.strategies.loading import build_client_half
 from fedweave.training.accelerators import prepare_device
 from fedweave.training.threads import using_threads
@@ -102,18 +106,36 @@ class Device:
         assignment, messages, records = unpack_requests(batch)
         requests = list(map(read_client_request, messages))
         self._admit(assignment, requests)
-        runtime = cache(partial(self._runtime, assignment, records))
+        images = cache(partial(self._images, assignment))
+        runtime = cache(lambda: self._runtime(assignment, images()))
+        weights = KeptWeights(self._folder, assignment)
         with using_threads(self._config.threads):
+            if assignment.start and (manifest := Manifest.read(records, assignment.start)):
+                # The data comes first, so that a device that cannot take part is sent no weights.
+                draw = partial(_draw, assignment, images())
+                sent = protocol.from_record(records.array_records.get(WEIGHTS, ArrayRecord()))
+                # A find in its own models would tell the server that a guess at those is right.
+                from_models = not self._is_private(assignment)
+                if lacking := weights.gather(manifest, sent, draw, from_models):
+                    return self._ask_for(lacking, assignment, batch, weights.notices)
             answers = [
                 self._answer(assignment, request, message, runtime)
                 for request, message in zip(requests, messages, strict=True)
             ]
         goes_on = any(isinstance(each, Train | Evaluate) for each in requests)
         note_run(self._service, assignment, goes_on)
-        notices = sorted({notice for *_, notices in answers for notice in notices})
+        notices = sorted({notice for *_, told in answers for notice in told})
         content = BatchReply([each for each, _, _ in answers], notices).to_content()
         record_sent(self._folder, batch, [sent for _, sent, _ in answers])
         return content
+
+    def _ask_for(
+        self, lacking: list[str], assignment: Assignment, batch: Message, notices: list[str]
+    ) -> RecordDict:
+        content, method = tell_lacking(lacking), method_of(assignment.strategy)
+        sent = Sent.of(content, run=assignment.run, **method, request=Handshake.kind, texts=notices)
+        record_sent(self._folder, batch, [sent])
+        return BatchReply([content], notices).to_content()
 
     def _admit(self, assignment: Assignment, requests: Sequence[ClientRequest]) -> None:
         """Refuse, before any work, a run that by its own word breaks the policy."""
@@ -138,14 +160,13 @@ class Device:
         def responder() -> DeviceClient:
             return DeviceClient(runtime(), self._config, self._account, conduct)
 
-        def start() -> Path | None:
-            return _starting_weights(assignment, runtime().folder, RecordDict())
-
+        if LEFT_OUT in message.content:
+            put_back(message.content, runtime().model)
         masks = DeviceMasks(self._folder, self._config.client, assignment)
         if isinstance(request, Conclude):
             reply: Reply = self._conclude(assignment, request)
         else:
-            reply = masks.masker(start, conduct.notices).answer(request, message, responder)
+            reply = masks.masker(conduct.notices).answer(request, message, responder)
         content = reply.to_content()
         if request.run.is_masked and isinstance(reply, Introduction):
             tell_key(content, masks.public_key())
@@ -172,27 +193,36 @@ class Device:
         promotion = Promotion(self._service, assignment, self._own, device)
         verdict = promotion.decide(request.server_round)
         # The verdict may rest on exact counts of training images, which no budget has paid for.
-        is_private = assignment.privacy.per_record or self._config.policy.max_epsilon
-        return Concluded("private" if is_private else verdict)
+        return Concluded("private" if self._is_private(assignment) else verdict)
+
+    def _is_private(self, assignment: Assignment) -> bool:
+        return bool(assignment.privacy.per_record or self._config.policy.max_epsilon)
 
     def _own(self, wanted: DatasetSettings) -> DatasetSettings:
         return self._config.data(self._folder, wanted)
 
-    def _runtime(self, assignment: Assignment, records: RecordDict) -> ClientRuntime:
-        run = RunFolder(self._folder.runs / assignment.run)
+    def _images(self, assignment: Assignment) -> CachedSet:
+        """List the images anew for each message, since their owner may add some."""
         own, client = self._own(assignment.dataset), self._config.client
-        # Listed each time, since its owner may add some.
         images = split_for_run(load_dataset(own), own, self._folder.runs, assignment, client)
-        start = _starting_weights(assignment, run, records)
-        changed = start and start.stat().st_mtime_ns
-        key = run.path, repr(self._config), assignment.model_dump_json(), images.digest, changed
+        _label_numbers(images, assignment)  # which refuses a class that the run lacks
+        return images
+
+    def _runtime(self, assignment: Assignment, images: CachedSet) -> ClientRuntime:
+        run = RunFolder(self._folder.runs / assignment.run)
+        weights = KeptWeights(self._folder, assignment)
+        written = weights.times() if assignment.start else None
+        key = run.path, repr(self._config), assignment.model_dump_json(), images.digest, written
         if key not in _resident:
             _resident.clear()  # or both would be in memory
+            start = weights.load() if assignment.start else None
+            if assignment.start and not start:
+                raise RefusalError("it has lost the weights that the run started from")
             _resident[key] = self._build_runtime(assignment, run, images, start)
         return _resident[key]
 
     def _build_runtime(
-        self, assignment: Assignment, run: RunFolder, images: CachedSet, start: Path | None
+        self, assignment: Assignment, run: RunFolder, images: CachedSet, start: Start | None
     ) -> ClientRuntime:
         device = prepare_device(self._config.device, assignment.train)
         model = _build_model(assignment, images, start)
@@ -217,44 +247,35 @@ def method_of(strategy: StrategySettings | None) -> dict[str, Any]:
     return {"strategy": strategy.name, "code": strategy.client} if strategy else {}
 
 
-def _starting_weights(assignment: Assignment, run: RunFolder, records: RecordDict) -> Path | None:
-    """Return the file of the run's starting weights, if it has any, and write it when they come."""
-    is_frozen = assignment.model.tune != "all"
-    file = run.frozen_weights if is_frozen else run.path / "pretrained.safetensors"
-    if WEIGHTS in records:
-        noted = records.config_records.get(WEIGHTS_METADATA, ConfigRecord())
-        sent = json.loads(str(noted.get("json", "{}")))
-        metadata = {"backbone": sent["backbone"]} if "backbone" in sent else {}
-        save_tensors(
-            file,
-            protocol.from_record(records.array_records[WEIGHTS]),
-            metadata | {"kind": "weights"},
-        )
-    if assignment.is_pretrained and not file.exists():
-        raise RefusalError("it has lost the weights that the run started from")
-    return file if assignment.is_pretrained else None
-
-
-def _build_model(assignment: Assignment, data: ImageSet, start: Path | None) -> Model:
-    if assignment.model.is_backbone and not (start and "backbone" in load_metadata(start)):
+def _build_model(assignment: Assignment, data: ImageSet, start: Start | None) -> Model:
+    if assignment.model.is_backbone and not (start and start.backbone):
         raise RefusalError("it was not sent its backbone, and never fetches one itself")
     classes = tuple(assignment.dataset.classes or ())
-    settings = assignment.model.model_copy(update={"pretrained": start and str(start)})
-    model = build_model(settings, data.shape, classes, assignment.seed)
+    settings = assignment.model.model_copy(update={"pretrained": None})
+    weights = start.as_pretrained() if start else None
+    model = build_model(settings, data.shape, classes, assignment.seed, weights)
     return replace(model, pixel_range=data.pixel_range)
+
+
+def _draw(assignment: Assignment, data: ImageSet, body: Start | None) -> Tensors:
+    return _build_model(assignment, data, body).starting_weights()
+
+
+def _label_numbers(data: ImageSet, assignment: Assignment) -> list[int | None]:
+    if None in (numbers := label_numbers(data.classes, tuple(assignment.dataset.classes or ()))):
+        rest = "which the run started without. Start a run with every class in dataset.classes"
+        raise RefusalError(
+            f"it has a class {rest}",
+            f"it has the class {data.classes[numbers.index(None)]!r}, {rest}",
+        )
+    return numbers
 
 
 def _client_data(
     data: ImageSet, model: Model, assignment: Assignment, device: torch.device
 ) -> ClientData:
     """Give the data the run's label numbers, and set its validation rows apart."""
-    if None in (numbers := label_numbers(data.classes, model.classes)):
-        rest = "which the run started without. Start a run with every class in dataset.classes"
-        raise RefusalError(
-            f"it has a class {rest}",
-            f"it has the class {data.classes[numbers.index(None)]!r}, {rest}",
-        )
-    renumbered = np.array(numbers, np.int64)
+    renumbered = np.array(_label_numbers(data, assignment), np.int64)
     train, test = (
         examples_on(device, Split(split.images, renumbered[split.labels]), model.mean, model.std)
         for split in (data.train, data.test)

@@ -1,8 +1,6 @@
 """Gives a real device its signing key, its roster and its journal for a run's masked sums."""
 
-from collections.abc import Callable
-from functools import lru_cache
-from pathlib import Path
+from functools import partial
 
 from fedweave.client_app.masking import Masker
 from fedweave.federation.masking import FolderVault, Identity, Roster, device_identity
@@ -10,9 +8,8 @@ from fedweave.federation.requests import Assignment
 from fedweave.federation.signing.identities import ROSTER_FILE, read_device_key
 from fedweave.federation.signing.signatures import public_bytes
 from fedweave.federation.signing.without_kit import run_identity, run_key
-from fedweave.federation.transports.vouching import digest_of_start, recipe_of
+from fedweave.federation.transports.vouching import recipe_of
 from fedweave.store.device_folder import DeviceFolder
-from fedweave.store.tensor_files import load_tensors
 
 PINNED = "its kit came without a roster, so it has pinned the first that it saw"
 
@@ -30,9 +27,7 @@ class DeviceMasks:
         key = read_device_key(self._folder.key) if self._has_kit else run_key(self._journal)
         return public_bytes(key.public_key())
 
-    def masker(self, start: Callable[[], Path | None], notices: list[str]) -> Masker:
-        """Make the masker. `start` gives the file of the run's starting weights, if it has any."""
-
+    def masker(self, notices: list[str]) -> Masker:
         def identity(offered: Roster | None) -> Identity:
             if not self._has_kit:
                 return run_identity(self._journal, self._client, offered)
@@ -41,14 +36,5 @@ class DeviceMasks:
             notices.extend([] if had_roster else [PINNED])
             return found
 
-        def recipe() -> str:
-            file = start()
-            weights = _digest_of_file(file, file.stat().st_mtime_ns) if file else ""
-            return recipe_of(self._assignment, weights)
-
+        recipe = partial(recipe_of, self._assignment)
         return Masker(identity, self._assignment.run, FolderVault(self._journal), recipe)
-
-
-@lru_cache(maxsize=1)
-def _digest_of_file(file: Path, changed: int) -> str:
-    return digest_of_start(*load_tensors(file))

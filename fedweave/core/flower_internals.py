@@ -17,7 +17,8 @@ import httpx
 from flwr.app import Array, ArrayRecord, Message
 from flwr.common.constant import SUPERLINK_NODE_ID, SType
 from flwr.proto.fab_pb2 import GetFabResponse
-from flwr.proto.fleet_pb2 import DeactivateNodeRequest
+from flwr.proto.fleet_pb2 import DeactivateNodeRequest, PullMessagesResponse, PushMessagesResponse
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatResponse
 from flwr.proto.message_pb2 import (
     ConfirmMessageReceivedRequest,
     PullObjectRequest,
@@ -42,7 +43,7 @@ PUBLIC_KEY_HEADER = FLEET_HTTP_PUBLIC_KEY_HEADER
 UPLOAD_PATIENCE_SECONDS = 7 * 86400
 
 FleetCall = Callable[..., Any]
-"""Makes one call of the Fleet API with a request. Keywords become the query of its URL."""
+"""Makes one call of the Fleet API with a request. Keywords but `timeout` go into its URL."""
 
 
 def assume_identity(run_id: int, node: int = SUPERLINK_NODE_ID) -> None:
@@ -127,8 +128,13 @@ class MessageStore:
 
 
 class NodeHooks(Protocol):
+    is_polling: bool  # and so needs no heartbeat of its own
+    reply_bytes: int  # of its latest reply, which the server is told in advance
+
     def connect(self) -> httpx.Client:
         """Return the client for every call to the server."""
+
+    def poll(self, request: object, call: FleetCall) -> PullMessagesResponse: ...
 
     def push(self, part: PushObjectRequest, call: FleetCall) -> PushObjectResponse: ...
 
@@ -228,11 +234,23 @@ def _fleet_client(hooks: NodeHooks) -> Any:
         def GetFab(self, request: Any) -> GetFabResponse:
             return GetFabResponse()
 
+        def SendNodeHeartbeat(self, request: Any) -> Any:
+            if hooks.is_polling:
+                return SendNodeHeartbeatResponse(success=True)
+            return super().SendNodeHeartbeat(request)
+
+        def PullMessages(self, request: Any) -> PullMessagesResponse:
+            return hooks.poll(request, partial(self._call, "PullMessages", PullMessagesResponse))
+
+        def PushMessages(self, request: Any) -> Any:
+            size = hooks.reply_bytes
+            return self._call("PushMessages", PushMessagesResponse, request, bytes=size)
+
         def PushObject(self, request: PushObjectRequest) -> PushObjectResponse:
-            return hooks.push(request, partial(self._call, "Push", PushObjectResponse))
+            return hooks.push(request, partial(self._call, "PushObject", PushObjectResponse))
 
         def PullObject(self, request: PullObjectRequest) -> PullObjectResponse:
-            return hooks.pull(request, partial(self._call, "Pull", PullObjectResponse))
+            return hooks.pull(request, partial(self._call, "PullObject", PullObjectResponse))
 
         def has_ended(self, request: Message) -> bool:
             about = request.metadata
@@ -245,12 +263,29 @@ def _fleet_client(hooks: NodeHooks) -> Any:
                 pass  # the link is down, and the work may still count
             return False
 
-        def _call(self, verb: str, response_type: Any, request: Any, **query: int) -> Any:
+        def _unary_unary(self, **call: Any) -> Any:
+            try:
+                return super()._unary_unary(**call)
+            except httpx.TransportError as error:
+                # Flower gives up on any error that mentions TLS, even on a line that is only cut.
+                if "EOF" in str(error):
+                    raise httpx.ReadError("the link failed") from error
+                raise
+
+        def _call(
+            self,
+            method: str,
+            response_type: Any,
+            request: Any,
+            timeout: float | None = None,
+            **query: int,
+        ) -> Any:
             return self._unary_unary(
-                path=f"/v1/fleet/{verb.lower()}-object?{urlencode(query)}",
-                rpc_method=f"/flwr.proto.Fleet/{verb}Object",
+                path=f"/v1/fleet/{method[:4]}-{method[4:]}?{urlencode(query)}".lower(),
+                rpc_method=f"/flwr.proto.Fleet/{method}",
                 request=request,
                 response_type=response_type,
+                timeout=timeout,
             )
 
     return HookedClient

@@ -15,6 +15,7 @@ from fedweave.store.fleet_records import timestamp
 SEEN_SECONDS = 10  # between notes that a device is there
 # Anyone can knock, and a device that is turned away does so without end.
 REFUSAL_PERIOD_SECONDS, MOST_STRANGERS = 3600, 100
+TOLD = ("name", "version", "away_until")  # by a device that connects
 
 
 class Admission:
@@ -59,7 +60,7 @@ class Admission:
         if call == "activate-node":
             told = _read_about(about)
             self._records.audit("joined", device=client, address=address, **told)
-            self._records.update_device(client, **told)
+            self._records.update_device(client, **{"away_until": ""} | told)
         elif call == "deactivate-node":
             self._records.audit("left", device=client)
         if time.monotonic() >= self._next_seen.get(client, 0):
@@ -85,5 +86,5 @@ class Admission:
 def _read_about(header: str | None) -> dict[str, str]:
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         told = json.loads(header or "")
-        return {key: short_text(told[key]) for key in ("name", "version")}
+        return {key: short_text(told[key]) for key in TOLD if key in told}
     return {"version": ""}

@@ -24,6 +24,7 @@ from fedweave import __version__
 from fedweave.core.flower_internals import PUBLIC_KEY_HEADER
 from fedweave.deployment.admission import Admission
 from fedweave.deployment.credentials import fingerprint
+from fedweave.deployment.held_polls import HeldPolls
 from fedweave.deployment.incoming import IncomingReplies, TooLargeError
 from fedweave.deployment.kit import ServerFolder
 from fedweave.deployment.meter import Meter
@@ -44,7 +45,7 @@ UPSTREAM_TIMEOUT_SECONDS = 300
 class Gateway:
     def __init__(self, server: ServerFolder) -> None:
         self._admission, self._replies = Admission(server), IncomingReplies(server.records)
-        self._meter = Meter(server.records)
+        self._meter, self._polls = Meter(server.records), HeldPolls()
         self._superlink = httpx.AsyncClient(
             base_url=f"https://{server.settings().control_address}/v1/fleet/",
             verify=ssl.create_default_context(cafile=server.authority),
@@ -68,7 +69,7 @@ class Gateway:
             # On 401 a SuperNode ends without a word, and on 412 it says that it was turned away.
             return Response(status_code=412 if call == "activate-node" else 401)
         try:
-            body = await _read(request)
+            body, (reply,) = await _read(request), _numbers(request, "bytes")
             answer = await self._forward(call, request, body, client)
         except (httpx.TransportError, ClientDisconnect):
             return Response(status_code=503)  # on which a SuperNode tries again
@@ -77,7 +78,7 @@ class Gateway:
         except (DecodeError, ValueError):
             return Response(status_code=400)
         if answer.is_success:
-            self._meter.count(client, call, body, answer.content)
+            self._meter.count(client, call, body, answer.content, reply)
         about = request.headers.get(ABOUT_HEADER)
         self._admission.note_call(call, client, address, answer.status_code, about)
         kept = {key: value for key, value in answer.headers.items() if key not in HOP_HEADERS}
@@ -91,6 +92,10 @@ class Gateway:
         async def post(call: str, body: bytes) -> httpx.Response:
             return await self._superlink.post(call, content=body, headers=headers)
 
+        self._polls.note_call(client, call)
+        if call == "pull-messages":
+            (seconds,) = _numbers(request, "wait")
+            return await self._polls.answer(client, body, post, seconds, request.is_disconnected)
         if call == "push-messages":
             return await self._replies.begin(client, body, post)
         if call == "push-object":
@@ -114,7 +119,7 @@ class Gateway:
 
 
 def _numbers(request: Request, *names: str) -> list[int]:
-    """Read a call's place among the pieces. Flower's own SuperNode gives none."""
+    """Read the numbers in a call's query. Flower's own SuperNode gives none."""
     numbers = [int(request.query_params.get(name, 0)) for name in names]
     if min(numbers) < 0:
         raise ValueError(numbers)

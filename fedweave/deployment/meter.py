@@ -1,6 +1,7 @@
 """Notes how many bytes of each device's latest request, and of its reply, have passed the gateway.
 
-The ServerApp sees only whole messages. From these notes it counts one that was cut short.
+The ServerApp sees only whole messages. From these notes it counts one that was cut short, and
+shows how far each is.
 """
 
 import time
@@ -11,7 +12,8 @@ from flwr.proto.fleet_pb2 import PullMessagesResponse
 
 from fedweave.store.fleet_records import FleetRecords
 
-NOTE_SECONDS = 0.5  # at least, between notes on one device
+NOTE_SECONDS = 0.5  # at least, between notes on one device in one stage
+NEXT_STAGE = {"confirm-message-received": "working", "push-messages": "sending"}  # by the call
 
 
 @dataclass
@@ -19,6 +21,8 @@ class Transfer:
     request: str  # its id
     down: int = 0
     up: int = 0
+    stage: str = "receiving"  # then "working", and then "sending"
+    reply: int = 0  # its bytes, by the device's word
 
 
 class Meter:
@@ -27,17 +31,23 @@ class Meter:
         self._latest: dict[int, Transfer] = {}
         self._next_note: dict[int, float] = {}
 
-    def count(self, client: int, call: str, body: bytes, answer: bytes) -> None:
+    def count(self, client: int, call: str, body: bytes, answer: bytes, reply: int) -> None:
         """Count a call that the SuperLink has accepted."""
         if call == "pull-messages":
             for request in PullMessagesResponse.FromString(answer).messages_list:
                 self._latest[client] = Transfer(request.metadata.message_id)
+                self._note(client)
         elif transfer := self._latest.get(client):
-            is_downloaded = call == "confirm-message-received"
-            if is_downloaded or call in ("pull-object", "push-object"):
+            if call in ("pull-object", "confirm-message-received", "push-object"):
                 transfer.up += len(body)
                 transfer.down += len(answer)
-                if is_downloaded or time.monotonic() >= self._next_note.get(client, 0):
-                    self._next_note[client] = time.monotonic() + NOTE_SECONDS
-                    with suppress(OSError):  # a full disk must not stop the transfer
-                        self._records.update_device(client, transfer=asdict(transfer))
+            if call in NEXT_STAGE:
+                transfer.stage, transfer.reply = NEXT_STAGE[call], reply
+                self._note(client)
+            elif call.endswith("-object") and time.monotonic() >= self._next_note[client]:
+                self._note(client)
+
+    def _note(self, client: int) -> None:
+        self._next_note[client] = time.monotonic() + NOTE_SECONDS
+        with suppress(OSError):  # a full disk must not stop the transfer
+            self._records.update_device(client, transfer=asdict(self._latest[client]))

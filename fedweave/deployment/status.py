@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,9 +17,11 @@ from fedweave.core.settings.values import shorten
 from fedweave.deployment.credentials import expiry_of
 from fedweave.deployment.kit import ServerFolder
 from fedweave.errors import UsageError
+from fedweave.store.fleet_records import why_away
 from fedweave.store.formats import KIT
 from fedweave.store.outcomes import OUTCOMES
 from fedweave.store.run_folder import RunFolder
+from fedweave.store.waits import Wait, describe_waits, read_waits
 
 NOTED = ("name", "last_seen", "version", "images", "last_error", "last_error_time", "decision")
 RENEW_WITHIN_DAYS = 30
@@ -29,7 +32,11 @@ def read_status(server: ServerFolder) -> dict[str, Any]:
 
     def of_device(client: int) -> dict[str, Any]:
         noted = server.records.device(client)
-        state = {"revoked": client not in admitted, "online": client in (online or ())}
+        state: dict[str, Any] = {
+            "revoked": client not in admitted,
+            "online": client in (online or ()),
+        }
+        state |= {"away_until": noted["away_until"] if why_away(noted) else None}
         return {"device": client, **state, **{key: noted.get(key) or None for key in NOTED}}
 
     certificates = {"server": server.certificate, "authority": server.authority}
@@ -47,10 +54,7 @@ def read_status(server: ServerFolder) -> dict[str, Any]:
 def in_words(status: dict[str, Any]) -> str:
     state = "is running" if status["running"] else "is not running"
     headers = ("Device", "Name", "State", "Last seen", "Version", "Images", "Last error")
-    runs = [
-        f"The run in {run['folder']} has done round {run['round']} of {run['rounds']}."
-        for run in status["runs"]
-    ]
+    runs = [line for run in status["runs"] for line in _of_run(run)]
     return "\n".join(
         [
             f"The server at {status['address']} {state}. It has fedweave {status['version']}.\n",
@@ -75,14 +79,25 @@ def online_clients(server: ServerFolder) -> set[int] | None:
 
 
 def _progress(run: RunFolder) -> dict[str, Any]:
+    known = {"folder": str(run.path), "waiting": list(map(asdict, read_waits(run.path)))}
     with suppress(UsageError, OSError):  # its folder may have been moved
         done = sum(1 for _ in run.read_metrics())
-        return {"folder": str(run.path), "round": done, "rounds": run.read_settings().rounds}
-    return {"folder": str(run.path), "round": None, "rounds": None}
+        has_begun = run.summary.exists() and run.read_summary()["status"] != "starting"
+        return known | {"round": done, "rounds": run.expected_rounds(done) if has_begun else None}
+    return known | {"round": None, "rounds": None}
+
+
+def _of_run(run: dict[str, Any]) -> Iterator[str]:
+    of = f" of {run['rounds']}" if run["rounds"] else ""
+    state = f"has done round {run['round']}{of}" if run["round"] else "has done no round yet"
+    yield f"The run in {run['folder']} {state}."
+    if run["waiting"]:
+        yield describe_waits([Wait(**each) for each in run["waiting"]])
 
 
 def _row(device: dict[str, Any]) -> list[object]:
-    state = "revoked" if device["revoked"] else "online" if device["online"] else "offline"
+    state = "revoked" if device["revoked"] else "online" if device["online"] else None
+    state = state or why_away(device) or "offline"
     images = device["images"] and sum(device["images"].values())
     error = device["last_error"] and f"{_ago(device['last_error_time'])}: {device['last_error']}"
     seen = _ago(device["last_seen"]) if device["last_seen"] else "never"

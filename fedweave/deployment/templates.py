@@ -72,6 +72,7 @@ superlink = "{address}"
 
 device = "auto"  # or cpu, cuda, mps
 threads = 1
+# hours = "22:00-06:00"  # by this machine's clock; at other times the device is absent
 allow = ""       # import paths of your own client halves and networks, separated by spaces
 
 # What this site lets a run have.

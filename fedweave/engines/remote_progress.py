@@ -10,6 +10,7 @@ from pathlib import Path
 from fedweave.engines.programs import Program
 from fedweave.server_app.progress import showing_progress
 from fedweave.store.run_folder import RunFolder
+from fedweave.store.waits import WaitReporter, read_waits
 
 POLL_SECONDS = 0.2
 
@@ -20,7 +21,7 @@ def show_progress(folder: RunFolder, programs: Sequence[Program]) -> None:
     """Show rounds and warnings as the ServerApp writes them, until one of `programs` ends."""
     warnings, metrics = Tail(folder.warnings), Tail(folder.metrics)
     warnings.new_lines()
-    shown = len(metrics.new_lines())
+    shown, waits = len(metrics.new_lines()), WaitReporter()
 
     def ticks() -> Iterator[None]:
         running = True
@@ -29,6 +30,7 @@ def show_progress(folder: RunFolder, programs: Sequence[Program]) -> None:
             running = all(program.poll() is None for program in programs)
             for line in warnings.new_lines():
                 log.warning("%s", line)
+            waits.report(read_waits(folder.path))
             yield
 
     if folder.read_settings().awaits_devices:

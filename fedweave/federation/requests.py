@@ -179,7 +179,7 @@ class Assignment(Section):
     init: RunName | None
     strategy: StrategySettings
     model: ModelSettings
-    is_pretrained: bool  # if so, the weights come with the handshake
+    start: str | None  # the digest of the starting weights' manifest, unless the seed draws them
     dataset: DatasetSettings  # for the classes and the shape
     train: Recipe
     validation: BelowOne

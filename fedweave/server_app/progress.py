@@ -27,7 +27,7 @@ def showing_progress(folder: RunFolder, done: int) -> Iterator[Callable[[RoundRe
     """Yield a function to call with each finished round."""
     settings, summary = folder.read_settings(), folder.read_summary()
     hardware = summary["hardware"]["clients"]
-    rounds = min(settings.rounds, max(summary.get("planned_rounds", settings.rounds), done))
+    rounds = folder.expected_rounds(done)
     print(
         f"{settings.strategy.name}: {_described(settings.model)} on {settings.dataset.name}, "
         f"{_counted(settings.clients, 'client')}, {_counted(rounds, 'round')}"

@@ -14,6 +14,7 @@ from annotated_types import Ge, Lt
 from pydantic import Field, ValidationError, field_validator
 
 from fedweave.core.files import close_to_others
+from fedweave.core.settings.hours import Hours
 from fedweave.core.settings.inputs import OWN_SOURCES, DatasetSettings, ModelSettings
 from fedweave.core.settings.run import TRANSFERS, StrategySettings
 from fedweave.core.settings.values import (
@@ -52,6 +53,14 @@ class DeviceFolder:
     @property
     def features(self) -> Path:
         return self.path / "features"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights"
+
+    @property
+    def installed_weights(self) -> Path:
+        return self.weights / "installed"
 
     @property
     def flower_home(self) -> Path:
@@ -135,9 +144,16 @@ class DeviceConfig(Section):
     superlink: str = ""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     threads: Workers = 1
+    hours: str = "00:00-24:00"
     allow: str = ""
     dataset: DatasetSettings
     policy: Policy = Policy()
+
+    @field_validator("hours", mode="before")
+    @classmethod
+    def _check_hours(cls, text: object) -> object:
+        Hours.parse(str(text))
+        return text
 
     @classmethod
     def parse(cls, node_config: Mapping[str, Any]) -> Self:

@@ -5,7 +5,7 @@ The gateway, the ServerApp and `fedweave deploy` all write here, each from its o
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -101,6 +101,14 @@ class FleetRecords:
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def why_away(device: Mapping[str, Any]) -> str:
+    """Say that a device is outside its hours, if by its status it still is."""
+    with suppress(KeyError, TypeError, ValueError, OverflowError):  # the time is the device's word
+        if (until := datetime.fromisoformat(device["away_until"])) > datetime.now(UTC):
+            return f"outside its hours until {until.astimezone():%H:%M %Z}"
+    return ""
 
 
 def _append(log: Path, content: dict[str, object]) -> None:

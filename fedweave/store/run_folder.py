@@ -75,6 +75,11 @@ class RunFolder:
         files = self.global_model.parent.glob("client-*.safetensors")
         return sorted(int(n) for file in files if (n := file.stem.partition("-")[2]).isdecimal())
 
+    def expected_rounds(self, done: int) -> int:
+        """Count the rounds that the run will take, which a strategy may plan for itself."""
+        rounds, summary = self.read_settings().rounds, self.read_summary()
+        return min(rounds, max(summary.get("planned_rounds", rounds), done))
+
     def client_state(self, client: int) -> Path:
         return self.path / "checkpoint" / "clients" / str(client)
 

@@ -162,7 +162,8 @@ def test_a_run_goes_on_while_devices_lie_come_go_and_misbehave(site, capsys):
     assert main(["deploy", "check", str(site.kit.device_folder(7).path)]) == 1
     assert "The key is that of device 7, and partition-id is 3" in capsys.readouterr().out
 
-    assert during["runs"] == [{"folder": str(Path("run").absolute()), "round": 1, "rounds": 9}]
+    (going,) = during["runs"]
+    assert (going["folder"], going["round"], going["rounds"]) == (str(Path("run").absolute()), 1, 9)
     assert [device["online"] for device in during["devices"]] == [True] * 4
     north, liar = during["devices"][2:]
     assert (north["name"], north["version"]) == ("north", fedweave.__version__)

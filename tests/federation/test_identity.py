@@ -12,7 +12,15 @@ from fedweave.cli.main import main
 from fedweave.federation import protocol
 from fedweave.federation.transports import inlining
 from fedweave.store.fleet_records import NODE_NAME
-from tests.support.fleet import PLAIN, Fleet, carries_weights, deploy, records_of, trains
+from tests.support.fleet import (
+    PLAIN,
+    Fleet,
+    carries_weights,
+    deploy,
+    records_of,
+    trains,
+    write_weights,
+)
 from tests.support.runs import metrics
 from tests.support.sites import write_sites
 
@@ -68,6 +76,7 @@ def test_a_message_that_died_with_a_device_is_not_waited_for_nor_are_weights_sen
 
     fleet = Fleet(sites, restart)
     words = "strategy=fedavg", "model.tune=head", "rounds=4", "eval.every=4", "deadline=100"
+    words += (write_weights("weights.pt"),)
     failures = [record.get("failures") for record in metrics(deploy(fleet, *words, PLAIN))]
     assert failures == [None, {"1": "it dropped out"}, None, None]
     assert sorted(client for client, message in fleet.asked if carries_weights(message)) == [

@@ -3,7 +3,7 @@
 import pytest
 
 from fedweave.federation.transports.mailbox import SuperLinkMailbox
-from tests.support.fleet import PLAIN, Fleet, deploy, trains
+from tests.support.fleet import PLAIN, Fleet, deploy, trains, write_weights
 from tests.support.runs import metrics
 from tests.support.sites import write_sites
 
@@ -58,7 +58,7 @@ def test_the_wire_counts_the_starting_weights_and_a_request_that_got_no_reply():
     sites = write_sites("sites")
     fleet = Fleet(sites, lambda _, client, message: client == 1 and trains(message, 2))
     words = "strategy=fedavg", "model.tune=head", "train.epochs=1", "eval.every=3", "deadline=0.05"
-    first, second, _ = metrics(deploy(fleet, PLAIN, *words))
+    first, second, _ = metrics(deploy(fleet, PLAIN, *words, write_weights("weights.pt")))
     body = 4 * (6 * 25 + 16 * 6 * 25 + 120 * 84)  # bytes of three of the frozen layers
     assert first["wire_down"] > first["bytes_down"] + 3 * body
     assert second["failed"] == 1

@@ -3,16 +3,20 @@
 from contextlib import chdir
 from pathlib import Path
 
+import torch
 from flwr.app import Context, RecordDict
 from flwr.proto.node_pb2 import NodeInfo
 
 from fedweave.conf.compose import compose_settings
 from fedweave.core.flower_internals import assign_id
+from fedweave.core.settings.inputs import ModelSettings
 from fedweave.engines.local import FIRST_NODE_ID, LocalGrid
 from fedweave.engines.pool import InProcess
 from fedweave.engines.worker import handle
 from fedweave.federation.requests import Batch, read_client_request
 from fedweave.federation.transports.batches import unpack_requests
+from fedweave.federation.transports.starts import WEIGHTS
+from fedweave.models.model import build_model
 from fedweave.server_app.app import serve
 from fedweave.server_app.plan import create_run
 from tests.support.federation import step_of
@@ -101,7 +105,14 @@ def steps_in(message):
 
 
 def carries_weights(message):
-    return any(key.startswith("pretrained") for key in message.content)
+    return any(key.startswith(WEIGHTS) for key in message.content)
+
+
+def write_weights(file, seed=99):
+    """Save a LeNet-5 that no run's seed would draw, and return the override that names it."""
+    model = build_model(ModelSettings(name="lenet5"), (24, 24, 1), ("a", "b"), seed)
+    torch.save(model.starting_weights(), file)
+    return f"model.pretrained={file}"
 
 
 def deploy(fleet, *overrides):

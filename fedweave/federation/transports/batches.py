@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fedweave.federation import protocol
 from fedweave.federation.protocol import BadReplyError
@@ -15,19 +15,22 @@ from fedweave.federation.refusals import printable
 from fedweave.federation.requests import Assignment, Batch
 from fedweave.federation.transports.folding import fold_records, unfold_records
 from fedweave.federation.transports.inlining import inline_arrays, restore_arrays
+from fedweave.federation.transports.starts import leave_out
 
 MALFORMED = "its reply is not in the form asked for"
 
-# Records beside the requests, in a batch that brings a device the run's starting weights.
-WEIGHTS, WEIGHTS_METADATA = "pretrained", "pretrained-metadata"
-
 
 def pack_requests(
-    assignment: Assignment, requests: Sequence[Message], extra: RecordDict | None = None
+    assignment: Assignment,
+    requests: Sequence[Message],
+    extra: RecordDict | None = None,
+    held: ArrayRecord | None = None,
 ) -> RecordDict:
+    """Pack the requests, without the tensors that the device has `held` from the start."""
     kinds = [request.metadata.message_type for request in requests]
+    contents = [leave_out(each.content, held) if held else each.content for each in requests]
     content = Batch(assignment=assignment, kinds=kinds).to_content()
-    content.update(fold_records(_merged([request.content for request in requests])))
+    content.update(fold_records(_merged(contents)))
     content.update(extra or {})
     return inline_arrays(content)
 

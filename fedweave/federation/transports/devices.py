@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Message, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedweave.core.files import write_text
@@ -27,7 +27,8 @@ from fedweave.federation.transports.classes import complete_settings
 from fedweave.federation.transports.deliveries import Deliveries, Order
 from fedweave.federation.transports.handshakes import Handshakes
 from fedweave.federation.transports.nodes import Node, Nodes
-from fedweave.federation.transports.vouching import Rosters, digest_of_start, recipe_of
+from fedweave.federation.transports.starts import Start, initial_body
+from fedweave.federation.transports.vouching import Rosters, recipe_of
 from fedweave.models.earlier_run import init_folder
 from fedweave.models.model import Model
 from fedweave.store.fleet_records import FleetRecords
@@ -46,7 +47,6 @@ class DeviceTransport:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._folder = settings, RunFolder(settings.out)
         self._deadline = settings.deadline or DEADLINE_SECONDS
-        self._sends_weights = sends_starting_weights(settings)
         self._traffic = Traffic()
         self._largest_reply = 0
         self._queue: list[Exchange[Any] | Leg] = []
@@ -79,15 +79,12 @@ class DeviceTransport:
 
     def connect(self, grid: Grid, run: RunState, model: Model) -> None:
         self._run, self._traffic = run, run.traffic
-        self._assignment = self._assign(model)
+        start = Start.of(model) if sends_starting_weights(self._settings) else None
+        self._assignment = self._assign(model, start)
+        self._held = initial_body(model) if start else ArrayRecord()  # by a device that has joined
         run.registry.note_revoked(_shut_out())
         clients = len(run.registry.expected)
         nodes = self._open(grid, clients, run.strategy.statistics_form())
-        start = model if self._sends_weights else None
-        self._start_digest = ""
-        if start and run.options.is_masked:
-            weights = start.starting_weights(), start.backbone_metadata()
-            self._start_digest = digest_of_start(*weights)
         self._handshakes = Handshakes(nodes, run, str(self._folder.path), start, self._batch)
         self._posted = Deliveries(nodes, run, self._batch)
         run.registry.on_failure = self._handshakes.note_failure
@@ -119,7 +116,7 @@ class DeviceTransport:
             )
 
         self._nodes.look()
-        self._nodes.wait_until(are_back, NODE_PATIENCE_SECONDS)
+        self._nodes.wait_until(are_back, NODE_PATIENCE_SECONDS, awaited)
 
     def submit(self, exchange: Exchange[Any] | Leg) -> Iterator[Message]:
         self._queue.append(exchange)
@@ -150,7 +147,7 @@ class DeviceTransport:
         return self._handshakes.rosters.latest()
 
     def recipe(self) -> str:
-        return recipe_of(self._assignment, self._start_digest)
+        return recipe_of(self._assignment)
 
     def forget_sums(self) -> None:
         """Do nothing, since a device must remember which survivors it has confirmed."""
@@ -166,10 +163,11 @@ class DeviceTransport:
         }
 
     def _open(self, grid: Grid, wanted: int, reply_schema: Bundle) -> Nodes:
-        self._nodes = Nodes(grid, self._deadline, self._traffic)
+        self._nodes = Nodes(grid, self._deadline, self._traffic, self._folder.path)
         self._allow_replies(count_bytes(reply_schema))
+        fleet = self._nodes.records.clients() if self._nodes.records else range(wanted)
         patience = min(self._deadline, NODE_PATIENCE_SECONDS)
-        self._nodes.wait_until(lambda: len(self._nodes.online) >= wanted, patience)
+        self._nodes.wait_until(lambda: len(self._nodes.online) >= wanted, patience, fleet)
         return self._nodes
 
     def _allow_replies(self, tensor_bytes: int) -> None:
@@ -197,7 +195,7 @@ class DeviceTransport:
     def _batch(
         self, node: Node, requests: Sequence[Message], extra: RecordDict | None = None
     ) -> Message:
-        content = pack_requests(self._assignment, requests, extra)
+        content = pack_requests(self._assignment, requests, extra, self._held)
         # It expires, so that a slow device does not work through rounds that are long over.
         group = requests[0].metadata.group_id
         return Message(content, node.id, Batch.kind, ttl=self._deadline, group_id=group)
@@ -207,16 +205,16 @@ class DeviceTransport:
         file = init_folder(self._settings).name_on_devices if self._settings.init else None
         return file.read_text().strip() if file and file.exists() else None
 
-    def _assign(self, model: Model) -> Assignment:
+    def _assign(self, model: Model, start: Start | None) -> Assignment:
         settings, name = self._settings, self._folder.name_on_devices
         if not name.exists():
             write_text(name, f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(6)}")
-        start = {"pretrained": None, "mean": list(model.mean), "std": list(model.std)}
+        known = {"pretrained": None, "mean": list(model.mean), "std": list(model.std)}
         return Assignment(
             run=name.read_text().strip(),
             strategy=settings.strategy,
-            model=settings.model.model_copy(update=start),
-            is_pretrained=self._sends_weights,
+            model=settings.model.model_copy(update=known),
+            start=start.manifest.digest if start else None,
             init=self._name_of_init(),
             dataset=settings.dataset,
             train=settings.train,

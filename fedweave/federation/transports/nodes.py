@@ -3,8 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from flwr.app import Message
 from flwr.common.constant import ErrorCode
@@ -21,6 +22,7 @@ from fedweave.federation.requests import Identify
 from fedweave.federation.traffic import Traffic, wire_bytes
 from fedweave.federation.transports.batches import BatchReply
 from fedweave.federation.transports.mailbox import mailbox_of
+from fedweave.federation.transports.waiting import Waiting
 from fedweave.store.fleet_records import NODE_NAME, FleetRecords
 
 SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.03, 0.5
@@ -51,6 +53,11 @@ class Node:
     @property
     def name(self) -> str:
         return self.identity.name if self.identity else ""
+
+    @property
+    def number(self) -> int | None:
+        """The client that its key is bound to, or else the one that it says it is."""
+        return self.identity.client if self.client is None and self.identity else self.client
 
     def __str__(self) -> str:
         if self.client is None:
@@ -88,7 +95,7 @@ class Call:
 
 
 class Nodes:
-    def __init__(self, grid: Grid, deadline: float, traffic: Traffic) -> None:
+    def __init__(self, grid: Grid, deadline: float, traffic: Traffic, run: Path) -> None:
         self.online: dict[int, Node] = {}
         self.records = FleetRecords.of_this_server()
         self.last_warning = ""
@@ -96,7 +103,7 @@ class Nodes:
         self._calls: dict[str, Call] = {}  # those without a reply, by their messages' ids
         self._introductions: list[Call] = []
         self._next_look = 0.0
-        self._mailbox = mailbox_of(grid)
+        self._mailbox, self._waiting = mailbox_of(grid), Waiting(run, self.records)
 
     @property
     def identified(self) -> list[Node]:
@@ -146,13 +153,19 @@ class Nodes:
         for key in [key for key, call in self._calls.items() if call in calls]:
             self._give_up(key, protocol.TOO_LATE)
 
-    def wait_until(self, condition: Callable[[], bool], seconds: float = math.inf) -> None:
+    def wait_until(
+        self, condition: Callable[[], bool], seconds: float = math.inf, awaited: Iterable[int] = ()
+    ) -> None:
+        """Take in replies until the condition holds. `awaited` are clients that should connect."""
         give_up = time.monotonic() + seconds
         pause = Backoff(SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS)
         self._poll()
-        while not condition() and time.monotonic() < give_up:
-            pause.sleep()
-            self._poll()
+        with self._waiting:
+            while not condition() and time.monotonic() < give_up:
+                there = {node.number for node in self.online.values()}
+                self._waiting.note(self._calls, (each for each in awaited if each not in there))
+                pause.sleep()
+                self._poll()
 
     def _poll(self) -> None:
         """Take in the replies that have come, and give up on those that cannot."""

@@ -1,15 +1,10 @@
 """Works out what a server and its devices must agree on before they mask: a roster and a recipe."""
 
-import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from flwr.app import ConfigRecord, Message, RecordDict
 
-from fedweave.core.tensors import Tensors
-from fedweave.federation import protocol
-from fedweave.federation.mask_messages import digest_of
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.requests import Assignment
 from fedweave.federation.signing.identities import server_roster
@@ -58,16 +53,10 @@ class Rosters:
         self._told[client] = key
 
 
-def digest_of_start(weights: Tensors, metadata: Mapping[str, object]) -> str:
-    """Digest a run's starting weights, with what says how their backbone is built."""
-    tensors = digest_of({"weights": protocol.to_record(weights)})
-    return tensors.hex() + json.dumps(metadata.get("backbone"), sort_keys=True)
-
-
-def recipe_of(assignment: Assignment, start: str) -> str:
-    """Put together all that a device gets apart from its requests.
+def recipe_of(assignment: Assignment) -> str:
+    """Put together all that a device gets apart from its requests, or a digest that it checks.
 
     It is in every mask. Otherwise a server could stop all devices but one from learning, with a
     learning rate of zero or a dead frozen body, and the sum would be that one's update.
     """
-    return assignment.model_dump_json() + start
+    return assignment.model_dump_json()

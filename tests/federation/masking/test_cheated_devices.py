@@ -19,7 +19,8 @@ from fedweave.federation.masking import AskKeys, RefusedError, Roster, server_ro
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.quantizer import Quantizer
 from fedweave.federation.requests import Assignment, Batch, MaskStep, RunOptions, Train
-from fedweave.federation.transports.batches import WEIGHTS, BatchReply, pack_requests
+from fedweave.federation.transports.batches import BatchReply, pack_requests
+from fedweave.federation.transports.starts import Start
 from fedweave.models.model import build_model
 from tests.support.cheat import ALL, Cheat, refused
 from tests.support.masking import MODEL, RUN
@@ -34,7 +35,11 @@ class Lesson:
 
     assignment: Assignment
     model: dict
-    start: dict
+    start: Start
+
+    @property
+    def weights(self):
+        return self.start.offer(self.start.body | self.start.rest)
 
 
 class KitDevices:
@@ -50,10 +55,17 @@ class KitDevices:
         settings = compose_settings([*words, *SHAPE, f"dataset.classes=[{','.join(NAMES)}]"])
         model = build_model(settings.model, (24, 24, 1), tuple(settings.dataset.classes), 0)
         told = {key: getattr(settings, key) for key in ("strategy", "model", "dataset", "train")}
+        start = Start.of(model)
         assignment = Assignment(
-            run=RUN, init=None, is_pretrained=True, validation=0, seed=0, secure=True, **told
+            run=RUN,
+            init=None,
+            start=start.manifest.digest,
+            validation=0,
+            seed=0,
+            secure=True,
+            **told,
         )
-        self.usual = Lesson(assignment, model.initial, model.starting_weights())
+        self.usual = Lesson(assignment, model.initial, start)
 
     def answer(self, client, ask):
         step = Message(MaskStep(run=OPTIONS, server_round=1).to_content(), 9, MaskStep.kind)
@@ -64,7 +76,7 @@ class KitDevices:
         lesson = self.usual if lesson is MODEL else lesson
         request = self.training(lesson)
         MaskOrder(ask=ask, quantizer=Quantizer(clients=5, weight=500)).attach(request)
-        reply = self.send(client, request, lesson, {WEIGHTS: protocol.to_record(lesson.start)})
+        reply = self.send(client, request, lesson, lesson.weights)
         return self._read(reply), reply.content[MASKED]
 
     def training(self, lesson):
@@ -113,9 +125,15 @@ def without_learning(assignment):
     )
 
 
+def with_a_dead_body(usual):
+    start = replace(usual.start, body=zeroed(usual.start.body))
+    assignment = usual.assignment.model_copy(update={"start": start.manifest.digest})
+    return replace(usual, assignment=assignment, start=start)
+
+
 CHANGES = {
     "model": lambda usual: replace(usual, model=zeroed(usual.model)),
-    "starting weights": lambda usual: replace(usual, start=zeroed(usual.start)),
+    "starting weights": with_a_dead_body,
     "learning rate": lambda usual: replace(usual, assignment=without_learning(usual.assignment)),
 }
 
@@ -130,6 +148,14 @@ def test_two_models_in_one_round_are_refused(devices, what):
             cheat.confirm([client], (0, 1, 2))
         assert "same model" in devices.last_sent(client)["texts"][0]
     assert cheat.seed_shares == {}
+
+
+def test_other_weights_cannot_pass_under_the_digest_that_is_in_the_masks(devices):
+    usual, dead = devices.usual, with_a_dead_body(devices.usual)
+    with refused("are not those of the run"):
+        devices.send(0, devices.training(usual), usual, dead.weights)
+    with refused("do not match their digests"):
+        devices.send(0, devices.training(usual), usual, {**dead.weights, **usual.start.offer()})
 
 
 def test_a_cohort_that_is_too_small_is_refused_whatever_roster_comes_with_it(devices):
@@ -156,4 +182,4 @@ def test_a_request_for_both_shares_of_one_peer_is_refused(devices):
 def test_a_masked_run_gets_no_update_by_leaving_out_the_order_to_mask(devices):
     usual = devices.usual
     with refused("without masks"):
-        devices.send(0, devices.training(usual), usual, {WEIGHTS: protocol.to_record(usual.start)})
+        devices.send(0, devices.training(usual), usual, usual.weights)
