@@ -37,7 +37,8 @@ class SlowLink:
     `delay` is the seconds in each direction. Rates, the delay and limits may change at any time.
     """
 
-    def __init__(self, server_port, mbit=0, delay=0):
+    def __init__(self, server_port, mbit=0, delay=0, host=LOOPBACK):
+        self._host = host
         self.up, self.down, self.delay = Direction(mbit), Direction(mbit), delay
         self._server_port, self._writers, self._back_at = server_port, set(), 0.0
         self._to_device = self._to_server = None  # TLS contexts
@@ -56,7 +57,7 @@ class SlowLink:
 
     @property
     def address(self):
-        return f"{LOOPBACK}:{self.port}"
+        return f"{self._host}:{self.port}"
 
     def cut(self, seconds=0):
         """Break every connection, and take no new one for so long."""
@@ -65,7 +66,7 @@ class SlowLink:
 
     async def _listen(self, started):
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-        server = await asyncio.start_server(self._serve, LOOPBACK, 0, ssl=self._to_device)
+        server = await asyncio.start_server(self._serve, self._host, 0, ssl=self._to_device)
         self.port = server.sockets[0].getsockname()[1]
         started.set()
         await self._stop.wait()
