@@ -7,7 +7,7 @@ words are overrides of the run.
 
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from io import StringIO
@@ -29,7 +29,7 @@ WORDS = (
     *("dataset.train_limit=5000", "dataset.test_limit=10", "validation=0", "train.epochs=1"),
     *("rounds=5", "eval.every=5", "device=cpu", "engine.workers=0"),
 )
-STAGES = {
+STAGES: dict[str, list[tuple[object, str]]] = {
     "server encodes": [(Downlink, "prepare"), (Downlink, "deliver"), (Downlink, "note_trained")],
     "clients decode": [(replies, "receive")],
     "clients encode": [(Uplink, "pack")],
@@ -39,15 +39,15 @@ ROUND = "round"
 
 
 def main() -> None:
-    rounds: list[Counter[str]] = []
+    rounds: list[defaultdict[str, float]] = []
 
     def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*arguments: Any) -> Any:
             if stage == ROUND:
-                rounds.append(Counter())
+                rounds.append(defaultdict(float))
             started, result = time.process_time(), function(*arguments)
             if rounds:
-                rounds[-1].update({stage: time.process_time() - started})  # type: ignore[dict-item]
+                rounds[-1][stage] += time.process_time() - started
             return result
 
         return wrapper

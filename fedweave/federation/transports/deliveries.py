@@ -51,7 +51,7 @@ class Deliveries:
             orders, is_repeat = self._open.pop(call), call in self._repeats
             self._repeats.discard(call)
             replies = call.unpack([order.request for order in orders])
-            if not is_repeat and any(map(_lacks_model, replies)):
+            if self._run.downlink and not is_repeat and any(map(_lacks_model, replies)):
                 self._repeat_whole(call, orders)
                 continue
             self._postpone_bytes(call, orders, replies)
@@ -65,6 +65,7 @@ class Deliveries:
 
     def _repeat_whole(self, refused: Call, orders: Sequence[Order]) -> None:
         """Send whole models to a device that lacks the one which it was sent a change of."""
+        assert self._run.downlink
         whole = [Order(take, self._run.downlink.made_whole(request)) for take, request in orders]
         (call,) = self.send(whole, {refused.node.id: refused.node})
         call.due = refused.due
