@@ -14,7 +14,7 @@ from fedweave.errors import RunError, UsageError
 from fedweave.federation import protocol
 from fedweave.federation.exchanges import compressed_sum
 from fedweave.federation.mask_messages import MASKED, PACKED, MaskOrder
-from fedweave.federation.ring import MOST_BITS
+from fedweave.federation.ring import MOST_BITS, Ring
 from fedweave.server_app.app import serve
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.tensor_files import load_bundle
@@ -238,6 +238,29 @@ def test_a_spoilt_upload_stops_the_run_and_reaches_no_model():
     with pytest.raises(RunError, match="does not match its checksum"):
         run_on(TappedGrid(4, spoil), "run", *COMPRESSED, base=TINY)
     assert not RunFolder("run").checkpoint.exists()
+
+
+def test_a_client_that_is_given_a_step_of_its_own_is_in_no_sum(monkeypatch):
+    attach = MaskOrder.attach
+
+    def single_out(order, request):
+        if order.ring and client_of(request) == 1:
+            finer = tuple(g.model_copy(update={"step": g.step / 99}) for g in order.ring.groups)
+            order = order.model_copy(update={"ring": Ring(seed=order.ring.seed, groups=finer)})
+        attach(order, request)
+
+    monkeypatch.setattr(MaskOrder, "attach", single_out)
+    with pytest.raises(RunError, match="masked its upload for another model, settings"):
+        run_on(TappedGrid(4), "run", *COMPRESSED, *stepping(1e-3), "rounds=1", base=TINY)
+
+
+def test_a_client_does_not_round_its_share_of_the_noise(monkeypatch):
+    monkeypatch.setattr(
+        compressed_sum.CompressedSum, "next_ring", lambda _: Ring(seed=0, groups=())
+    )
+    words = "strategy=closed_form", "model.tune=head", "privacy.epsilon=4"
+    with pytest.raises(RunError, match="only its share of the noise"):
+        run_on(TappedGrid(4), "run", *COMPRESSED, *words, base=TINY)
 
 
 def test_statistics_and_closed_form_stay_exact():

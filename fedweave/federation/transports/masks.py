@@ -6,9 +6,8 @@ next round's sums ride along. A round then takes two trips.
 """
 
 import logging
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic
 
 from fedweave.core.settings.run import Recipe
 from fedweave.errors import RunError
@@ -27,22 +26,11 @@ from fedweave.federation.replies import SPLITS
 from fedweave.federation.state import RunState
 from fedweave.federation.summation import Total
 from fedweave.federation.transports.base import ATTEMPTS, Transport
+from fedweave.federation.transports.walks import Result, Steps, Wait, Walk
 
 NOT_IN_ROSTER = "it is not in the roster"
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Pauses a sum until these clients are back, or for a while."""
-
-    clients: list[int]
-    why: str
-
-
-Result = TypeVar("Result")
-Steps = Generator[Leg | Wait, None, Result]
 
 
 class MaskedPending(Generic[Outcome]):
@@ -61,26 +49,6 @@ class MaskedPending(Generic[Outcome]):
             return exchange.collect(())
         finally:
             exchange.unmask = None  # which frees the total
-
-
-class Walk(Generic[Result]):
-    """Runs steps one trip at a time. An error waits until their result is asked for."""
-
-    def __init__(self, steps: Steps[Result]) -> None:
-        self._steps = steps
-        self.is_begun = self.is_over = False
-        self.next: Leg | Wait | None = None
-        self.result: Result | None = None
-        self.error: RunError | None = None
-
-    def advance(self) -> None:
-        self.is_begun = True
-        try:
-            self.next = next(self._steps)
-        except StopIteration as end:
-            self.next, self.is_over, self.result = None, True, end.value
-        except RunError as error:
-            self.next, self.is_over, self.error = None, True, error
 
 
 class MaskedSums:
