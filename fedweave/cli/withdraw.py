@@ -28,7 +28,8 @@ def main(options: Namespace, revoke: Callable[[Namespace], None]) -> None:
     kit, client = Kit.open(options.folder), options.device
     with withdrawing(kit, client, options.run) as plan:
         _show(plan)
-        if not confirm(f"Withdraw device {client}?", options.yes):
+        # A script that names a device must not take it for withdrawn while its data is still here.
+        if not confirm(f"Withdraw device {client}?", options.yes, unattended=True):
             return
         if client in kit.server.clients():
             revoke(options)

@@ -1,5 +1,6 @@
 """`fedweave deploy withdraw`, on a kit whose devices run in this process."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -147,16 +148,20 @@ def test_it_lists_only_runs_that_learnt_from_the_site_and_finds_moved_ones(fleet
     assert summary("moved")["client_names"][1] == "1"
 
 
-def test_nothing_changes_without_a_yes_or_while_a_run_is_going(fleet, capsys, monkeypatch):
+def test_nothing_changes_after_a_no_or_while_a_run_is_going(fleet, capsys, monkeypatch):
     monkeypatch.setattr("fedweave.store.run_folder.LOCK_PATIENCE_SECONDS", 0)
     train(fleet, "run", "strategy=fedavg")
     before = contents("kit"), Path("run/metrics.jsonl").read_bytes()
+    monkeypatch.setattr("sys.stdin", io.StringIO("no\n"))
     main(list(WITHDRAW[:-1]))
     assert "its own scores" in capsys.readouterr().out
     with RunFolder("run").locked():
         assert "still going. Nothing is withdrawn" in refusal(capsys, *WITHDRAW)
     assert "has no device 7" in refusal(capsys, "deploy", "withdraw", "kit", "7", "--yes")
     assert (contents("kit"), Path("run/metrics.jsonl").read_bytes()) == before
+    assert main(list(WITHDRAW[:-1])) == 0  # as from a script, since the input has ended
+    assert "Device 1 is withdrawn" in capsys.readouterr().out
+    assert Path("run/metrics.jsonl").read_bytes() != before[1]
 
 
 def test_a_kill_at_any_step_leaves_a_run_that_resumes(fleet, monkeypatch):
