@@ -1,6 +1,7 @@
 """Decides which models a run saves: the last round's, and those that validation selects."""
 
 import logging
+from typing import cast
 
 from fedweave.federation import protocol
 from fedweave.federation.exchanges.evaluation import Saving
@@ -108,6 +109,8 @@ class ModelSaver:
         is_whole = not write or self._global.finish(server_round, best_rounds, write)
         if self._clients_save:
             self._plan.transport.refresh()
+            if queued and cast(Saving, queued.exchange).missed_one_who_is_back():
+                queued = None  # it went ahead of the scoring, for which the device has returned
             saving = queued or self._submit(server_round, best_rounds)
             lacking = {client for client, saved in saving.result().items() if not saved.has_best}
             missed = lacking.intersection(map(int, self.selection.record.get("unscored", ())))

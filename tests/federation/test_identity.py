@@ -1,5 +1,6 @@
 """Who a device is, and when it has been away."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ from tests.support.fleet import (
     Fleet,
     carries_weights,
     deploy,
+    kinds,
+    model_on,
     records_of,
     trains,
     write_weights,
@@ -84,6 +87,21 @@ def test_a_message_that_died_with_a_device_is_not_waited_for_nor_are_weights_sen
         1,
         2,
     ]
+
+
+def test_a_device_that_returns_for_the_last_scores_is_asked_again_to_save_its_model(sites):
+    def die_once(fleet, client, message):
+        if client == 2 and "evaluate.save_model" in kinds(message) and not fleet.starts[2]:
+            fleet.starts[2] += 1
+            shutil.copytree("device2/runs", "before")  # the lost message is to leave no model
+            return True
+        if client == 2 and Path("before").exists():
+            shutil.rmtree("device2/runs")
+            shutil.move("before", "device2/runs")
+        return False
+
+    deploy(Fleet(sites, die_once), "strategy=fedavg", "rounds=1", "train.epochs=1")
+    assert model_on(2).read_bytes() == model_on(0).read_bytes()
 
 
 def test_a_resident_device_gives_the_bits_of_a_fresh_one(sites, monkeypatch):

@@ -151,6 +151,11 @@ class Saving(_WithPredictors[dict[int, Saved]]):
                 client, bundle, SaveModel, best_rounds=self.best_rounds, as_newcomer=is_new
             )
 
+    def missed_one_who_is_back(self) -> bool:
+        gone = protocol.OFFLINE, protocol.DROPPED_OUT
+        missed = {client for client, reason in self.refused.items() if reason in gone}
+        return bool(missed - self._registry.offline)
+
     def collect(self, replies: Iterable[Message]) -> dict[int, Saved]:
         return self._accept(replies)
 
