@@ -89,12 +89,16 @@ class DeviceTransport:
         self._posted = Deliveries(nodes, run, self._batch)
         run.registry.on_failure = self._handshakes.note_failure
 
-        def have_answered(handshakes: bool) -> bool:
-            self._handshakes.advance(is_start=True)
-            return not (self._handshakes.in_flight if handshakes else nodes.is_identifying)
+        def wait_while(is_busy: Callable[[], object]) -> None:
+            def is_done() -> bool:
+                self._handshakes.advance(is_start=True)
+                return not is_busy()
 
-        nodes.wait_until(lambda: have_answered(handshakes=False), self._deadline)
-        nodes.wait_until(lambda: have_answered(handshakes=True), self._deadline)
+            nodes.wait_until(is_done, self._deadline)
+
+        wait_while(lambda: nodes.is_identifying)
+        wait_while(lambda: self._handshakes.in_flight)
+        wait_while(lambda: self._handshakes.is_supplying)  # which is a further message
         joined, needed = len(run.registry.joined), needed_for(self._settings.quorum, clients)
         if joined < needed:
             shortfall = f"{joined} of {clients} devices joined, and the run needs {needed}."

@@ -32,6 +32,11 @@ class Handshakes:
         self._due: WeakKeyDictionary[Node, float] = WeakKeyDictionary()  # at once, if not listed
         self._lacking: WeakKeyDictionary[Node, set[str]] = WeakKeyDictionary()  # of the start
 
+    @property
+    def is_supplying(self) -> bool:
+        """Tell whether starting weights are on their way to a device."""
+        return any(call.node in self._lacking for call in self.in_flight)
+
     def ready(self) -> dict[int, Node]:
         """Return the nodes that can be sent a round, by their ids."""
         return {node.id: node for node in self._nodes.identified if node in self._joined}
