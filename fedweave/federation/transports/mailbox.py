@@ -18,6 +18,8 @@ Arrival = tuple[str, Message | None]
 class Mailbox:
     """Serves a grid whose replies come whole, as in one process."""
 
+    overhead_up = overhead_down = 0  # the bytes of the calls that carry a request and its reply
+
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
 
@@ -30,6 +32,8 @@ class Mailbox:
 
 
 class SuperLinkMailbox(Mailbox):
+    overhead_up, overhead_down = 10_000, 2_500  # as measured: a dozen signed calls over TLS
+
     def __init__(self, store: MessageStore) -> None:
         self._store = store
         self._arriving: dict[str, list[str]] = {}  # the ids of each reply's parts, its own last

@@ -227,7 +227,8 @@ class Nodes:
                 node.next_question = 0 if is_absent else time.monotonic() + self.deadline
 
     def _take(self, call: Call, reply: Message) -> None:
-        call.down, call.up = wire_bytes(call.request), wire_bytes(reply)
+        call.down = wire_bytes(call.request) + self._mailbox.overhead_down
+        call.up = wire_bytes(reply) + self._mailbox.overhead_up
         if reply.has_error():
             reply = refusal(call.request, reply.error.reason or "it failed")
         self._end(call, reply)
