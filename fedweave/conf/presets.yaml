@@ -159,4 +159,13 @@ compression_resnet18: >
   preset=compression seeds=[0] model=resnet18 dataset.train_limit=10000 clients=10 rounds=20
   train.batch_size=64
 
+# The table of docs/pacing.md. The rates had the best validation accuracy at seed 10.
+pacing: >
+  strategies=[fedavg,fedavg@over_selected,fedavg@buffered] baseline=fedavg target=baseline
+  seeds=[0,1,2] dataset=cifar10 partition.alpha=0.5 fleet=phones clients=100 participation=0.3
+  rounds=30 eval.every=2 train.lr=0.04
+  fedavg@over_selected.pacing.over_select=1.3 fedavg@over_selected.rounds=40
+  fedavg@buffered.pacing=buffered fedavg@buffered.rounds=200 fedavg@buffered.eval.every=10
+  fedavg@buffered.train.lr=0.02
+
 niid_bench: strategies=[fedavg] seeds=[0] experiment=niid_bench round=last
