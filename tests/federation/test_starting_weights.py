@@ -12,6 +12,8 @@ from fedweave.cli.main import main
 from fedweave.deployment.templates import node_config
 from fedweave.federation.transports.batches import unpack_requests
 from fedweave.federation.transports.starts import WEIGHTS
+from fedweave.server_app.app import serve
+from fedweave.store.run_folder import RunFolder
 from fedweave.store.tensor_files import load_tensors, save_tensors
 from tests.support.fleet import (
     PLAIN,
@@ -102,6 +104,24 @@ def test_a_body_is_found_in_a_run_that_an_earlier_release_stored(fleet):
     save_tensors(old, torch.load("weights.pt"), {"kind": "weights"})
     deploy(fleet, *FROZEN, pretrained)
     assert weights_sent(fleet).keys() == {1, 2}
+
+
+def test_a_run_that_an_earlier_release_began_goes_on_without_a_transfer(fleet, sites):
+    words = *FROZEN, write_weights("weights.pt")
+    folder = RunFolder(deploy(fleet, *words))
+    weights_sent(fleet)
+    for client in range(3):  # it kept all the starting weights in one file, and had no store
+        own = RunFolder(Path(f"device{client}/runs/latest").resolve())
+        whole = load_file(own.frozen_weights) | load_file(own.starting_weights)
+        save_tensors(own.frozen_weights, whole, {"kind": "weights"})
+        own.starting_weights.unlink()
+        shutil.rmtree(f"device{client}/weights")
+    folder.write_settings(folder.read_settings().model_copy(update={"rounds": 2}))
+    serve(fleet, folder)
+    assert not weights_sent(fleet)
+    local = run("local", *words, "rounds=2", base=in_simulation(sites))
+    assert records_of(folder.path) == records_of(local)
+    assert load_model("device0/runs/latest").image_shape == (24, 24, 1)
 
 
 def test_a_run_from_an_earlier_one_does_not_send_the_model_that_devices_hold(fleet, sites):
