@@ -34,6 +34,7 @@ ROUNDS = {
     "secure=false": 1,
     "secure=true transfer=compressed": 4,
     "secure=true": 1,
+    "secure=false deadline=35": 2,
     "secure=false pacing=buffered pacing.buffer=2": 10,
 }
 HEADERS = ("", "s, round 1", "s, later", "MB up", "link's", "MB down", "link's", "failed")
@@ -80,8 +81,10 @@ def measure(site: Site, link: SlowLink, words: str) -> list[object]:
     first, *later = records = metrics(out)[:rounds]
     sent, received = (sum(r[key] for r in records) / DEVICES for key in ("wire_up", "wire_down"))
     seconds = first["seconds"], mean(each["seconds"] for each in later) if later else None
-    megabytes = [None if "buffered" in words else each / 1e6 for each in (sent, up, received, down)]
-    return [words, *seconds, *megabytes, sum(each["failed"] for each in records)]
+    megabytes = [each / 1e6 for each in (sent, up, received, down)]
+    failed = sum(each["failed"] for each in records)
+    is_even = not failed and "buffered" not in words  # or the slow device has moved less
+    return [words, *seconds, *(each if is_even else None for each in megabytes), failed]
 
 
 def main(overrides: list[str]) -> None:
