@@ -47,7 +47,7 @@ class Fleet:
             ending.enter_context(line_for(client, PORT, options.mbit, options.rtt / 2000))
             for client in range(options.devices)
         ]
-        ending.callback(lambda: [self._kill(folder) for folder in list(self._programs)])
+        ending.callback(self._kill_all)
         self._start(self.kit.server.path, [])
         self._give_data()
         wait_until(lambda: is_listening(PORT))
@@ -100,6 +100,10 @@ class Fleet:
             self._programs[folder] = psutil.Popen(
                 command, stdout=log, stderr=log, env=self._environment
             )
+
+    def _kill_all(self) -> None:
+        for folder in list(self._programs):
+            self._kill(folder)
 
     def _kill(self, folder: Path) -> None:
         """End a program with all that it has started, as a power cut would."""

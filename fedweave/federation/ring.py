@@ -202,7 +202,7 @@ class Ring(Section):
                 tensor = upload.get(group.part, {}).get(name)
                 if tensor is None or tensor.dtype != torch.float32:
                     raise OutOfRangeError(f"it has no float32 tensor {name} to compress")
-                hashed.update(tensor.contiguous().numpy())
+                hashed.update(tensor.contiguous().numpy().data)
         return int.from_bytes(hashed.digest())
 
 

@@ -59,7 +59,7 @@ class Handshakes:
         for node in self._nodes.identified:
             if self._due.get(node, 0) <= time.monotonic():
                 request = self._run.handshake(node.id)
-                offer = self._start and self._start.offer(self._lacking.get(node, ()))
+                offer = self._start.offer(self._lacking.get(node, ())) if self._start else None
                 batch = self._make_batch(node, [request], offer)
                 (call,) = self._nodes.send([node], [batch])
                 self.in_flight[call], self._due[node] = request, call.due

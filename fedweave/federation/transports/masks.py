@@ -145,7 +145,8 @@ class MaskedSums:
             tried = [prepared] if prepared else []
             try:
                 attempt = prepared or (yield from self._deal(exchange, tried, bound))
-                ring, recipe = compressed and compressed.next_ring(), self._transport.recipe()
+                ring = compressed.next_ring() if compressed else None
+                recipe = self._transport.recipe()
                 yield (uploads := MaskedUploads(self._run, attempt, exchange, recipe, ring))
                 return uploads, attempt.sum.ask_confirmations()
             except TooFewError as error:
