@@ -48,8 +48,7 @@ def read_waits(run: Path) -> list[Wait]:
 def describe_waits(waits: Sequence[Wait]) -> str:
     """Give a line to each transfer, the slowest first, and one to all who do the same."""
     alike = defaultdict(list)
-    by_number = sorted(waits, key=lambda each: each.device.partition(" ")[0].zfill(9))
-    for wait in sorted(by_number, key=lambda each: each.done / (each.total or 1)):
+    for wait in sorted(waits, key=lambda each: each.done / (each.total or 1)):
         alike[wait.state + _how_far(wait)].append(wait.device)
     lines = [f"  {_named(devices)}: {state}" for state, devices in alike.items()]
     if left_out := sum(map(len, list(alike.values())[MOST_LINES:])):
@@ -82,5 +81,6 @@ def _how_far(wait: Wait) -> str:
 
 
 def _named(devices: list[str]) -> str:
+    devices = sorted(devices, key=lambda each: each.partition(" ")[0].zfill(9))  # by number
     more = f" and {len(devices) - MOST_NAMES} more" if len(devices) > MOST_NAMES else ""
     return f"device{'s' * (len(devices) > 1)} {', '.join(devices[:MOST_NAMES])}{more}"
