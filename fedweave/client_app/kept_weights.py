@@ -23,6 +23,9 @@ from fedweave.store.tensor_files import load_tensors, save_tensors
 TUNED_BODY = "pretrained.safetensors"  # in a run's folder, unless the body is frozen
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")  # of installed files
 UNREADABLE = "a file in its weights/installed/ cannot be read as weights"
+# A server learns which digests were found. So it could try out the values of a private tensor of
+# up to so many numbers, such as a bias that holds the class prior.
+GUESSABLE = 1000
 
 Draw = Callable[[Start | None], Tensors]
 """Builds the run's network from its seed, around a body if one is given."""
@@ -95,7 +98,8 @@ class KeptWeights:
         for file in self._models() if from_models else ():
             if search.lacking():
                 with suppress(DamagedFileError):
-                    search.look_in(load_tensors(file)[0])
+                    own = load_tensors(file)[0]
+                    search.look_in({n: t for n, t in own.items() if t.numel() > GUESSABLE})
         has_body = not search.lacking(only_body=True)
         if search.lacking() and (has_body or not manifest.backbone):
             search.look_in(draw(replace(search.found(), rest={}) if has_body else None))

@@ -132,7 +132,10 @@ def test_a_run_from_an_earlier_one_does_not_send_the_model_that_devices_hold(fle
     assert [sorted(each.content["model"]) for each in first_requests] == 3 * [
         ["head.bias", "head.weight"]
     ]
-    assert not weights_sent(fleet)
+    # To find a small tensor would confirm a guess at it, and a device's own may be private.
+    small = {name for name, tensor in load_file(model_on(0)).items() if tensor.numel() <= 1000}
+    assert "fc3.bias" in small
+    assert weights_sent(fleet) == dict.fromkeys(range(3), small)
     run("one", *SHORT, base=in_simulation(sites))
     local = run("two", *SHORT, "init=one", base=in_simulation(sites))
     assert records_of(second) == records_of(local)
