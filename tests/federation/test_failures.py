@@ -204,7 +204,9 @@ def test_a_client_that_cannot_be_scored_or_saved_is_named_and_leaves_no_older_mo
     folder.write_settings(folder.read_settings().model_copy(update={"rounds": 9, "deadline": 600}))
     serve(TappedGrid(4, lose_client_1), folder)
     assert summary("run")["unscored_clients"] == [1]
-    assert summary("run")["selected_round"] <= 3
+    # The rounds without client 1 still count, and the run improves in them.
+    without = {each["round"]: each["validation_accuracy"] for each in metrics("run")[3:]}
+    assert without[summary("run")["selected_round"]] == max(without.values())
     assert "client 1 is not scored" in folder.read_warnings()
     last = sorted(name for name in saved_bits("run") if "/" not in name)
     assert last[:2] == ["client-0.safetensors", "client-2.safetensors"]

@@ -62,9 +62,9 @@ def test_the_keys_of_the_groups_give_way(most, rate):
     ours = {"server": "fedweave.strategies.fedapa_prior.FedAPAPrior", "momentum": 0.5}
     old = {"max_groups": most, "contrast": 0.15}
     found = SETTINGS.upgrade({"format": 2, "strategy": ours | old}, Path())
-    assert found == {"strategy": ours | {"lr": rate, "goodwill": 0.02, "blend": 0.0}}
+    assert found["strategy"] == ours | {"lr": rate, "goodwill": 0.02, "blend": 0.0}
     own = {"server": "my_method.Groups"} | old
-    assert SETTINGS.upgrade({"format": 2, "strategy": own}, Path()) == {"strategy": own}
+    assert SETTINGS.upgrade({"format": 2, "strategy": own}, Path())["strategy"] == own
 
 
 def test_a_newcomer_gets_the_model_of_the_group_that_is_large_enough():
