@@ -288,7 +288,7 @@ def test_a_device_imports_only_what_its_owner_allows(sites, caplog, foreign):
     fleet, name = Fleet(sites), foreign.partition("=")[2]
     fleet.configs[0]["allow"] = f"something.Else {name}"
     assert metrics(deploy(fleet, "strategy=fedapa", foreign, "rounds=1"))[0]["sampled"] == 1
-    assert caplog.text.count(f"{name} is not under `allow`") == 2
+    assert caplog.text.count(f"cannot join: {name} is not under `allow`") == 2
 
 
 def test_a_device_opens_no_path_that_the_server_names(sites):
