@@ -7,6 +7,7 @@ and its update then waits on disk until the clock reaches it.
 from collections.abc import Collection
 from dataclasses import replace
 
+from fedweave.core.seeding import derive_seed
 from fedweave.federation import protocol
 from fedweave.federation.pacing.dispatch import Dispatch
 from fedweave.federation.pacing.in_flight import InFlight, Update
@@ -20,6 +21,7 @@ class SimulatedTrainers:
         self._transport, self._run, self._clock = transport, run, run.clock
         self._in_flight = in_flight
         self._training = {update.client: update for update in in_flight.updates}
+        self._lots = {update.client: self._lot(update) for update in in_flight.updates}
         self._prepared: dict[int, tuple[Update, float]] = {}  # each with its duration
         self._dispatches: list[Dispatch] = []  # of this round
         self._returned: set[int] = set()  # absent in this round, until they were waited for
@@ -49,9 +51,10 @@ class SimulatedTrainers:
             update = Update(client, update.started, protocol.TOO_LATE)
             arrival = clock.now + clock.deadline
         self._training[client] = replace(update, arrival=arrival)
+        self._lots[client] = self._lot(update)
 
     def next_update(self) -> Update:
-        update = min(self._training.values(), key=_order)
+        update = min(self._training.values(), key=self._order)
         self._clock.now = update.arrival
         return self._training.pop(update.client)
 
@@ -68,11 +71,14 @@ class SimulatedTrainers:
             self._in_flight.discard(self._training.popitem()[1])
 
     def end_round(self) -> tuple[int, int]:
-        self._in_flight.note(sorted(self._training.values(), key=_order))
+        self._in_flight.note(sorted(self._training.values(), key=self._order))
         counts = [dispatch.settle() for dispatch in self._dispatches]
         self._dispatches, self._returned = [], set()
         return sum(up for up, _ in counts), sum(down for _, down in counts)
 
+    def _order(self, update: Update) -> tuple[float, int, int]:
+        return update.arrival, update.started, self._lots[update.client]
 
-def _order(update: Update) -> tuple[float, int, int]:
-    return update.arrival, update.started, update.client
+    def _lot(self, update: Update) -> int:
+        """Draw an update's place among those that arrive with it. A resume draws the same."""
+        return derive_seed(self._run.strategy.seed, "ties", update.started, update.client)

@@ -68,6 +68,23 @@ def test_over_selection_sums_the_first_and_names_the_others(capsys):
     assert "The model has no update from client 1." in said
 
 
+def test_clients_that_arrive_together_are_left_out_by_turns():
+    folder = walk("pacing.over_select=1.3", "participation=0.67", "rounds=20", turns=(10, 10, 10))
+    assert sum(counts := summary(folder)["client_left_out"]) == 20
+    assert min(counts) >= 2
+
+
+def test_a_buffer_takes_clients_that_arrive_together_in_an_order_that_a_resume_keeps():
+    words = (*STEPPING, "clients=6", "pacing=buffered", "pacing.buffer=1")
+    whole = run("whole", *words, "rounds=6", base=EVEN)
+    order = [client for (client,) in column(whole, "arrived")]
+    assert len(set(column(whole, "simulated_seconds"))) == 1
+    assert order != sorted(order) == list(range(6))
+    run("cut", *words, "rounds=2", base=EVEN)
+    assert main(["resume", "cut", "rounds=6", "engine.workers=0"]) == 0
+    assert column("cut", "arrived") == column(whole, "arrived")
+
+
 def test_a_deadline_frees_a_slow_clients_place():
     (turn,) = column(walk("rounds=1", turns=(10, 10, 10)), "simulated_seconds")
     Path("run").rename("timed")
