@@ -34,6 +34,7 @@ CAUSES = {
     "fedweave.training": "it cannot train with the run's settings",
     "fedweave.strategies.loading": "it cannot load the run's strategy",
     "fedweave.strategies": "it cannot follow the run's strategy",
+    "fedweave.federation.codecs.checked": "it cannot encode with the run's codec",
     "fedweave.federation": "it cannot read or answer the request",
     "fedweave": "it cannot take part",
 }

@@ -12,7 +12,8 @@ from numpy.random import Generator
 from fedweave.core.settings.run import TRANSFERS
 from fedweave.core.tensors import Bundle, Parts, Tensors, omit
 from fedweave.federation import protocol
-from fedweave.federation.codecs.base import Codec, Shapes, import_codec, weights_in
+from fedweave.federation.codecs.base import Codec, Shapes, weights_in
+from fedweave.federation.codecs.checked import CheckedCodec
 from fedweave.federation.codecs.rounding import Float16, RandomRounding
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.refusals import short_text
@@ -98,7 +99,7 @@ class Uplink:
         if not is_model:
             return RandomRounding(coarseness=coarseness * NO_MODEL)
         if transfer not in TRANSFERS:
-            return import_codec(transfer)(coarseness=coarseness)
+            return CheckedCodec(path=transfer, coarseness=coarseness)
         return RandomRounding(coarseness=coarseness * (1 if self._is_summed else ALONE))
 
 
@@ -134,7 +135,9 @@ def _change_from_nearest(
 def _decoded(codec: Codec, payload: Tensors, likes: Tensors) -> Tensors:
     try:
         change = dict(codec.decode(payload, likes))
-    except Exception as error:  # a user's codec may fail in any way on a bad payload
+    except BadReplyError:
+        raise
+    except Exception as error:  # a bad payload may fail in any way
         reason = short_text(f"{type(error).__name__}: {error}")
         raise BadReplyError(f"its payload cannot be decoded ({reason})") from error
     protocol.check_schema({"change": change}, {"change": likes})
