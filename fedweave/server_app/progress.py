@@ -130,9 +130,10 @@ def _describe_test_data(folder: RunFolder, record: RoundRecord) -> Iterator[str]
     if not scored:  # the scores came only as a sum
         scored = [at for at, n in enumerate(images) if n and at not in absent]
     if untested := [names[at] for at, n in enumerate(images) if not n and at not in absent]:
+        who, has = ("client", "has") if len(untested) == 1 else ("clients", "have")
         yield (
-            f"The accuracy is of {some_of([names[at] for at in scored])}. "
-            f"These have no test images: {some_of(untested)}."
+            f"The accuracy covers {len(scored)} of {len(names)} clients. "
+            f"It leaves out {who} {some_of(untested)}, which {has} no test images."
         )
     sizes = [size for at in scored for size in (known[at] if known else [1] * images[at])]
     if sizes:

@@ -137,6 +137,13 @@ def test_the_baseline_of_such_a_site_is_the_commonest_class_of_the_others():
     assert summary("run")["baseline_accuracy"] == (4 + 4 + 4 + 4) / (12 + 8 + 12 + 7)
 
 
+def test_a_numbered_client_without_test_images_is_called_a_client(capsys):
+    words = ("clients=20", "train.steps=1", "rounds=1")
+    images = summary(run("run", base=words))["client_images"]["test"]
+    line = f"covers 19 of 20 clients. It leaves out client {images.index(0)}, which has no test"
+    assert line in capsys.readouterr().out
+
+
 def test_a_run_and_a_report_say_whose_images_and_how_many_are_behind_the_accuracy(capsys):
     sites = write_sites("sites")
     for site in (0, 2):
@@ -150,7 +157,7 @@ def test_a_run_and_a_report_say_whose_images_and_how_many_are_behind_the_accurac
     square = 1.959964**2
     low, high = sorted(abs(np.roots([2 + square, -4 * accuracy - square, 2 * accuracy**2])))
     luck = f"8 test images of 2 subjects, so its 95% interval is {100 * low:.1f}–{high:.1%}."
-    assert "The accuracy is of site1. These have no test images: site0, site2." in said
+    assert "covers 1 of 3 clients. It leaves out clients site0, site2, which have no test" in said
     assert f"The score rests on {luck}" in said
     assert main(["report", "run", "out=report"]) == 0
     said = " ".join(capsys.readouterr().out.split())
