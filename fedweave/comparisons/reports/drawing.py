@@ -11,7 +11,7 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedweave.comparisons.reports.statistics import Estimate
+from fedweave.comparisons.reports.statistics import Estimate, Span
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -24,7 +24,7 @@ STYLE = {
     "pdf.fonttype": 42,  # journals refuse Type 3 fonts
 }
 
-Curve = Sequence[tuple[float, Estimate]]
+Curve = Sequence[tuple[float, Estimate | Span]]
 
 
 class Plot(NamedTuple):
@@ -61,14 +61,12 @@ def make_panels(count: int, most_across: int, height: float) -> tuple[Figure, li
 def draw_curve(
     axes: Axes, curve: Curve, band: bool = True, steps: bool = False, **line: Any
 ) -> None:
-    """Draw the means in their 95% interval. With `steps`, each holds until the next."""
-    points = [(at, found.mean, found.margin or 0) for at, found in curve]
-    along, mean, margin = np.array(points).reshape(-1, 3).T
+    """Draw the means in their bands. With `steps`, each holds until the next."""
+    points = [(at, found.mean, *found.band) for at, found in curve]
+    along, mean, low, high = np.array(points).reshape(-1, 4).T
     tint = axes.plot(along, mean, drawstyle="steps-post" if steps else "default", **line)[
         0
     ].get_color()
     if band:
         step: Literal["post"] | None = "post" if steps else None
-        axes.fill_between(
-            along, mean - margin, mean + margin, step=step, color=tint, alpha=0.15, lw=0
-        )
+        axes.fill_between(along, low, high, step=step, color=tint, alpha=0.12, lw=0)

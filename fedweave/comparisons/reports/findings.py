@@ -17,7 +17,8 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     text_columns: int = 2  # the others hold numbers
-    title: str = ""  # only the page shows it
+    title: str = ""
+    needs_title: bool = False  # even on the terminal, which shows no other
     is_detail: bool = False  # which the terminal leaves to the files
 
 

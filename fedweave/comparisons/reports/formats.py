@@ -56,7 +56,11 @@ def render(table: Table, style: str = "plain", escape: Callable[[str], str] = on
 def as_text(findings: list[Finding]) -> str:
     blocks = []
     for finding in findings:
-        tables = (render(table) for table in finding.tables if not table.is_detail)
+        tables = (
+            f"{one_line(table.title)}\n" * table.needs_title + render(table)
+            for table in finding.tables
+            if not table.is_detail
+        )
         blocks += [finding.title, *tables, finding.notes, finding.answer]  # the end stays in view
     return "\n\n".join(filter(None, blocks))
 
@@ -82,7 +86,9 @@ def as_markdown(findings: list[Finding]) -> str:
     for finding in findings:
         blocks.append(finding.title and f"## {_escape_markdown(finding.title)}")
         blocks += map(_escape_markdown, finding.answer.splitlines())
-        blocks += (render(table, "pipe", _escape_markdown) for table in finding.tables)
+        for table in finding.tables:
+            blocks.append(table.title and _escape_markdown(Bold(table.title)))
+            blocks.append(render(table, "pipe", _escape_markdown))
         blocks += map(_escape_markdown, finding.notes.splitlines())
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -39,6 +39,8 @@ def as_latex(findings: list[Finding]) -> str:
             tabular = render(table, "latex_raw", escape)
             for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
                 tabular = tabular.replace(r"\hline", rule, 1)
+            if table.title:
+                lines.append(escape(Bold(table.title)) + r"\par\smallskip")
             lines += [SHRINK_TO_FIT, tabular + r"}\par\medskip"]
         lines.append(r"\end{table}")
     return "\n".join(lines) + "\n"

@@ -15,7 +15,7 @@ from fedweave.comparisons.reports.metrics import ACCURACY, BASELINE, METRICS, Me
 from fedweave.comparisons.reports.names import setting_name, strategy_name
 from fedweave.comparisons.reports.options import Display
 from fedweave.comparisons.reports.results import Columns, Row, Scenario
-from fedweave.comparisons.reports.statistics import Estimate, deviation
+from fedweave.comparisons.reports.statistics import Estimate, deviation, never_zero
 from fedweave.core.settings.inputs import OWN_SOURCES
 
 BEST_TEST = "best_test_accuracy"
@@ -84,7 +84,7 @@ def client_columns(scenario: Scenario) -> Columns:
         if row.epsilon is None:
             return NOTHING
         unit = next(entry.settings.privacy.unit for entry in row.entries if entry.finished)
-        return f"{row.epsilon:.2f} ({unit})"
+        return f"{never_zero(row.epsilon, 2)} ({unit})"
 
     is_private = any(row.epsilon is not None for row in scenario.rows)
     return {"Worst tenth %": worst} | ({"ε": epsilon} if is_private else {})

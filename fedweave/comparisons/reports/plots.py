@@ -1,6 +1,7 @@
 """The plots of a scenario."""
 
 from collections.abc import Iterator, Mapping
+from statistics import fmean
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,6 +15,7 @@ from fedweave.comparisons.reports.entries import REAL, SIMULATED, Entry
 from fedweave.comparisons.reports.partition import LONGEST_NAME, holdings_plot
 from fedweave.comparisons.reports.results import Row, Scenario
 from fedweave.comparisons.reports.sites import GAINS, LOSES, MOST_SITES, Site, sites_of
+from fedweave.comparisons.reports.targets import VALIDATION, Target
 from fedweave.core.settings.values import shorten
 
 PANELS_ACROSS = 4  # more strategies than colours get a panel each
@@ -37,7 +39,9 @@ def plots_of(scenario: Scenario) -> Iterator[Plot]:
         yield Plot("sites", caption, _gains(sites))
     several = any(len(row.runs) > 1 for row in rows)
     bands = (
-        "Bands are 95% intervals over seeds." if several else "With one seed there are no bands."
+        "Bands reach from the worst seed to the best."
+        if several
+        else "With one seed there are no bands."
     )
     for along in filter(None, ["round", scenario.clock, "bytes_up", "bytes_down"]):
         curves = {row.strategy: curve for row in rows if (curve := mean_curve(row, along))}
@@ -45,7 +49,9 @@ def plots_of(scenario: Scenario) -> Iterator[Plot]:
             name, label = ALONG[along]
             latest = " Each seed counts with its latest score." * (several and along != "round")
             caption = f"Test accuracy by {label}.{latest} {bands}"
-            yield Plot(f"accuracy-by-{name}", caption, _curves(rows, curves, along))
+            yield Plot(
+                f"accuracy-by-{name}", caption, _curves(rows, curves, along, scenario.target)
+            )
     yield Plot(
         "clients",
         f"Each client's accuracy in {scenario.round_words}, over all seeds. "
@@ -65,7 +71,9 @@ def plots_of(scenario: Scenario) -> Iterator[Plot]:
         yield Plot("mixing", caption, _mixing(mixers, first.similarity))
 
 
-def _curves(rows: list[Row], by_row: Mapping[str, Curve], along: str) -> Figure:
+def _curves(
+    rows: list[Row], by_row: Mapping[str, Curve], along: str, target: Target | None
+) -> Figure:
     # Given out before any row is dropped, so that a strategy has one colour in all plots.
     colours = dict(zip((row.strategy for row in rows), COLOURS, strict=False))
     has_personal = any(row.scored == "personal" for row in rows)
@@ -94,6 +102,8 @@ def _curves(rows: list[Row], by_row: Mapping[str, Curve], along: str) -> Figure:
             axes.set_title(row.label, fontsize=9)
             axes.tick_params(labelsize=8)
     means = [accuracy.mean for curve in curves for _, accuracy in curve]
+    if target:
+        means.append(_mark_target(panels, target))
     for axes in panels:
         axes.set_ylim(max(0, min(means) - 0.08), min(1, max(means) + 0.08))
         axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))  # no 97.5 as 98
@@ -107,6 +117,17 @@ def _curves(rows: list[Row], by_row: Mapping[str, Curve], along: str) -> Figure:
     figure.supxlabel(ALONG[along][1], fontsize=10)
     figure.supylabel("test accuracy", fontsize=10)
     return figure
+
+
+def _mark_target(panels: list[Axes], target: Target) -> float:
+    """Draw the target across each panel, name it in the first, and return its level."""
+    level = fmean(target.levels.values())
+    for axes in panels:
+        axes.axhline(level, color="0.3", ls=":", lw=1)
+    name = f"target {target}" + " (validation)" * (target.key == VALIDATION)
+    place = panels[0].get_yaxis_transform()
+    panels[0].text(0.01, level, name, transform=place, va="bottom", color="0.3", fontsize=8)
+    return level
 
 
 def _scale_in_bytes(axes: Axes, ticks: int) -> None:

@@ -22,6 +22,17 @@ class Estimate:
     def excludes_zero(self) -> bool:
         return self.margin is not None and abs(self.mean) > self.margin
 
+    @property
+    def band(self) -> tuple[float, float]:
+        return self.mean - (self.margin or 0), self.mean + (self.margin or 0)
+
+
+class Span(NamedTuple):
+    """A mean, in a band from the lowest value to the highest."""
+
+    mean: float
+    band: tuple[float, float]
+
 
 @dataclass(frozen=True)
 class Difference(Estimate):
@@ -36,8 +47,13 @@ class Ratio(NamedTuple):
     high: float | None
 
     def __str__(self) -> str:
-        mean, low, high = (f"{each or 0:.{1 if self.mean >= 1 else 2}f}" for each in self)
+        mean, low, high = (never_zero(each or 0, 1 if self.mean >= 1 else 2) for each in self)
         return mean if self.low is None else f"{mean} ({low}–{high})"
+
+
+def never_zero(value: float, decimals: int) -> str:
+    """Format a number, with two significant digits if it is too small for the decimals."""
+    return f"{value:#.2g}" if 0 < value < 10**-decimals else f"{value:.{decimals}f}"
 
 
 def estimate(values: Sequence[float]) -> Estimate | None:

@@ -21,7 +21,7 @@ def describe(scenario: Scenario, display: Display) -> Finding:
         accuracy_table(scenario),
         further_table(scenario, display),
         after_training_table(scenario),
-        _table("Cost", cost_columns(scenario), scenario.rows),
+        cost_table(scenario),
         whole_run_table(scenario),
         sharing_table(scenario),
         tuning_table(scenario),
@@ -100,8 +100,17 @@ def _correlation(row: Row) -> str:
     return f"{found.mean:.2f}" if found else NOTHING
 
 
+def cost_table(scenario: Scenario) -> Table:
+    title = "Cost of the whole run"
+    if scenario.target:
+        title = f"Cost to the target of {scenario.target} (the last two columns: of the whole run)"
+    return replace(_table(title, cost_columns(scenario), scenario.rows), needs_title=True)
+
+
 def whole_run_table(scenario: Scenario) -> Table:
-    table = _table("The whole run", total_columns(scenario, wire=True), scenario.scored_rows)
+    table = _table(
+        "Time and bytes of the whole run", total_columns(scenario, wire=True), scenario.scored_rows
+    )
     return replace(table, is_detail=True)
 
 

@@ -8,7 +8,9 @@ import pytest
 
 from fedweave.comparisons.reports.curves import mean_curve
 from fedweave.comparisons.reports.gathering import gather
+from fedweave.comparisons.reports.plots import plots_of
 from fedweave.comparisons.reports.results import make_scenarios
+from fedweave.comparisons.reports.statistics import Ratio
 from fedweave.core.settings.protection import PrivacySettings
 from fedweave.datasets.images import SPLITS
 from fedweave.store.run_folder import RunFolder
@@ -112,6 +114,35 @@ def test_a_curve_averages_what_each_seed_had_scored_by_then():
     (scenario,) = make_scenarios(gather([Path("all")]))
     curve = mean_curve(scenario.rows[0], "simulated_seconds")
     assert {at: found.mean for at, found in curve} == pytest.approx({25: 0.3, 30: 0.4, 50: 0.6})
+
+
+@pytest.mark.usefixtures("_race")
+def test_each_table_of_costs_says_how_far_it_counts(capsys):
+    text, _ = report(capsys, "all", "target=0.5", "out=out")
+    assert "Cost to the target of 50%" in text
+    for file in ("results.md", "results.tex", "report.html"):
+        content = Path("out", file).read_text(encoding="utf-8")
+        marks = ("Cost to the target", "Times as soon", "bytes of the whole run", "Wire MB up")
+        assert sorted(marks, key=content.index) == list(marks)
+
+
+def test_a_plot_has_its_target_and_bands_that_end_at_the_seeds():
+    timed("all/a0", [0.2, 0.6], 10)
+    timed("all/a1", [0.4, 0.8], 10, seed=1)
+    (scenario,) = make_scenarios(gather([Path("all")]))
+    plots = [plot for plot in plots_of(scenario) if plot.name.startswith("accuracy")]
+    assert len(plots) == 4
+    for plot in plots:
+        (axes,) = plot.figure.axes
+        heights = axes.collections[0].get_paths()[0].vertices[:, 1]
+        assert (heights.min(), heights.max()) == pytest.approx((0.1, 0.7))
+        assert list(axes.lines[-1].get_ydata()) == pytest.approx([0.6, 0.6])
+        assert axes.texts[0].get_text() == "target 60% (validation)"
+
+
+def test_no_positive_bound_is_shown_as_zero():
+    assert str(Ratio(1.5, 0.0191, 118)) == "1.5 (0.019–118.0)"
+    assert str(Ratio(0.004, 0.0002, 0.08)) == "0.0040 (0.00020–0.08)"
 
 
 def test_no_time_is_made_up_for_a_run_that_recorded_none(capsys):

@@ -110,7 +110,7 @@ def test_every_metric(capsys):
         ["local", "personal", "3", "60.0 ± 0.0", "+8.0 ± 5.0*", "60.0", "60.0", "–"],
         ["fedapa", "personal", "3", "79.0 ± 2.5", "+27.0 ± 7.5*", "79.0", "60.0", "50.0"],
     ]
-    assert lines[6] == ["fedavg", "> 2.0 (2 of 3)", "> 2.0", "> 4.0", "6.0", "5.0"]
+    assert lines[7] == ["fedavg", "> 2.0 (2 of 3)", "> 2.0", "> 4.0", "6.0", "5.0"]
     assert "under Holm's correction for 2 comparisons" in text
     assert [float(row["accuracy"]) for row in results("out")[:3]] == pytest.approx(
         [0.5, 0.52, 0.54]
