@@ -18,6 +18,7 @@ from fedweave.errors import RunError
 from fedweave.federation import protocol
 from fedweave.federation.codecs import downlink
 from fedweave.federation.codecs.uploads import payload_name
+from fedweave.store.run_folder import RunFolder
 from fedweave.store.tensor_files import load_bundle
 from fedweave.strategies import Layout
 from tests.federation.codecs.test_coding import as_tensor, bomb
@@ -66,7 +67,7 @@ def total(folder, key):
 
 
 def server_state(folder):
-    return load_bundle(next(Path(folder, "checkpoint").glob("*.safetensors")))[0]
+    return load_bundle(RunFolder(folder).checkpoint)[0]
 
 
 @pytest.mark.parametrize(
