@@ -13,12 +13,15 @@ This revokes the device, and deletes its status. From each run, it deletes:
   - its model, weights and other rows in the server's states, and any model file that is its own;
   - its updates that no round has used, and the copies of models that the server sent;
   - its name, its numbers of images, its own scores, and the warnings about it;
+  - what the run printed, in flower.log;
   - the run's report, which `fedweave report` writes again."""
 
-REMAINS = """\
+INFLUENCE = """\
 The shared models still bear the influence of device {client}, and so do the other sites' models.
-To train without it, start a new run without `init=`, or from a run that did not learn from it.
-The pooled scores still include it. With the others' scores, they can give its own away.
+To train without it, start a new run without `init=`, or from a run that did not learn from it."""
+
+REMAINS = """\
+Pooled scores and totals stay. With the others' figures, they can reveal its scores and its sizes.
 Kept for audit: its revoked key, the privacy accounts, the rounds that it missed, and its lines in
 {audit}, which have its name and address.
 The SuperLink stores no messages. It holds the runs' printed output in memory until it restarts."""
@@ -34,6 +37,8 @@ def main(options: Namespace, revoke: Callable[[Namespace], None]) -> None:
         if client in kit.server.clients():
             revoke(options)
         plan.purge()
+    if any(plan.runs.values()):
+        print(INFLUENCE.format(client=client))
     print(REMAINS.format(client=client, audit=kit.server.records.audit_log))
     if (folder := kit.device_folder(client).path).exists():
         print(f"The device's own folder, {folder}, is left as it is.")
@@ -45,9 +50,12 @@ def main(options: Namespace, revoke: Callable[[Namespace], None]) -> None:
 
 
 def _show(plan: Withdrawal) -> None:
-    print(f"Runs that learnt from device {plan.client}:{'' if plan.runs else ' none found.'}")
-    for run, how in plan.runs.items():
-        print(f"  {run.path}: {how}")
+    learnt = [f"  {run.path}: {how}" for run, how in plan.runs.items() if how]
+    print(f"Runs that learnt from device {plan.client}, or may have:")
+    print(*(learnt or ["  none found"]), sep="\n")
+    if others := [f"  {run.path}" for run, how in plan.runs.items() if not how]:
+        print("Runs that used none of its updates, scores or statistics, and are purged too:")
+        print(*others, sep="\n")
     if plan.gone:
         print("These runs are no longer there. Name any that you moved or copied with --run:")
         print(*(f"  {path}" for path in plan.gone), sep="\n")

@@ -19,7 +19,7 @@ from fedweave.deployment.kit import ServerFolder
 from fedweave.errors import UsageError
 from fedweave.store.fleet_records import why_away
 from fedweave.store.formats import KIT
-from fedweave.store.outcomes import OUTCOMES
+from fedweave.store.outcomes import describe_outcome
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.waits import Wait, describe_waits, read_waits
 
@@ -113,7 +113,7 @@ def _decisions(devices: list[dict[str, Any]]) -> Iterator[str]:
             alike[decision["run"], decision["folder"], decision["outcome"]].append(device["device"])
     for (run, folder, outcome), numbers in sorted(alike.items()):
         who = ", ".join(map(str, numbers))
-        yield f"After {folder} ({run}), device {who} {OUTCOMES[outcome]}."
+        yield f"After {folder} ({run}), {describe_outcome(outcome, who, len(numbers))}."
 
 
 def _ago(time: str) -> str:

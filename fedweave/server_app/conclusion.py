@@ -11,7 +11,8 @@ from fedweave.federation.transports.base import Pending
 from fedweave.server_app.plan import Plan
 from fedweave.store.documents import now
 from fedweave.store.fleet_records import FleetRecords
-from fedweave.store.outcomes import OUTCOMES, OUTCOMES_FILE, Outcomes
+from fedweave.store.outcomes import OUTCOMES_FILE, Outcomes, describe_outcome
+from fedweave.store.participants import was_scored
 
 MOST_NAMED = 20
 
@@ -29,6 +30,8 @@ def conclude(plan: Plan, run: RunState, last: int, unsaved: Collection[int]) -> 
     name, by_outcome = plan.folder.name_on_devices.read_text().strip(), defaultdict(list)
     for client in clients:
         before = devices.get(str(client))
+        if not (before or _was_in(plan, run, client)):
+            continue  # it has no model of this run to decide on
         devices[str(client)] = outcome = heard.get(client) or before or "missed"
         by_outcome[outcome].append(run.registry.label(client))
         if records and outcome != before:
@@ -37,4 +40,12 @@ def conclude(plan: Plan, run: RunState, last: int, unsaved: Collection[int]) -> 
     known.model_copy(update={"devices": devices}).write(file)
     for outcome, labels in by_outcome.items():
         if outcome not in ("promoted", "private"):
-            log.warning("Device %s %s.", some_of(labels, MOST_NAMED), OUTCOMES[outcome])
+            said = describe_outcome(outcome, some_of(labels, MOST_NAMED), len(labels))
+            log.warning("%s%s.", said[0].upper(), said[1:])
+
+
+def _was_in(plan: Plan, run: RunState, client: int) -> bool:
+    """Tell whether a device has joined the run, now or before a resume."""
+    if client in run.registry.joined or run.versions[client]:
+        return True
+    return any(was_scored(record, client) for record in plan.folder.read_metrics())

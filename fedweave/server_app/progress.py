@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -15,6 +15,7 @@ from fedweave.datasets import description
 from fedweave.datasets.names import some_of
 from fedweave.server_app.costs import describe_costs, describe_time
 from fedweave.server_app.pacing.tally import describe_pacing
+from fedweave.store.participants import WITHDRAWN, of_unknown_size
 from fedweave.store.run_folder import RoundRecord, RunFolder
 from fedweave.store.served_round import served_round
 
@@ -91,6 +92,10 @@ def _counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def _clients(names: Sequence[object]) -> str:
+    return f"client{'s' * (len(names) > 1)} {some_of(names)}"
+
+
 def describe_accuracy(folder: RunFolder) -> str:
     """Word the result of a finished run, which is that of the models that it serves."""
     summary, served = folder.read_summary(), served_round(folder)
@@ -127,13 +132,21 @@ def _describe_test_data(folder: RunFolder, record: RoundRecord) -> Iterator[str]
     names, images = summary["client_names"], summary["client_images"]["test"]
     scored = [at for at, each in enumerate(record.get("client_accuracy", ())) if each is not None]
     absent = {*map(int, record.get("unscored", ()))}
+    if withdrawn := record.get(WITHDRAWN):  # so it is not known how many images there were
+        yield f"The accuracy still includes withdrawn {_clients(withdrawn)}."
+        return
+    if folder.read_settings().dataset.is_on_devices:
+        unknown = {*of_unknown_size(summary["client_images"])} - {*absent, *scored}
+        if gone := [names[at] for at in sorted(unknown)]:
+            yield f"Withdrawn, or not joined: {_clients(gone)}."
+        absent |= unknown
     if not scored:  # the scores came only as a sum
         scored = [at for at, n in enumerate(images) if n and at not in absent]
     if untested := [names[at] for at, n in enumerate(images) if not n and at not in absent]:
-        who, has = ("client", "has") if len(untested) == 1 else ("clients", "have")
+        has = "has" if len(untested) == 1 else "have"
         yield (
             f"The accuracy covers {len(scored)} of {len(names)} clients. "
-            f"It leaves out {who} {some_of(untested)}, which {has} no test images."
+            f"It leaves out {_clients(untested)}, which {has} no test images."
         )
     sizes = [size for at in scored for size in (known[at] if known else [1] * images[at])]
     if sizes:
@@ -148,7 +161,7 @@ def _describe_absences(summary: dict[str, Any]) -> Iterator[str]:
         name = names[int(client)]
         by_reason[reason].append(client if name == client else f"{client} ({name})")
     for reason, clients in by_reason.items():
-        yield f"Not scored: client {some_of(clients)}: {reason.rstrip('.')}."
+        yield f"Not scored: {_clients(clients)}: {reason.rstrip('.')}."
     if counts := summary.get("comparisons"):
         yield (
             f"{_counted(counts['on_common_clients'], 'round')} had other clients than the best "

@@ -11,11 +11,17 @@ OUTCOMES_FILE = "outcomes.json"
 
 OUTCOMES = {
     "promoted": "put the new model into service",
-    "worse": "kept its model, since the new one is clearly worse",
-    "unjudged": "kept its model, since it could not compare the two",
-    "private": "decided, and does not tell what, since the run is private",
+    "worse": "kept {its} model, since the new one is clearly worse",
+    "unjudged": "kept {its} model, since the two could not be compared",
+    "private": "decided without telling what, since the run is private",
     "missed": "missed the run's end, which `fedweave resume` sends again",
 }
+
+
+def describe_outcome(outcome: str, who: str, count: int) -> str:
+    """Say what `count` devices did, which `who` lists."""
+    noun, its = ("device", "its") if count == 1 else ("devices", "their")
+    return f"{noun} {who} {OUTCOMES[outcome].format(its=its)}"
 
 
 class Outcomes(Document):

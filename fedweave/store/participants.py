@@ -1,7 +1,9 @@
 """Tells from a stored run which devices took part in it."""
 
+from collections.abc import Mapping, Sequence
+
 from fedweave.store.fleet_records import FleetRecords
-from fedweave.store.run_folder import RunFolder
+from fedweave.store.run_folder import RoundRecord, RunFolder
 
 WITHDRAWN = "withdrawn"  # in a round's record: the clients whose own scores were deleted
 
@@ -18,6 +20,16 @@ def participants(run: RunFolder) -> set[int]:
         images = record.get("client_validation_images", ())
         found.update(client for client, size in enumerate(images) if size)
     return found
+
+
+def was_scored(record: RoundRecord, client: int) -> bool:
+    """Tell whether a round was scored, and does not list this client as missing from it."""
+    return "accuracy" in record and str(client) not in record.get("unscored", ())
+
+
+def of_unknown_size(images: Mapping[str, Sequence[int]]) -> list[int]:
+    """List the devices without images in any split: they were withdrawn, or have not joined."""
+    return [at for at, sizes in enumerate(zip(*images.values(), strict=False)) if not any(sizes)]
 
 
 def remaining_participants(run: RunFolder) -> set[int]:

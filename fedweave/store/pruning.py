@@ -71,6 +71,7 @@ class DevicePruner:
         _check_unfinished(self._abandon, unfinished)
         keep([service.in_service()], IN_SERVICE)
         keep([service.previous()], FOR_ROLLBACK)
+        keep([service.rolled_back_from()], "to undo the rollback")
         keep((name for name in unfinished if name not in self._abandon), UNFINISHED)
         ended = [name for name in notes if name not in unfinished and service.model(name)]
         keep(sorted(ended, key=end_of)[-1:], NEWEST)

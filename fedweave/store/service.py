@@ -105,8 +105,15 @@ class Service:
         others = [each for each in self._history() if each != self.in_service()]
         return next(filter(self.model, reversed(others)), None)
 
+    def rolled_back_from(self) -> str | None:
+        """Return the run that the latest rollback left, unless another has been served since."""
+        current, runs = self.in_service(), Served.read(self._served).runs
+        return runs[-1] if current in runs[:-1] else None
+
     def serve(self, name: str) -> None:
         self._check_model(name)
+        if name == self.in_service():
+            return
         Served(runs=[*(each for each in self._history() if each != name), name]).write(self._served)
         self._point_at(name)
 
@@ -134,6 +141,7 @@ class Service:
         # No server can give a run a name with a dot.
         kept = scratch.rename(self._unused(f"{name}.{note.decision.round if note.decision else 0}"))
         history.insert(history.index(name), kept.name)
+        history += filter(None, [self.rolled_back_from()])
         Served(runs=history).write(self._served)
         if self.in_service() == name:
             self._point_at(kept.name)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
 from fedweave.server_app.app import serve
 from fedweave.server_app.plan import create_run
+from fedweave.store.fleet_records import FleetRecords
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.tensor_files import load_bundle, load_tensors, save_bundle
 from tests.store.released import RELEASES, contents, unpack
+from tests.support.fleet import kinds
 from tests.support.members import fleet_of_a_kit, train
 from tests.support.processes import free_port
 from tests.support.runs import metrics, mostly_exhaustive, refusal, summary
@@ -140,7 +143,7 @@ def test_it_lists_only_runs_that_learnt_from_the_site_and_finds_moved_ones(fleet
     capsys.readouterr()
     assert withdraw(fleet) == 0
     said = capsys.readouterr().out
-    assert "later: it started from a run that learnt from the device" in said
+    assert "later: it started from a run that may have learnt from the device" in said
     assert "apart" not in said
     assert f"with --run:\n  {Path('first').absolute()}" in said
     assert summary("moved")["client_names"][1] == "clinic-1"
@@ -209,3 +212,61 @@ def test_only_a_cluster_that_is_the_sites_alone_loses_its_model(fleet):
     assert withdraw(fleet) == 0
     for part in ("model", "model 1"):
         assert state_of("run")[part]["head.weight"].equal(state["model"]["head.weight"])
+
+
+def test_a_run_is_cleared_only_if_it_surely_used_nothing_of_the_site(fleet, capsys):
+    def leave_after_the_handshake(fleet, client, message):
+        if client == 1 and "train" in kinds(message):
+            fleet.online.discard(1)
+            return True
+        return False
+
+    train(fleet, "whole", "strategy=fedavg")
+    fleet.before = leave_after_the_handshake
+    for out, *words in (
+        ("lost", "strategy=fedavg"),
+        ("after_lost", "strategy=fedavg", "init=lost"),
+        ("after_whole", "strategy=fedavg", "init=whole"),
+        ("statistics", "strategy=dbe"),
+    ):
+        fleet.online.add(1)
+        fleet.starts[1] += 1
+        assert summary(train(fleet, out, *words))["clients_with_lost_updates"] == [1]
+    assert files_with(b"clinic-1", "lost")
+    for _ in range(2):  # the purged records still prove it
+        capsys.readouterr()
+        assert withdraw(fleet) == 0
+        lists = capsys.readouterr().out.partition("This revokes")[0].split("used none of its")
+        learnt, cleared = ({*re.findall(r"^  /.*/(\w+)", each, re.MULTILINE)} for each in lists)
+        assert learnt == {"whole", "after_whole", "statistics"}
+        assert cleared == {"lost", "after_lost"}
+    assert not files_with(b"clinic-1", "lost", "after_lost")
+
+
+def test_the_logs_and_later_output_neither_tell_of_the_site_nor_misstate_it(fleet, capsys):
+    folder = RunFolder(train(fleet, "run", "strategy=fedavg"))
+    folder.flower_log.write_text(printed := capsys.readouterr().out)
+    assert "rests on" in printed
+    others = "Devices 0, 10 kept their model.\n"
+    folder.warnings.write_text(f"Devices 0 (a), 1 kept their model.\nDevices [1] keep.\n{others}")
+    assert withdraw(fleet) == 0
+    assert "its scores and its sizes" in capsys.readouterr().out
+    assert "test images" not in folder.flower_log.read_text()
+    assert folder.warnings.read_text() == others
+    serve(fleet, folder)
+    assert main(["report", "run"]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert "still includes withdrawn client 1." in said
+    assert "still include withdrawn sites: 1." in said
+    assert "no test images" not in said
+    assert "rests on" not in said
+    add_a_round(fleet, "run")
+    assert "no test images" not in capsys.readouterr().out
+
+
+def test_a_run_says_of_a_device_outside_its_hours_what_status_says(fleet):
+    FleetRecords.of_this_server().update_device(2, away_until="2999-01-01T12:00:00+00:00")
+    fleet.online.discard(2)
+    said = RunFolder(train(fleet, "run", "strategy=fedavg")).read_warnings()
+    assert "Device 2 is outside its hours until" in said
+    assert "not connected" not in said

@@ -146,5 +146,7 @@ def test_a_device_that_cannot_read_its_data_is_named_with_the_cause(three, capsy
     assert cause in told["unscored_reasons"]["2"]
     assert cause in records.device(2)["last_error"]
     assert f"2 (north): it is online, but could not join: {cause}" in capsys.readouterr().out
-    assert "Devices [3] are not connected" in RunFolder("run").read_warnings()
+    assert "Device 3 is not connected" in RunFolder("run").read_warnings()
+    assert "missed the run's end" not in RunFolder("run").read_warnings()
+    assert "decision" not in records.device(2)
     assert ".png" not in json.dumps(told) + RunFolder("run").read_warnings()

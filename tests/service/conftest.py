@@ -78,5 +78,5 @@ class Operator:
 def operator(capsys, monkeypatch, _no_waiting):
     monkeypatch.setenv(SERVER_VARIABLE, str(Path("kit/server").absolute()))
     monkeypatch.setattr("fedweave.deployment.status.online_clients", lambda _: None)
-    monkeypatch.setattr("fedweave.comparisons.reports.classes.can_plot", lambda _: False)
+    monkeypatch.setattr("fedweave.comparisons.reports.classes.can_plot", lambda *_, **__: False)
     return Operator(capsys)

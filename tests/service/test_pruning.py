@@ -98,3 +98,16 @@ def test_a_released_run_still_tells_which_photos_it_had(operator):
     operator.say("deploy", "prune", "kit/devices/0", "--yes")
     assert with_tensors(*runs.glob("[0-9]*")) == {each.name for each in runs.glob("202[1-9]*")}
     assert position_splits.older(2, list(map(str, photos)), oldest).tolist() == [0]
+
+
+def test_the_run_that_a_rollback_left_stays_until_another_serves(operator):
+    first, second, third = (operator.train(out) for out in "abc")
+    for _ in range(2):
+        said = operator.say("deploy", "rollback", "device0")
+    assert f"promote {second}" in said
+    operator.say("deploy", "promote", first, "device0")  # which is in service already
+    operator.say("deploy", "prune", "device0", "--yes")
+    assert second in with_tensors(*Path("device0/runs").glob("[0-9]*"))
+    operator.say("deploy", "promote", third, "device0")
+    operator.say("deploy", "prune", "device0", "--yes")
+    assert with_tensors(*Path("device0/runs").glob("[0-9]*")) == {first, third}

@@ -48,7 +48,7 @@ def write_evaluation(
         "Recall is the share of a class's images that are found, and precision the share of the "
         "answers with that class that are right. classes.csv has every class, and each client's.",
     )
-    if can_plot("matplotlib"):
+    if can_plot("matplotlib", quietly=True):  # a device is installed without it
         from fedweave.comparisons.reports.confusion import confusion_plots
         from fedweave.comparisons.reports.drawing import save_plots
 

@@ -16,6 +16,7 @@ from fedweave.datasets.partitions.run_split import load_split
 from fedweave.errors import UsageError
 from fedweave.store.faults import replaced_method
 from fedweave.store.locations import without_paths
+from fedweave.store.participants import WITHDRAWN, of_unknown_size
 
 MOST_WARNINGS = 3
 
@@ -74,8 +75,14 @@ def _test_data(scenario: Scenario) -> Iterator[str]:
         return
     if row.first.settings.partition.newcomers:
         yield "Newcomers are not in it."
-    tested = zip(scenario.site_names, row.first.client_images["test"], strict=False)
-    if untested := [name for name, images in tested if not images]:
+    if withdrawn := {at for each in row.first.evaluations for at in each.get(WITHDRAWN, ())}:
+        yield f"The pooled scores still include withdrawn sites: {some_of(sorted(withdrawn))}."
+        return  # since it is not known how many images there were
+    unknown = () if row.first.scheme else of_unknown_size(row.first.client_images)
+    if unknown:
+        yield f"These sites were withdrawn, or did not join: {some_of(unknown)}."
+    tested = enumerate(zip(scenario.site_names, row.first.client_images["test"], strict=False))
+    if untested := [name for at, (name, images) in tested if not images and at not in unknown]:
         yield f"These sites have no test images, and are not in it: {some_of(untested)}."
     sizes = [size for client in row.first.scored_subject_sizes for size in client]
     if sizes and (found := row.estimate(ACCURACY.key)):

@@ -66,8 +66,9 @@ def write_page(findings: list[Finding], out: Path, about: str = "") -> None:
     print(*filter(None, [about, formats.as_text(findings), f"Report: {out / PAGE}"]), sep="\n\n")
 
 
-def can_plot(*packages: str) -> bool:
+def can_plot(*packages: str, quietly: bool = False) -> bool:
     """Say whether these packages of the `plots` extra are installed, and warn if not."""
-    if missing := " and ".join(name for name in packages if not importlib.util.find_spec(name)):
+    missing = " and ".join(name for name in packages if not importlib.util.find_spec(name))
+    if missing and not quietly:
         log.warning('The plots need %s. In the checkout, run: pip install ".[plots]"', missing)
     return not missing

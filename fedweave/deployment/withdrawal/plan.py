@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedweave.deployment.kit import Kit
-from fedweave.deployment.withdrawal.runs import detach, purge_run, runs_that_learnt
+from fedweave.deployment.withdrawal.runs import detach, purge_run, runs_concerned
 from fedweave.errors import FedweaveError, UsageError
 from fedweave.store.participants import participants
 from fedweave.store.run_folder import RunFolder
@@ -16,7 +16,7 @@ from fedweave.store.run_folder import RunFolder
 class Withdrawal:
     kit: Kit
     client: int
-    runs: dict[RunFolder, str] = field(default_factory=dict)  # and how each learnt from it
+    runs: dict[RunFolder, str | None] = field(default_factory=dict)  # and how each learnt, if so
     left: list[str] = field(default_factory=list)  # what may remain of the device, and why
     gone: list[Path] = field(default_factory=list)  # runs that are not where they were served
 
@@ -60,5 +60,5 @@ def withdrawing(kit: Kit, client: int, moved: Sequence[Path] = ()) -> Iterator[W
             except FedweaveError as error:
                 plan.left.append(f"{path} cannot be read, and is not purged: {error}")
         audited = {path.resolve() for path in server.records.runs_of(client)}
-        plan.runs = runs_that_learnt(readable, client, audited)
+        plan.runs = runs_concerned(readable, client, audited)
         yield plan

@@ -8,7 +8,7 @@ from fedweave.core.files import write_text
 from fedweave.federation.exchanges.scores import SCORED_IMAGES
 from fedweave.federation.replies import NOT_FINITE
 from fedweave.store.outcomes import OUTCOMES_FILE, Outcomes
-from fedweave.store.participants import WITHDRAWN
+from fedweave.store.participants import WITHDRAWN, was_scored
 from fedweave.store.run_folder import RoundRecord, RunFolder
 
 REASON = "it was withdrawn"  # in place of what the device gave as the cause of a failure
@@ -16,9 +16,11 @@ REASON = "it was withdrawn"  # in place of what the device gave as the cause of 
 
 def purge_records(run: RunFolder, into: RunFolder, client: int) -> None:
     """Write the run's small files into `into`, without what they say of this client."""
+    summary = run.read_summary() if run.summary.exists() else {}
+    is_tested = any(summary.get("client_images", {}).get("test", [])[client : client + 1])
     if rounds := sum(1 for _ in run.read_metrics()):
         stored = map(json.loads, run.metrics.read_bytes().splitlines()[:rounds])
-        lines = (json.dumps(_purged_record(record, client)) + "\n" for record in stored)
+        lines = (json.dumps(_purged_record(each, client, is_tested)) + "\n" for each in stored)
         write_text(into.metrics, "".join(lines))
     if (mixing := run.read_mixing()) is not None and client < len(mixing):
         mixing[:, client] = mixing[client] = 0
@@ -28,13 +30,12 @@ def purge_records(run: RunFolder, into: RunFolder, client: int) -> None:
         outcomes = Outcomes.read(file)
         outcomes.devices.pop(str(client), None)
         outcomes.write(into.path / OUTCOMES_FILE)
-    summary = run.read_summary() if run.summary.exists() else {}
     names_it = _pattern_for(client, dict(enumerate(summary.get("client_names", ()))).get(client))
-    for log in filter(lambda log: log.exists(), (run.warnings, run.flower_log)):
-        said = log.read_text("utf-8", "replace").splitlines(keepends=True)
-        write_text(
-            into.path / log.name, "".join(each for each in said if not names_it.search(each))
-        )
+    if run.warnings.exists():
+        said = run.warnings.read_text("utf-8", "replace").splitlines(keepends=True)
+        write_text(into.warnings, "".join(each for each in said if not names_it.search(each)))
+    if run.flower_log.exists():  # any line may tell of the device, even without naming it
+        write_text(into.flower_log, "The earlier output was deleted when a device was withdrawn.\n")
     if summary:
         if names_it.search(summary.get("error", "")):
             summary["error"] = f"It stopped over device {client}, which was withdrawn."
@@ -43,12 +44,13 @@ def purge_records(run: RunFolder, into: RunFolder, client: int) -> None:
         into.write_summary(_purged_summary(summary, client))
 
 
-def _purged_record(record: RoundRecord, client: int) -> RoundRecord:
+def _purged_record(record: RoundRecord, client: int, is_tested: bool) -> RoundRecord:
     before = json.dumps(record)
     for key, values in record.items():
         if key.startswith("client_") and client < len(values):
             values[client] = 0 if key == SCORED_IMAGES else None
-    if json.dumps(record) != before:
+    is_pooled = was_scored(record, client) and client not in record.get("scores_withheld", ())
+    if json.dumps(record) != before or (is_tested and is_pooled):
         record[WITHDRAWN] = sorted({*record.get(WITHDRAWN, ()), client})
     for key in ("failures", "unscored"):
         _hide_reason(record.get(key, {}), client)
@@ -71,6 +73,7 @@ def _hide_reason(reasons: dict[str, str], client: int) -> None:
 
 
 def _pattern_for(client: int, name: str | None) -> re.Pattern[str]:
-    """Match a message that is about this device, or has its name."""
+    """Match a message that is about this device, alone or in a list, or has its name."""
     label = rf"|\b{client} \({re.escape(name)}\)" if name else ""
-    return re.compile(rf"\b(client|device) {client}\b{label}", re.IGNORECASE)
+    others = r"\[?(\d+( \([^()]*\))?, )*"
+    return re.compile(rf"\b(client|device)s? {others}{client}\b{label}", re.IGNORECASE)

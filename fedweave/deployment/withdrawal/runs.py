@@ -1,4 +1,4 @@
-"""Finds the runs that learnt from a device, and purges each as one change."""
+"""Finds the runs that a device was in or that go back to one, and purges each as one change."""
 
 import shutil
 from collections.abc import Collection, Iterator, Sequence
@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedweave.comparisons.reports.report import PAGE, PLOTS
+from fedweave.deployment.withdrawal.influence import went_without
 from fedweave.deployment.withdrawal.records import purge_records
 from fedweave.deployment.withdrawal.states import purge_states
 from fedweave.errors import DamagedFileError, UsageError
@@ -19,23 +20,45 @@ from fedweave.store.tensor_files import load_bundle, load_metadata, save_bundle
 REPORT = (PLOTS, "sites.csv", "results.csv", "results.md", "results.tex", PAGE)
 
 
-def runs_that_learnt(
+def runs_concerned(
     runs: Sequence[RunFolder], client: int, audited: Collection[Path]
-) -> dict[RunFolder, str]:
-    """Say how each run came by the device's data. `audited` are those that it is known to be in."""
-    found = {run: "it took part" for run in runs if run.path in audited or _is_in(run, client)}
-    starts = {run: start for run in runs if (start := _start_of(run))}
-    for _ in runs:  # as long as a chain of runs can be
-        names = {_name_on_devices(run) for run in found} - {None}
-        later = [
-            run
-            for run, start in starts.items()
-            if run not in found and (_is_in(start, client) or _name_on_devices(start) in names)
-        ]
-        if not later:
-            break
-        found |= dict.fromkeys(later, "it started from a run that learnt from the device")
-    return {run: found[run] for run in runs if run in found}
+) -> dict[RunFolder, str | None]:
+    """Say how each run to purge may have learnt from the device, or None if it surely did not.
+
+    `audited` are those that the device is known to be in.
+    """
+    named = {name: run for run in runs if (name := _name_on_devices(run))}
+
+    def lineage(run: RunFolder) -> list[RunFolder]:
+        """List the run and those that it goes back to, each in its own folder if that is here."""
+        found = [run]
+        while start := _start_of(found[-1]):
+            start = named.get(_name_on_devices(start) or "", start)
+            if start.path in [each.path for each in found]:  # a later run took its folder
+                break
+            found.append(start)
+        return found
+
+    def has_it(run: RunFolder) -> bool:
+        return run.path in audited or _is_in(run, client)
+
+    def how(run: RunFolder) -> str | None:
+        line = lineage(run)
+        if has_it(run) and not went_without(run, client):
+            return "it took part"
+        if any(has_it(each) and not went_without(each, client) for each in line[1:]):
+            return "it started from a run that may have learnt from the device"
+        # A copy or a path may no longer show what it once did, and a file of weights never does.
+        first = line[-1].read_settings()
+        if first.init or first.model.pretrained or not set(line) <= set(runs):
+            return "it started from weights whose history is not known here"
+        return None
+
+    def is_concerned(run: RunFolder) -> bool:
+        start = _start_of(run)
+        return any(map(has_it, lineage(run))) or bool(start and _is_in(start, client))
+
+    return {run: how(run) for run in runs if is_concerned(run)}
 
 
 def detach(run: RunFolder) -> None:

@@ -28,7 +28,7 @@ def purge_states(run: RunFolder, into: RunFolder, client: int) -> Iterator[str]:
     kept = Candidates(run.candidates / "server", best_checkpoint(run)).all()
     if not (files := list(filter(Path.exists, [run.checkpoint, *kept]))):
         return
-    model, fresh = _start_of(run)
+    model, fresh = rebuild_start(run)
     if client >= fresh.clients:
         return
     published = ModelHistory(run, run.global_model).candidates.all()
@@ -61,7 +61,7 @@ def purge_states(run: RunFolder, into: RunFolder, client: int) -> Iterator[str]:
         yield f"{min(unmatched)} may be this device's own model, and its state is gone."
 
 
-def _start_of(run: RunFolder) -> tuple[Model, ServerHalf]:
+def rebuild_start(run: RunFolder) -> tuple[Model, ServerHalf]:
     """Build the run's model and its strategy in the initial state.
 
     A start that is gone is done without, since only the rows that are reset take its values.

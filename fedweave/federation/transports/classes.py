@@ -7,7 +7,7 @@ from flwr.app import Message
 
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.device_images import agree_on_size, check_readings
-from fedweave.datasets.names import name_key, number_names
+from fedweave.datasets.names import name_key, number_names, some_of
 from fedweave.datasets.splits import MOST_CLASSES
 from fedweave.errors import RunError
 from fedweave.federation import protocol
@@ -16,6 +16,7 @@ from fedweave.federation.replies import ClassList
 from fedweave.federation.requests import ListClasses
 from fedweave.federation.transports.nodes import Nodes
 from fedweave.models.earlier_run import EarlierRun
+from fedweave.store.fleet_records import FleetRecords, why_away
 from fedweave.store.participants import remaining_participants
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,9 @@ def complete_settings(settings: Settings, nodes: Nodes, is_masked: bool) -> Sett
         dataset=wanted, strategy=settings.strategy, secure=is_masked, privacy=settings.privacy
     )
     if not (held := _ask_for_classes(nodes, request)):
-        trouble = nodes.obstacles() or ("None answered." if nodes.online else "None is connected.")
+        absent = nodes.records and _why_absent(nodes.records, nodes.records.clients())
+        silence = "None answered." if nodes.online else absent or "None is connected."
+        trouble = nodes.obstacles() or silence
         raise RunError(f"The run found no device. {trouble}")
     pixel_range = check_readings({client: listed.images for client, listed in held.items()})
     named = [held[client].classes for client in sorted(held)]
@@ -47,7 +50,7 @@ def complete_settings(settings: Settings, nodes: Nodes, is_masked: bool) -> Sett
     connected += [node.client for node in nodes.online.values() if node.client is not None]
     clients = wanted.devices or max([*held, *connected, *known]) + 1
     if not wanted.devices and nodes.records:
-        _warn_of_left_out(nodes.records.clients(), clients)
+        _warn_of_left_out(nodes.records, clients)
     height, width = agree_on_size(listed.images.size for listed in held.values())
     size = wanted.size or (height if height == width else (height, width))
     agreed = {"classes": classes, "devices": clients, "size": size, "pixel_range": pixel_range}
@@ -62,13 +65,23 @@ def _earlier_fleet(settings: Settings) -> tuple[set[int], list[str]]:
     return set(), []
 
 
-def _warn_of_left_out(admitted: list[int], clients: int) -> None:
-    if left_out := [client for client in admitted if client >= clients]:
+def _warn_of_left_out(records: FleetRecords, clients: int) -> None:
+    if left_out := [client for client in records.clients() if client >= clients]:
         log.warning(
-            "Devices %s are not connected, so this run has no room for them. A run with "
-            "clients=%d would let them join later.",
-            *(left_out, left_out[-1] + 1),
+            "%s So this run has no room for %s. With clients=%d, a run keeps a place for later.",
+            _why_absent(records, left_out),
+            *("it" if len(left_out) == 1 else "them", left_out[-1] + 1),
         )
+
+
+def _why_absent(records: FleetRecords, clients: list[int]) -> str:
+    """Say which of these devices are outside their hours, and which are just not connected."""
+    away = {client: why_away(records.device(client)) for client in clients}
+    said = [f"Device {client} is {why}." for client, why in away.items() if why]
+    if rest := [client for client in clients if not away[client]]:
+        who = "Device {} is" if len(rest) == 1 else "Devices {} are"
+        said.append(f"{who.format(some_of(rest))} not connected.")
+    return " ".join(said)
 
 
 def _ask_for_classes(nodes: Nodes, request: ListClasses) -> dict[int, ClassList]:
