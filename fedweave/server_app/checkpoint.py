@@ -109,7 +109,7 @@ class Checkpoints:
         for file in (folder.metrics, *self._new_files()):
             make_durable(file)
         metadata = {"round": server_round, "versions": versions, "identity": self._identity}
-        metadata |= {"metrics": self._metrics_checksum, "name": _name_on_devices(folder)}
+        metadata |= {"metrics": self._metrics_checksum, "name": folder.read_name_on_devices()}
         metadata |= self._in_flight.metadata()
         if self._run.downlink:
             metadata["downlink"] = self._run.downlink.commit()
@@ -163,7 +163,7 @@ def _reason_to_refuse(plan: Plan) -> str | None:
     _check_metrics(folder, metadata)
     if reason := why_not_resumable(plan.settings):
         return reason
-    if (name := metadata["name"]) and name != _name_on_devices(folder):
+    if (name := metadata["name"]) and name != folder.read_name_on_devices():
         return f"{folder.name_on_devices} is missing or damaged. Write {name} into it."
     return None
 
@@ -200,12 +200,6 @@ def _check_metrics(folder: RunFolder, metadata: dict[str, Any]) -> None:
         raise DamagedFileError(f"{logged} rounds are logged, but {folder.checkpoint} is missing.")
     if committed and metadata["metrics"] != folder.metrics_checksum(committed):
         raise DamagedFileError(f"{folder.metrics} is damaged: it does not match its checksum.")
-
-
-def _name_on_devices(folder: RunFolder) -> str | None:
-    """Return the name under which devices keep the run's state."""
-    file = folder.name_on_devices
-    return file.read_text(errors="replace").strip() if file.exists() else None
 
 
 def run_identity(plan: Plan) -> dict[str, Any]:

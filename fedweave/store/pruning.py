@@ -112,7 +112,7 @@ class ServerPruner:
         plan.keep((path.resolve() for path in self._records.running()), "under way")
         plan.keep((path for path in unfinished if path not in self._abandon), UNFINISHED)
         outcomes = {run.path: Outcomes.read(run.path / OUTCOMES_FILE) for run in runs}
-        began = {run.path: _name_on_devices(run) for run in runs}
+        began = {run.path: run.read_name_on_devices() or "" for run in runs}
         ended = sorted(began.keys() - unfinished, key=lambda run: (outcomes[run].time, began[run]))
         served = defaultdict(list)
         for run in ended:
@@ -164,10 +164,6 @@ def _check_unfinished(abandoned: Iterable[object], unfinished: Collection[object
     for run in abandoned:
         if run not in unfinished:
             raise UsageError(f"--abandon is for an unfinished run, and {run} is none.")
-
-
-def _name_on_devices(run: RunFolder) -> str:
-    return run.name_on_devices.read_text().strip() if run.name_on_devices.exists() else ""
 
 
 def _inputs(run: RunFolder) -> Iterator[Path]:

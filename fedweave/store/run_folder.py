@@ -64,6 +64,7 @@ class RunFolder:
         self.name_on_devices = self.path / "checkpoint" / "name-on-devices"
         self.masks = self.path / "checkpoint" / "masks"  # what is kept of masked sums
         self.in_flight = self.path / "checkpoint" / "in-flight"  # updates that no round has used
+        self.sent_models = self.path / "checkpoint" / "sent"  # the rounded ones that clients hold
         self._lock = self.path / "checkpoint" / "lock"
         self.privacy = self.path / "checkpoint" / "privacy.json"
 
@@ -187,6 +188,11 @@ class RunFolder:
     def _checkpoint_identity(self) -> dict[str, Any]:
         metadata = load_metadata(self.checkpoint) if self.checkpoint.exists() else {}
         return dict(metadata.get("identity", {}))
+
+    def read_name_on_devices(self) -> str | None:
+        """Return the name under which devices keep the run's state."""
+        file = self.name_on_devices
+        return file.read_text(errors="replace").strip() if file.exists() else None
 
     def read_warnings(self) -> str:
         return self.warnings.read_text("utf-8", "replace") if self.warnings.exists() else ""

@@ -27,13 +27,13 @@ def runs_concerned(
 
     `audited` are those that the device is known to be in.
     """
-    named = {name: run for run in runs if (name := _name_on_devices(run))}
+    named = {name: run for run in runs if (name := run.read_name_on_devices())}
 
     def lineage(run: RunFolder) -> list[RunFolder]:
         """List the run and those that it goes back to, each in its own folder if that is here."""
         found = [run]
         while start := _start_of(found[-1]):
-            start = named.get(_name_on_devices(start) or "", start)
+            start = named.get(start.read_name_on_devices() or "", start)
             if start.path in [each.path for each in found]:  # a later run took its folder
                 break
             found.append(start)
@@ -90,7 +90,7 @@ def purge_run(run: RunFolder, client: int) -> list[str]:
 
 def _delete_dispensable(run: RunFolder) -> None:
     """Delete the files about single devices that a resume or a report makes again."""
-    doomed = [run.in_flight, run.checkpoint.with_name("sent")]
+    doomed = [run.in_flight, run.sent_models]
     if (run.path / PAGE).exists():
         doomed += [run.path / name for name in REPORT]
     for path in filter(Path.exists, doomed):
@@ -137,7 +137,3 @@ def _start_of(run: RunFolder) -> RunFolder | None:
         return None
     start = RunFolder(run.init if run.init.is_dir() else init)
     return start if start.config.exists() else None
-
-
-def _name_on_devices(run: RunFolder) -> str | None:
-    return run.name_on_devices.read_text().strip() if run.name_on_devices.exists() else None

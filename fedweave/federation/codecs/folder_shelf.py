@@ -20,7 +20,7 @@ class FolderShelf(Shelf):
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()
-        self._folder = folder.checkpoint.parent / "sent"
+        self._folder = folder.sent_models
 
     def get(self, digest: str) -> Rounded | None:
         if found := self.recall(digest):

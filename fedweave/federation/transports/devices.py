@@ -206,8 +206,7 @@ class DeviceTransport:
 
     def _name_of_init(self) -> str | None:
         """Return the name by which devices know the run that `init` names, if it ran on them."""
-        file = init_folder(self._settings).name_on_devices if self._settings.init else None
-        return file.read_text().strip() if file and file.exists() else None
+        return init_folder(self._settings).read_name_on_devices() if self._settings.init else None
 
     def _assign(self, model: Model, start: Start | None) -> Assignment:
         settings, name = self._settings, self._folder.name_on_devices
