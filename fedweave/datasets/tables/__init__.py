@@ -1,0 +1,1 @@
+"""Reads tables of measurements, from CSV and Parquet files, into typed columns."""
