@@ -8,6 +8,7 @@ defaults:
   - _self_
   - experiment: null
 
+task: null          # classes, labels or regression; null follows the targets
 clients: 10
 rounds: 20
 seed: 0

@@ -11,13 +11,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from numpy.typing import NDArray
 
 from fedweave.core.files import cache_root, close_cache, make_durable, make_private
 from fedweave.datasets.checksum import matches_checksum, write_checksum
-from fedweave.datasets.images import ImageSet, Pixels, Split
+from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.metadata import DataMetadata
 from fedweave.datasets.notes import Note, collecting_notes
 from fedweave.datasets.streaming import StreamedSet
@@ -31,16 +33,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CachedSet(ImageSet):
-    """A data set whose images are mapped from the cache."""
+    """A data set whose inputs are mapped from the cache."""
 
-    digest: str  # of the pixels and labels, wherever they came from
+    digest: str  # of the inputs and targets, wherever they came from
     notes: tuple[Note, ...] = ()
     entry: Path | None = None
     sorted_by_class: bool = False  # in the source
 
     @property
     def metadata(self) -> DataMetadata:
-        return DataMetadata(self.classes, self.shape, self.digest, self.pixel_range)
+        return DataMetadata(self.classes, self.shape, self.digest, self.pixel_range, self.task)
 
     def read_files(self) -> list[list[str]]:
         """Return the files of the training images and of the test images, if they are files."""
@@ -77,7 +79,8 @@ class CacheEntry:
                 return found
             if self._path.exists():
                 log.warning(
-                    "The cached images in %s fail their checksum, and are decoded anew.", self._path
+                    "The cached examples in %s fail their checksum, and are decoded anew.",
+                    self._path,
                 )
             # What is there is out of date. A process that has mapped it can go on reading.
             shutil.rmtree(self._family, ignore_errors=True)
@@ -158,15 +161,19 @@ def _read(entry: Path) -> CachedSet:
         metadata["sorted_by_class"],
         names_test=metadata["names_test"],
         sites=sites,
+        task=metadata.get("task", "classes"),
+        schema=tuple(
+            (name, kind, tuple(names)) for name, kind, names in metadata.get("schema", ())
+        ),
         skipped=skipped,
         pixel_range=(given[0], given[1]) if given else None,
     )
 
 
-def _map(path: Path) -> Pixels:
+def _map(path: Path) -> NDArray[Any]:
     try:
         # Copy-on-write maps share their pages between processes, and torch accepts them.
-        images: Pixels = np.load(path, "c")
+        images: NDArray[Any] = np.load(path, "c")
     except OSError:  # Linux refuses one that is larger than its memory
         images = np.load(path, "r")
     return images
@@ -189,20 +196,29 @@ def _write(entry: Path, data: StreamedSet, notes: list[Note]) -> None:
 
 def digest_of(data: StreamedSet) -> str:
     """Return the digest that the data would have in the cache."""
-    digest = hashlib.sha256()
+    digest = _begin_digest(data)
     for rows, blocks in ((data.index.train, data.train), (data.index.test, data.test)):
         for block in chain(blocks, (values.tobytes() for values in rows.columns.values())):
             digest.update(block)
     return digest.hexdigest()
 
 
+def _begin_digest(data: StreamedSet) -> "hashlib._Hash":
+    """Digest what gives the numbers their meaning. Images of classes need none of it."""
+    index = data.index
+    is_plain = (data.dtype, index.task) == ("|u1", "classes")
+    meaning = [data.dtype, data.shape, index.task, index.schema]
+    return hashlib.sha256(b"" if is_plain else json.dumps(meaning).encode())
+
+
 def _write_files(scratch: Path, data: StreamedSet, notes: list[Note]) -> None:
     # Runs store this digest, so what it covers, and in which order, must not change.
-    digest, index = hashlib.sha256(), data.index
+    digest, index = _begin_digest(data), data.index
     splits = {"train": (index.train, data.train), "test": (index.test, data.test)}
     for name, (rows, blocks) in splits.items():
         with (scratch / f"{name}-images.npy").open("wb") as file:
-            header = {"descr": "|u1", "fortran_order": False, "shape": (len(rows), *data.shape)}
+            shape = (len(rows), *data.shape)
+            header = {"descr": data.dtype, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
             for block in blocks:
                 digest.update(block)
@@ -220,6 +236,8 @@ def _write_files(scratch: Path, data: StreamedSet, notes: list[Note]) -> None:
     metadata = {
         "classes": index.classes,
         "sites": index.sites,
+        "task": index.task,
+        "schema": index.schema,
         "skipped": data.skipped,
         "train": [*index.train.columns, *own],
         "test": [*index.test.columns, *own],

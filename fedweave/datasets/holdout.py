@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedweave.datasets.identities import identities_of, shuffled
-from fedweave.datasets.images import Identities, Labels, Rows, Split
+from fedweave.datasets.images import Identities, Labels, Rows, Split, TargetValues
+from fedweave.datasets.strata import strata_of
 from fedweave.store.splits import Use
 
 Mask = NDArray[np.bool_]
@@ -31,15 +32,21 @@ class Groups:
 
 
 def hold_out(
-    identities: Identities, labels: Labels, places: Labels, share: float, use: Use, salt: int = 0
+    identities: Identities,
+    targets: TargetValues,
+    places: Labels,
+    share: float,
+    use: Use,
+    salt: int = 0,
 ) -> Mask:
-    """Set aside `share` of each place's examples for `use`, with its classes in proportion.
+    """Set aside `share` of each place's examples for `use`, with its strata in proportion.
 
     An example that has a use keeps it, unless its group has been trained on. Every class and
     every place keeps something to train on, and a test set has every class that can spare a group.
     """
-    if not (share and len(labels)):
-        return np.zeros(len(labels), bool)
+    if not (share and len(targets)):
+        return np.zeros(len(targets), bool)
+    labels = strata_of(targets)
     groups = Groups(identities, labels, places, salt)
     is_held = groups.uses == use
     is_free = groups.uses == Use.NEW if use == Use.TESTED else groups.uses > use
@@ -59,7 +66,7 @@ def hold_out(
                 is_held[group] = True
                 return
 
-    # A device chooses its test images before it has a number, and so without turns.
+    # A device chooses its test examples before it has a number, and so without turns.
     queue = _queue(groups, is_held, is_free, None if use == Use.TESTED else salt)
     to_train = (1 - share) * place_sizes - 1e-9
     columns = queue.tolist(), groups.places[queue].tolist(), groups.sizes[queue].tolist()
@@ -107,8 +114,9 @@ def _turns(places: Labels, salt: int) -> NDArray[np.float64]:
     return np.asarray((salt % 2**32 / 2**32 + (rank + places + between) / classes) % 1)
 
 
-def deal_folds(identities: Identities, labels: Labels, sites: Labels, folds: int) -> Labels:
+def deal_folds(identities: Identities, targets: TargetValues, sites: Labels, folds: int) -> Labels:
     """Return each example's fold. The folds are alike in size, at each site and in each class."""
+    labels = strata_of(targets)
     groups = Groups(identities, labels, sites, salt=0)
     fold_of = np.empty(len(groups.sizes), np.int64)
     at_site = np.zeros((sites.max() + 1, folds), np.int64)
@@ -125,7 +133,7 @@ def deal_folds(identities: Identities, labels: Labels, sites: Labels, folds: int
 
 
 def folds_of(pool: Split, folds: int) -> Labels:
-    sites = np.zeros_like(pool.labels) if pool.sites is None else pool.sites
+    sites = np.zeros(len(pool), np.int64) if pool.sites is None else pool.sites
     return deal_folds(identities_of(pool), pool.labels, sites, folds)
 
 

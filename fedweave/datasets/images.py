@@ -1,4 +1,4 @@
-"""Defines a data set: its images, and what is known of each row."""
+"""Defines a data set: its examples, and what is known of each row."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.core.settings.inputs import PixelRange
+from fedweave.core.settings.inputs import PixelRange, TaskName
+from fedweave.datasets.inputs import Inputs, Shape, inputs_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+    from fedweave.datasets.tables.table import Kind
 
 Openable: TypeAlias = "str | Path | bytes | Image"
 """A file, its content, or Pillow's image."""
@@ -18,7 +21,11 @@ ImageLike: TypeAlias = "Openable | NDArray[Any]"
 """An array is height × width (× channels) of bytes, or of floats from 0 to 1."""
 Pixels = NDArray[np.uint8]
 Labels = NDArray[np.int64]
+TargetValues = NDArray[Any]
+"""A class's number for each example, or else floats of examples × labels or targets."""
 Rows = NDArray[np.int64]
+Schema: TypeAlias = "tuple[tuple[str, Kind, tuple[str, ...]], ...]"
+"""The name, the kind and the categories of each column of a table."""
 Identities = NDArray[np.void]
 """A record for each example, with the fields of `identities.IDENTITY`."""
 Size = tuple[int, int]
@@ -31,9 +38,9 @@ SPLITS = ("train", "validation", "test")
 
 @dataclass(frozen=True)
 class Annotations:
-    """What is known of each row of a split, apart from its pixels."""
+    """What is known of each row of a split, apart from its inputs."""
 
-    labels: Labels
+    labels: TargetValues
     sites: Labels | None = None  # where each row comes from, if the source says
     held_out: NDArray[np.bool_] | None = None  # the source's own validation rows
 
@@ -50,18 +57,20 @@ class Annotations:
 
 @dataclass(frozen=True)
 class Index:
-    """A data set without its pixels."""
+    """A data set without its inputs."""
 
     train: Annotations
     test: Annotations
     classes: tuple[str, ...]
     sites: tuple[str, ...] = ()
+    task: TaskName = "classes"
+    schema: Schema = ()
 
 
 @dataclass(frozen=True)
 class Split:
-    images: Pixels  # count × height × width × channels
-    labels: Labels
+    images: NDArray[Any]  # or other inputs: count × `Inputs.shape`
+    labels: TargetValues
     sites: Labels | None = None
     held_out: NDArray[np.bool_] | None = None
     identities: Identities | None = None  # a benchmark has none
@@ -82,17 +91,23 @@ class Split:
 class ImageSet:
     train: Split
     test: Split
-    classes: tuple[str, ...]
+    classes: tuple[str, ...]  # or the labels, or the targets
     sites: tuple[str, ...] = field(default=(), kw_only=True)
+    task: TaskName = field(default="classes", kw_only=True)
+    schema: Schema = field(default=(), kw_only=True)  # of a table that is not yet encoded
     skipped: tuple[str, ...] = field(default=(), kw_only=True)  # each corrupt image, and why
     pixel_range: PixelRange | None = field(default=None, kw_only=True)  # of its deep pixels
     names_test: bool = field(default=True, kw_only=True)  # or `dataset.test_share` made the split
 
     @property
-    def shape(self) -> ImageShape:
-        _, height, width, channels = self.train.images.shape
-        return height, width, channels
+    def shape(self) -> Shape:
+        return self.train.images.shape[1:]
+
+    @property
+    def inputs(self) -> Inputs:
+        return inputs_of(self.shape)
 
     @property
     def index(self) -> Index:
-        return Index(self.train.annotations, self.test.annotations, self.classes, self.sites)
+        splits = self.train.annotations, self.test.annotations
+        return Index(*splits, self.classes, self.sites, self.task, self.schema)

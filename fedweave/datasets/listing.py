@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from fedweave.core.settings.inputs import PixelRange
 from fedweave.datasets.images import ImageLike, Size
 from fedweave.datasets.streaming import StreamedSet
+from fedweave.datasets.tables.table import Targets
 
 NamedImages = Iterable[tuple[str, ImageLike]]
 """Each with a name for messages."""
@@ -33,6 +34,7 @@ class Listing(NamedTuple):
     classes: tuple[str, ...] = ()  # if the source numbers them itself
     sorted_by_class: bool = False
     inspect: Callable[[], Inspection] | None = None  # for arrays, which have no headers
+    targets: Targets | None = None  # for each entry and in place of its label, if not classes
 
 
 Content = TypeVar("Content", bound=Listing | StreamedSet, covariant=True)

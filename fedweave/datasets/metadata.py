@@ -1,19 +1,22 @@
-"""Describes a data set without its images, so that a run can be planned where they are absent."""
+"""Describes a data set without its examples, so that a run can be planned where they are absent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from fedweave.core.settings.inputs import DEVICE_SIDE, DatasetSettings, PixelRange
-from fedweave.datasets.images import ImageShape
+from fedweave.core.settings.inputs import DEVICE_SIDE, DatasetSettings, PixelRange, TaskName
+from fedweave.datasets.encoding.encoding import Encoding
+from fedweave.datasets.inputs import Inputs, Shape, inputs_of
 from fedweave.errors import UsageError
 
 
 @dataclass(frozen=True)
 class DataMetadata:
-    classes: tuple[str, ...]  # empty until the devices have reported theirs
-    shape: ImageShape
-    digest: str = ""  # of the pixels and labels; empty if they stay on devices
+    classes: tuple[str, ...]  # the network's outputs; empty until the devices have reported theirs
+    shape: Shape
+    digest: str = ""  # of the inputs and targets; empty if they stay on devices
     pixel_range: PixelRange | None = None
+    task: TaskName = "classes"
+    encoding: Encoding | None = None
 
     @classmethod
     def declared(cls, settings: DatasetSettings) -> Self:
@@ -24,3 +27,12 @@ class DataMetadata:
         size = settings.height_and_width or (DEVICE_SIDE, DEVICE_SIDE)
         shape = (*size, settings.channels)
         return cls(tuple(settings.classes or ()), shape, pixel_range=settings.pixel_range)
+
+    @property
+    def inputs(self) -> Inputs:
+        return inputs_of(self.shape)
+
+    def with_encoding(self, encoding: Encoding | None) -> Self:
+        """Describe the data as it is once encoded, which changes the width of a table."""
+        shape = (encoding.width,) if encoding and encoding.features else self.shape
+        return replace(self, shape=shape, encoding=encoding)

@@ -1,22 +1,24 @@
-"""Carries decoded pixels to the cache a block at a time, so that they need not fit in memory."""
+"""Carries decoded examples to the cache a block at a time, so that they need not fit in memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedweave.core.settings.inputs import PixelRange
-from fedweave.datasets.images import Identities, ImageSet, ImageShape, Index, Pixels
+from fedweave.datasets.images import Identities, ImageSet, Index
+from fedweave.datasets.inputs import Shape
 
 Blocks = Iterable[bytes | memoryview]
-"""The pixels of a split in row order. They can be read once."""
+"""The inputs of a split in row order. They can be read once."""
 
 
 @dataclass(frozen=True)
 class StreamedSet:
     index: Index
-    shape: ImageShape
+    shape: Shape
     train: Blocks
     test: Blocks
     skipped: tuple[str, ...] = ()  # each corrupt image, and why
@@ -25,6 +27,7 @@ class StreamedSet:
     identities: Sequence[Identities] = ()  # of each split, if the data is the user's own
     sorted_by_class: bool = False  # in the source
     names_test: bool = True  # whether the source does, or `dataset.test_share` made the split
+    dtype: str = "|u1"  # of the blocks, as numpy writes it
 
     @classmethod
     def of(cls, data: ImageSet) -> Self:
@@ -32,5 +35,5 @@ class StreamedSet:
         return cls(data.index, data.shape, train, test, data.skipped, data.pixel_range)
 
 
-def blocks_of(*arrays: Pixels) -> Iterator[memoryview]:
+def blocks_of(*arrays: NDArray[Any]) -> Iterator[memoryview]:
     return (np.ascontiguousarray(images).data for images in arrays)

@@ -1,16 +1,21 @@
 """Builds a run's starting network from the `model.*` keys, and saves and restores its weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from fedweave.core.seeding import derive_seed
 from fedweave.core.settings.framing import Framing
-from fedweave.core.settings.inputs import ModelSettings, PixelRange
+from fedweave.core.settings.inputs import ModelSettings, PixelRange, TaskName
 from fedweave.core.tensors import Tensors, omit
+from fedweave.datasets.encoding.encoding import Encoding
+from fedweave.datasets.images import ImageShape
+from fedweave.datasets.inputs import Inputs, Shape, inputs_of
+from fedweave.datasets.metadata import DataMetadata
 from fedweave.errors import UsageError
 from fedweave.models.adaptation import adapt
 from fedweave.models.architectures import Architecture, Task
@@ -40,8 +45,8 @@ class Model:
     network: Network
     initial: Tensors
     initial_unfolded: Tensors
-    image_shape: tuple[int, int, int]
-    classes: tuple[str, ...]
+    inputs: Inputs
+    classes: tuple[str, ...]  # or the labels, or the targets
     mean: tuple[float, ...]
     std: tuple[float, ...]
     lost_statistics: bool  # pretrained with BatchNorm, now run with GroupNorm
@@ -49,6 +54,20 @@ class Model:
     why_untrainable: str | None
     pixel_range: PixelRange | None = None  # black and white, in images of more than 8 bits
     backbone: Backbone | None = None
+    task: TaskName = "classes"
+    encoding: Encoding | None = None
+    reading: dict[str, Any] = field(default_factory=dict)  # the keys that name a table's columns
+
+    @property
+    def data(self) -> DataMetadata:
+        """What it takes and gives."""
+        shape = self.inputs.shape
+        return DataMetadata(self.classes, shape, "", self.pixel_range, self.task, self.encoding)
+
+    @property
+    def image_shape(self) -> ImageShape:
+        """The shape of a model that is known to take images."""
+        return cast(ImageShape, self.inputs.shape)
 
     @cached_property
     def frozen(self) -> str | None:
@@ -65,6 +84,7 @@ class Model:
         """Return what is trained, under the names and in the shapes of the plain network.
 
         SqueezeNet's head is shifted to suit torchvision's, unless a rule needs the `exact_scores`.
+        Only a softmax is blind to that shift, so other tasks keep their scores too.
         """
         on_host = {name: tensor.cpu() for name, tensor in (self.initial | weights).items()}
         return self._as_stock(unfold(self.network, on_host, self.initial_unfolded), exact_scores)
@@ -88,8 +108,10 @@ class Model:
             model=settings.name,
             norm=settings.norm,
             args=settings.args or None,
-            image_shape=self.image_shape,
             classes=self.classes,
+            task=self.task,
+            encoding=self.encoding,
+            reading=self.reading,
             mean=self.mean,
             std=self.std,
             size=settings.size,
@@ -102,7 +124,7 @@ class Model:
             backbone=self.backbone,
             frozen=self.frozen,
             round=server_round,
-        ).model_dump() | {"kind": "model"}
+        ).model_dump() | {self.inputs.shape_key: self.inputs.shape, "kind": "model"}
         tensors = self.stock_weights(weights, exact_scores=rule is not None)
         save_tensors(path, tensors | (rule.file_tensors() if rule else {}), metadata, durable)
 
@@ -114,7 +136,11 @@ class Model:
         return {"backbone": self.backbone.model_dump()} if self.backbone else {}
 
     def _as_stock(self, whole: Tensors, exact_scores: bool = False) -> Tensors:
-        if (stock_head := self.architecture.stock_head) and not exact_scores:
+        if (
+            (stock_head := self.architecture.stock_head)
+            and not exact_scores
+            and self.task == "classes"
+        ):
             weight, bias = stock_head(whole["head.weight"], whole["head.bias"])
             whole = whole | {"head.weight": weight, "head.bias": bias}
         return {self._stock_name(name): tensor for name, tensor in whole.items()}
@@ -124,9 +150,21 @@ class Model:
         return rest if part == "body" else f"{self.architecture.head}.{rest}"
 
 
+def model_for(
+    settings: ModelSettings,
+    data: DataMetadata,
+    seed: int,
+    start: Pretrained | None = None,
+    backbone: Backbone | None = None,
+) -> Model:
+    """Build a starting model that knows its task, and how its data is encoded."""
+    model = build_model(settings, data.shape, data.classes, seed, start, backbone)
+    return replace(model, pixel_range=data.pixel_range, task=data.task, encoding=data.encoding)
+
+
 def build_model(
     settings: ModelSettings,
-    image_shape: tuple[int, int, int],
+    shape: Shape,
     classes: tuple[str, ...],
     seed: int,
     start: Pretrained | None = None,
@@ -137,9 +175,9 @@ def build_model(
     A run that is under way gives its `backbone`, which is then not described or checked anew.
     """
     architecture, pretrained, backbone = _find_parts(settings, start, backbone)
-    height, width = (settings.size,) * 2 if settings.size else image_shape[:2]
+    height, width = (settings.size,) * 2 if settings.size else shape[:2]
     # Grey images are repeated, so that pretrained weights fit.
-    channels = 3 if architecture.imagenet_weights or backbone else image_shape[2]
+    channels = 3 if architecture.imagenet_weights or backbone else shape[2]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "initial weights"))
         task = Task(height, width, channels, len(classes))
@@ -170,7 +208,7 @@ def build_model(
         network,
         initial,
         unfolded,
-        image_shape,
+        inputs_of(shape),
         classes,
         mean,
         std,
@@ -189,7 +227,7 @@ def restore_model(metadata: ModelMetadata, file: Path) -> tuple[Model, DecisionR
     if settings.is_backbone and not metadata.backbone:
         raise UsageError(f"{file} does not say how to build {metadata.model}.")
     start = Pretrained({"": saved}, backbone=metadata.backbone)
-    model = build_model(settings, metadata.image_shape, metadata.classes, 0, start)
+    model = replace(model_for(settings, metadata.data, 0, start), reading=metadata.reading)
     # Pretrained weights may come without a head, but these must not.
     built = model.stock_weights({}, exact_scores=bool(metadata.rule))
     if {n: t.shape for n, t in saved.items()} != {n: t.shape for n, t in built.items()}:

@@ -5,15 +5,19 @@ beside the models of the run, and the file has their hash.
 """
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from annotated_types import Le
-from pydantic import BaseModel, JsonValue, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, JsonValue, ValidationError, field_validator
 
 from fedweave.core.settings.framing import FramingText
-from fedweave.core.settings.inputs import ModelSettings, PixelRange
+from fedweave.core.settings.inputs import ModelSettings, PixelRange, TaskName
 from fedweave.core.settings.values import LONGEST_SIDE, Count
 from fedweave.core.tensors import Tensors, omit
+from fedweave.datasets.encoding.encoding import Encoding
+from fedweave.datasets.images import ImageShape
+from fedweave.datasets.inputs import Inputs, inputs_of
+from fedweave.datasets.metadata import DataMetadata
 from fedweave.errors import DamagedFileError, UsageError
 from fedweave.models.decision_rule import split_file_tensors
 from fedweave.models.libraries.base import Backbone
@@ -36,8 +40,13 @@ class ModelMetadata(BaseModel):
     model: str
     norm: Literal["batch", "group"] | None
     args: dict[str, JsonValue] | None
-    image_shape: tuple[Side, Side, Literal[1, 3]]
-    classes: tuple[str, ...]
+    shape: tuple[Side, Side, Literal[1, 3]] | tuple[Count, Count] | tuple[Count] = Field(
+        validation_alias=AliasChoices("shape", "image_shape")
+    )
+    classes: tuple[str, ...]  # or the labels, or the targets
+    task: TaskName = "classes"
+    encoding: Encoding | None = None
+    reading: dict[str, JsonValue] = {}  # the `dataset.*` keys that name a table's columns
     mean: tuple[float, ...]
     std: tuple[float, ...]
     size: Side | None
@@ -57,6 +66,26 @@ class ModelMetadata(BaseModel):
             return cls.model_validate(load_metadata(file))
         except ValidationError as error:
             raise UsageError(f"{file} is not a model that fedweave saved.") from error
+
+    @field_validator("encoding", mode="before")
+    @classmethod
+    def _from_json(cls, value: Any) -> Any:
+        return value and Encoding.model_validate(value, strict=False)
+
+    @property
+    def data(self) -> DataMetadata:
+        return DataMetadata(
+            self.classes, self.shape, "", self.pixel_range, self.task, self.encoding
+        )
+
+    @property
+    def inputs(self) -> Inputs:
+        return inputs_of(self.shape)
+
+    @property
+    def image_shape(self) -> ImageShape:
+        """The shape of a model that is known to take images."""
+        return cast(ImageShape, self.shape)
 
     @property
     def settings(self) -> ModelSettings:

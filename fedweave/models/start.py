@@ -11,7 +11,7 @@ from fedweave.datasets.metadata import DataMetadata
 from fedweave.errors import DamagedFileError
 from fedweave.models.earlier_run import EarlierRun
 from fedweave.models.libraries.base import Backbone
-from fedweave.models.model import Model, build_model
+from fedweave.models.model import Model, model_for
 from fedweave.models.pretrained import Pretrained, with_metadata
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.sharing import share_with_other_runs
@@ -29,8 +29,8 @@ def starting_model(settings: Settings, data: DataMetadata) -> Model:
             start = load_kept_weights(folder, settings)
         else:
             backbone = _backbone_so_far(folder)
-    model = build_model(settings.model, data.shape, data.classes, settings.seed, start, backbone)
-    return replace(model, pixel_range=data.pixel_range)
+    model = model_for(settings.model, data, settings.seed, start, backbone)
+    return replace(model, reading=settings.dataset.reading)
 
 
 def keep_init(settings: Settings) -> None:

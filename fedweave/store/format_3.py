@@ -12,6 +12,7 @@ from fedweave.store.versioning import Content, nested
 UNWRITTEN: dict[str, Any] = {
     "coarseness": 1.0,
     "fleet": None,
+    "task": "classes",
     "pacing.name": "sync",
     "pacing.over_select": None,
     "pacing.buffer": None,
@@ -24,6 +25,8 @@ def settings(content: Content, file: Path) -> Content:
     for key, unwritten in nested(UNWRITTEN).items():
         is_section = isinstance(unwritten, dict)
         values[key] = unwritten | values.get(key, {}) if is_section else values.get(key, unwritten)
+    if values.get("dataset", {}).get("name") == "npz":
+        values["dataset"] = {"kind": None} | values["dataset"]
     return values
 
 

@@ -25,6 +25,8 @@ PixelRange = tuple[float, float]
 
 Side = Annotated[int, Ge(1), Le(LONGEST_SIDE)]
 Shift = Literal["turn_invert", "turn", "colour", "graded"]
+InputKind = Literal["image", "table", "signal"]
+TaskName = Literal["classes", "labels", "regression"]
 
 KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels")
 KEYS_OF_OWN = (*KEYS_OF_ALL, "test_share", "skip_corrupt", "exact_names", "pixel_range", "ignore")
@@ -32,11 +34,15 @@ COLUMN_KEYS = ("image_column", "label_column", "client_column", "split_column", 
 KEYS_OF_FILES = (*KEYS_OF_OWN, *COLUMN_KEYS, "max_size", "group_pattern")
 OWN_SOURCES = {
     "folder": (*KEYS_OF_FILES, "layout", "root", "encoding"),
-    "npz": (*KEYS_OF_OWN, "group_column"),
+    "npz": (*KEYS_OF_OWN, "group_column", "kind"),
     "leaf": (*KEYS_OF_OWN, "root"),
     "hub": (*KEYS_OF_FILES, "repo", "revision", "subset"),
+    "table": (
+        *("name", "path", "train_limit", "test_limit", "test_share", "exact_names", "ignore"),
+        *("label_column", "client_column", "split_column", "group_column", "types", "encoding"),
+    ),
 }
-"""The sources of a user's own images, each with the keys that it reads."""
+"""The sources of a user's own data, each with the keys that it reads."""
 
 KEYS_OF_DEVICES = ("name", "size", "channels", "classes", "devices")
 DEVICE_SIDE: Final = 32
@@ -45,8 +51,18 @@ DEVICE_CHANNELS: Final = 3
 
 class DatasetSettings(Section):
     name: Literal[
-        "digits", "cifar10", "cifar100", "fashion_mnist", "folder", "npz", "leaf", "hub", "devices"
+        "digits",
+        "cifar10",
+        "cifar100",
+        "fashion_mnist",
+        "folder",
+        "npz",
+        "leaf",
+        "hub",
+        "table",
+        "devices",
     ]
+    kind: InputKind | None = None
     path: str | None = None
     train_limit: Count | None = None
     test_limit: Count | None = None
@@ -63,20 +79,37 @@ class DatasetSettings(Section):
     revision: str | None = None
     subset: str | None = None
     image_column: str | None = None
-    label_column: str | None = None
+    label_column: str | list[str] | None = None
     client_column: str | None = None
     split_column: str | None = None
     group_column: str | None = None
     group_pattern: str | None = None
     ignore: list[str] | None = None
+    types: dict[str, str] | None = None
     classes: list[str] | None = None
     devices: Clients | None = None
     encoding: str | None = None
     framing: FramingText | None = None  # no key of its own: it follows `model.framing`
+    task: TaskName | None = None  # likewise: `task` if the user gave it, or the targets decide
 
     @property
     def is_on_devices(self) -> bool:
         return self.name == "devices"
+
+    @property
+    def input_kind(self) -> InputKind:
+        return "table" if self.name == "table" else self.kind or "image"
+
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        given = self.label_column
+        return (given,) if isinstance(given, str) else tuple(given or ())
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The keys that were given to read a table, and so will read another like it."""
+        keys = (*COLUMN_KEYS, "ignore", "types", "exact_names") if self.name == "table" else ()
+        return {key: value for key in keys if (value := getattr(self, key)) is not None}
 
     @property
     def height_and_width(self) -> tuple[int, int] | None:
@@ -112,6 +145,19 @@ class DatasetSettings(Section):
             raise ValueError("should list two or more different names, as in [cat,dog,'true']")
         return names
 
+    @field_validator("label_column", mode="before")
+    @classmethod
+    def _check_label_column(cls, value: Any) -> Any:
+        # The key is taken as typed, and a device.toml may hold no list, so text stands for one.
+        if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+            parts = re.findall(r""""([^"]*)"|'([^']*)'|([^,\s][^,]*)""", value[1:-1])
+            value = ["".join(part).strip() for part in parts]
+        if isinstance(value, list):
+            value = [str(name) if type(name) is int else name for name in value]
+            if not all(type(name) is str for name in value) or not 0 < len(value) == len({*value}):
+                raise ValueError("should name a column, or list different ones, as in [a,b]")
+        return value
+
     @field_validator("ignore", mode="before")
     @classmethod
     def _check_ignore(cls, value: Any) -> Any:
@@ -145,7 +191,7 @@ class DatasetSettings(Section):
     def _without_foreign_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Leave out the keys that only other sources read."""
         keys = KEYS_OF_DEVICES if self.is_on_devices else OWN_SOURCES.get(self.name, KEYS_OF_ALL)
-        keys = (*keys, "framing") if self.framing else keys
+        keys = (*keys, *(key for key in ("framing", "task") if getattr(self, key)))
         if self.is_on_devices and self.pixel_range:  # no key there: the devices agreed on it
             keys = (*keys, "pixel_range")
         return {key: value for key, value in dump(self).items() if key in keys}

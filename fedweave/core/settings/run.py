@@ -11,7 +11,12 @@ from annotated_types import Ge, Le, Lt, MinLen
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError, field_validator
 
 from fedweave.core.settings.framing import LIBRARY
-from fedweave.core.settings.inputs import DatasetSettings, ModelSettings, PartitionSettings
+from fedweave.core.settings.inputs import (
+    DatasetSettings,
+    ModelSettings,
+    PartitionSettings,
+    TaskName,
+)
 from fedweave.core.settings.protection import FaultSettings, PrivacySettings
 from fedweave.core.settings.values import (
     MOST_WORKERS,
@@ -146,6 +151,7 @@ class Settings(Section):
     partition: PartitionSettings = Field(discriminator="name")
     model: ModelSettings
     engine: LocalEngine | FlowerEngine = Field(discriminator="name")
+    task: TaskName | None = None  # None until the targets have been seen
     clients: Clients
     rounds: Rounds
     seed: Seed
@@ -230,12 +236,12 @@ class Settings(Section):
 
     @property
     def is_pooled(self) -> bool:
-        """Whether the training and test images are put together before they are divided."""
+        """Whether the training and test examples are put together before they are divided."""
         return self.partition.merge or self.folds is not None
 
     @property
     def limits(self) -> tuple[int | None, int | None]:
-        """The limits on training and test rows. Pooled images were limited beforehand."""
+        """The limits on training and test rows. Pooled ones were limited beforehand."""
         dataset = self.dataset
         return (None, None) if self.is_pooled else (dataset.train_limit, dataset.test_limit)
 

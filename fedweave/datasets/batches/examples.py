@@ -1,4 +1,4 @@
-"""Makes batches from images that stay on the accelerator, by whole-tensor operations."""
+"""Makes batches from examples that stay on the accelerator, by whole-tensor operations."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +23,7 @@ Prepare = Callable[["Examples", Tensor, Tensor | None], Tensor]
 CPU_BLOCK_BYTES = 2**18
 GPU_BLOCK_BYTES = 2**23
 CROP_PADDING = 4
+IMAGE_AXES = 4
 IDENTITY = Transform()
 
 
@@ -30,7 +31,7 @@ IDENTITY = Transform()
 class Examples:
     """Some rows of a resident data set."""
 
-    images: Tensor  # bytes: count × height × width × channels; on the host if they are too many
+    images: Tensor  # count × `Inputs.shape`, and images in bytes; on the host if they are too many
     labels: Tensor
     rows: Tensor  # where the images are
     scale: Tensor
@@ -45,11 +46,15 @@ class Examples:
         labels: Tensor,
         mean: Sequence[float] = (0.5,),
         std: Sequence[float] = (0.5,),
-    ) -> Self:
-        """Take all rows, as (pixel / 255 − mean) / std. Grey ones get the channels of `mean`."""
+    ) -> "Examples":
+        """Take all rows, as (pixel / 255 − mean) / std. Grey ones get the channels of `mean`.
+
+        Rows of a table and windows of a signal are float32, and are taken as they are.
+        """
         centre, spread = (torch.tensor(values, device=labels.device) for values in (mean, std))
         rows = torch.arange(len(labels), device=images.device)
-        return cls(images, labels, rows, scale=1 / (255 * spread), shift=-centre / spread)
+        kind = cls if images.ndim == IMAGE_AXES else EncodedExamples
+        return kind(images, labels, rows, scale=1 / (255 * spread), shift=-centre / spread)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -101,10 +106,7 @@ class Examples:
             return
         room = CPU_BLOCK_BYTES if self.labels.is_cpu else GPU_BLOCK_BYTES
         step = size * max(1, room // (size * self.images.shape[1:].numel()))
-        prepare, blocks = (
-            prepare or Examples.prepared,
-            rows.split(step) if step < len(self) else [rows],
-        )
+        prepare, blocks = self._preparer(prepare), rows.split(step) if step < len(self) else [rows]
         moves_of = [None] * len(blocks) if moves is None else moves.split(step)
         made = (prepare(self, *block) for block in zip(blocks, moves_of, strict=True))
         batches = made if step == size else (each for block in made for each in block.split(size))
@@ -122,6 +124,9 @@ class Examples:
         pixels = self._on_device(self.images.index_select(0, rows.to(self.images.device)))
         return pixels if self.transform == IDENTITY else transformed(pixels, self.transform)
 
+    def _preparer(self, faster: Prepare | None) -> Prepare:
+        return faster or Examples.prepared
+
     def _normalize(self, pixels: Tensor) -> Tensor:
         count, height, width, channels = pixels.shape
         channels = max(channels, len(self.scale))
@@ -134,6 +139,16 @@ class Examples:
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return move([tensor], self.labels.device)[0]
+
+
+class EncodedExamples(Examples):
+    """Rows or windows, which the run's encoding has made ready for a network."""
+
+    def prepared(self, rows: Tensor, moves: Tensor | None) -> Tensor:
+        return self.pixels(rows)
+
+    def _preparer(self, faster: Prepare | None) -> Prepare:
+        return lambda examples, rows, moves: examples.prepared(rows, moves)
 
 
 def transformed(pixels: Tensor, transform: Transform) -> Tensor:
@@ -177,6 +192,6 @@ class ClientData:
     train: Examples
     validation: Examples
     test: Examples
-    pool: Examples | None = None  # all clients' training images, for a half that is not federated
+    pool: Examples | None = None  # all clients' training examples, for a half that is not federated
     seen: NDArray[np.bool_] | None = None  # test examples whose copy or subject is in training
     subjects: NDArray[np.uint64] | None = None  # of the training examples; 0 where one has none

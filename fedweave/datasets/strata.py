@@ -1,0 +1,68 @@
+"""Sorts examples into classes of like targets, so that any task can be stratified and skewed.
+
+Under regression, a stratum is a range of the first target. Under several labels, it is an
+example's rarest label.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedweave.datasets.images import ImageSet, Labels
+
+MOST_RANGES = 10
+SMALLEST_RANGE = 50  # examples, or a small test set would be made of one from each range
+
+Data = TypeVar("Data", bound=ImageSet)
+
+
+def strata_of(targets: NDArray[Any]) -> Labels:
+    """Return each example's stratum. A class is its own."""
+    if targets.ndim == 1:
+        return targets
+    return (_rarest_labels if _are_flags(targets) else _ranges)(targets, targets)
+
+
+def by_strata(data: Data) -> Data:
+    """Return the data with its strata for classes. The training examples alone define them."""
+    known = data.train.labels
+    if known.ndim == 1:
+        return data
+    if data.task == "labels":
+        sort, names = _rarest_labels, (*data.classes, "no label")
+    else:
+        edges = [known[:, 0].min(), *_edges(known), known[:, 0].max()]
+        sort, names = _ranges, tuple(f"{low:.4g} to {high:.4g}" for low, high in pairwise(edges))
+    train, test = (
+        replace(each, labels=sort(each.labels, known)) for each in (data.train, data.test)
+    )
+    return replace(
+        data, train=train, test=train if data.test is data.train else test, classes=names
+    )
+
+
+def _are_flags(targets: NDArray[Any]) -> bool:
+    return bool(((targets == 0) | (targets == 1)).all())
+
+
+def _rarest_labels(flags: NDArray[Any], known: NDArray[Any]) -> Labels:
+    """Return each example's rarest label among those `known`, or one past the last for none."""
+    is_known = (counts := np.count_nonzero(known, axis=0)) > 0
+    order = np.argsort(counts, kind="stable")
+    has = ((flags > 0) & is_known)[:, order]
+    strata = np.where(has.any(axis=1), order[has.argmax(axis=1)], len(order))
+    return strata.astype(np.int64)
+
+
+def _ranges(values: NDArray[Any], known: NDArray[Any]) -> Labels:
+    return np.searchsorted(_edges(known), values[:, 0], side="right").astype(np.int64)
+
+
+def _edges(known: NDArray[Any]) -> NDArray[Any]:
+    """Return the values at which a range begins, but for the first. No range is empty."""
+    ordered, ranges = np.sort(known[:, 0]), min(len(known) // SMALLEST_RANGE, MOST_RANGES)
+    edges = np.unique(ordered[[len(ordered) * at // ranges for at in range(1, ranges)]])
+    return np.asarray(edges[edges > ordered[0]])
