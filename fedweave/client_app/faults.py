@@ -1,13 +1,12 @@
 """Makes simulated clients drop out or send corrupted updates, as `faults.*` asks."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedweave.attacks.base import Attack
 from fedweave.core.seeding import random_stream
-from fedweave.core.settings.protection import FaultSettings
 from fedweave.core.settings.run import Settings
 from fedweave.core.tensors import Bundle, Tensors
 from fedweave.federation.requests import Train
@@ -28,7 +27,7 @@ class Corrupting(ClientHalf):
     """Trains like `honest`, and then spoils the change that it reports."""
 
     honest: ClientHalf
-    faults: FaultSettings
+    attack: Attack
 
     def __post_init__(self) -> None:
         for name in ("obstacle_to_dp_sgd", "noises_sums", "trains_alone"):
@@ -57,13 +56,7 @@ class Corrupting(ClientHalf):
         return self.honest.trained_predictor(learner, received, upload, state)
 
     def _spoil(self, tensor: Tensor, sent: Tensor | None, learner: Learner) -> Tensor:
-        start = torch.zeros_like(tensor) if sent is None else sent
-        change = tensor - start
-        match self.faults.kind:
-            case "sign_flip":
-                return start - self.faults.scale * change
-            case "noise":
-                noise = torch.from_numpy(learner.random.standard_normal(tensor.shape)).to(tensor)
-                return start + self.faults.scale * change.square().mean().sqrt() * noise
-            case "nans":
-                return torch.full_like(tensor, math.nan)
+        start = (
+            sent if sent is not None and sent.shape == tensor.shape else torch.zeros_like(tensor)
+        )
+        return start + self.attack.corrupt(tensor - start, learner.random)

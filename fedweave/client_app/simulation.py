@@ -7,11 +7,14 @@ from functools import lru_cache
 import torch
 from flwr.app import Message
 
+from fedweave.attacks.loading import build_attack
+from fedweave.attacks.poisoning import of_attacker, of_honest
 from fedweave.client_app import faults
 from fedweave.client_app.masking import Masker
 from fedweave.client_app.newcomer import AsNewcomer
 from fedweave.client_app.runtime import ClientRuntime, StoredClient
 from fedweave.core.files import cache_root
+from fedweave.core.seeding import random_stream
 from fedweave.core.settings.run import Settings
 from fedweave.core.tensors import Bundle
 from fedweave.datasets.batches.examples import ClientData, Examples
@@ -49,6 +52,7 @@ class Simulation:
         partition = Partition(**read_partition_file(folder.partition))
         data = ResidentData(images, partition, settings, (model.mean, model.std), device)
         self._newcomers = newcomers_of(settings)
+        self._data, self.attack = data, build_attack(settings, model.data)
         self.members = [each for each in range(settings.clients) if each not in self._newcomers]
         # The server makes a state durable when a checkpoint comes to depend on it.
         self.runtime = ClientRuntime(
@@ -56,7 +60,7 @@ class Simulation:
             settings.train,
             half,
             device,
-            lru_cache(maxsize=1)(data.of_client),  # a request asks twice
+            lru_cache(maxsize=1)(self._data_of),  # a request asks twice
             folder,
             durable=False,
             data_digest=images.digest,
@@ -80,6 +84,15 @@ class Simulation:
         with using_threads(settings.threads):
             reply = masker.answer(request, message, lambda: self._responder(client))
         return WithWork(reply, self.runtime.learner().work) if isinstance(request, Train) else reply
+
+    def _data_of(self, client: int) -> ClientData:
+        data = self._data.of_client(client)
+        if client in self._newcomers:
+            return data
+        if client in self.corrupt:
+            random = random_stream(self.settings.seed, "poison", client=client)
+            return of_attacker(self.attack, data, random)
+        return of_honest(self.attack, data)
 
     def _responder(self, client: int) -> StoredClient:
         settings, responder = self.settings, SimulatedClient(self, client)
@@ -106,8 +119,10 @@ class SimulatedClient(StoredClient):
         if not self.half.is_federated:
             self._pooled = simulation.members
             return super().train(request, received)
-        if self.client in simulation.corrupt:
-            self.half = faults.Corrupting(honest=self.half, faults=settings.faults)
+        attack = simulation.attack
+        is_altered = attack.defines("corrupt") or settings.faults.scale != 1
+        if is_altered and self.client in simulation.corrupt:
+            self.half = faults.Corrupting(honest=self.half, attack=attack)
         # It trains first, so that its state moves on as a device's would whose reply is lost.
         trained = super().train(request, received)
         if settings.faults.dropout and faults.drops_out(settings, self.client, request):

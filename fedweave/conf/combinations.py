@@ -1,10 +1,14 @@
 """Refuses a new run whose keys contradict each other, or would have no effect."""
 
-from fedweave.core.settings.protection import PrivacySettings
+from fedweave.core.settings.protection import UPDATE_ATTACKS, FaultSettings, PrivacySettings
 from fedweave.core.settings.run import Settings
 from fedweave.errors import UsageError
 
 LARGEST_DELTA = 0.01
+BACKDOOR_KEYS = ("target", "trigger", "trigger_size", "trigger_at")
+UNUSED_BY = {"label_flip": BACKDOOR_KEYS, "control": ("scale", "poisoned")} | dict.fromkeys(
+    UPDATE_ATTACKS, ("poisoned", *BACKDOOR_KEYS)
+)
 
 
 def check_combination(settings: Settings, given_keys: set[str]) -> None:
@@ -31,6 +35,20 @@ def check_combination(settings: Settings, given_keys: set[str]) -> None:
         )
     _check_folds(settings, given_keys)
     _check_privacy(settings, given_keys)
+    _check_faults(settings.faults, given_keys)
+
+
+def _check_faults(faults: FaultSettings, given_keys: set[str]) -> None:
+    # faults.corrupt=0 may be the control of a sweep.
+    if faults.kind != FaultSettings().kind and not (
+        faults.corrupt or "faults.corrupt" in given_keys
+    ):
+        raise UsageError(
+            f"faults.kind={faults.kind} has no effect without faults.corrupt=0.2, say."
+        )
+    for name in UNUSED_BY.get(faults.kind, ()):
+        if f"faults.{name}" in given_keys:
+            raise UsageError(f"faults.{name} has no effect under faults.kind={faults.kind}.")
 
 
 def _check_privacy(settings: Settings, given_keys: set[str]) -> None:

@@ -120,7 +120,11 @@ def _for_one_run(override: str) -> str:
     if count_choices(override) > 1:
         raise UsageError(f"{override} gives several values. Add --multirun to run each.")
     # Arguments for others' code cannot be declared, so Hydra would want a + before each.
-    return f"++{override}" if re.match(r"(model|partition)\.args[.=]", override) else override
+    return (
+        f"++{override}"
+        if re.match(r"(model|partition|faults|selector)\.args[.=]", override)
+        else override
+    )
 
 
 def _compose(overrides: list[str]) -> dict[str, Any]:

@@ -63,9 +63,15 @@ privacy:
 
 faults:
   dropout: 0.0     # chance that a client's reply to a round is lost
-  corrupt: 0.0     # share of the clients that spoil every update
-  kind: sign_flip  # or noise, nans
-  scale: 5.0       # of the spoiled update, against the honest one
+  corrupt: 0.0     # share of the clients that attack
+  kind: sign_flip  # or noise, nans, label_flip, backdoor, control; or the import path of your own
+  scale: null      # of an attacker's update; 5 for sign_flip and noise, and otherwise 1
+  poisoned: null   # share of an attacker's examples; all for label_flip, and otherwise half
+  target: null     # the backdoor's class, by name or number; the first
+  trigger: checker          # or white; or rows of brightness, as in [[1,0],[0,1]]
+  trigger_size: 0.2         # as a share of the image's shorter side
+  trigger_at: [0.85, 0.85]  # down and across, from 0 to 1
+  args: {}                  # of your own attack
 
 device: auto
 threads: 1  # per client; the last bits of a result depend on it

@@ -208,6 +208,7 @@ class Scored:
     has_diverged: bool = False  # a model that it would serve gives scores that are not finite
     baseline: int | None = None  # as in an `Introduction`, for a sum; it never travels by itself
     is_private: bool = False  # the scores leave only inside a masked sum
+    triggered: tuple[int, int] = (0, 0)  # test examples with a trigger, and those that it fooled
 
     def to_content(self) -> RecordDict:
         metrics: dict[str, float | list[int]] = {"diverged": 1} if self.has_diverged else {}
@@ -224,6 +225,8 @@ class Scored:
                 "copies": self.copies,
                 "correct-without-copies": self.correct_without_copies,
             }
+        if any(self.triggered):
+            metrics |= dict(zip(("triggered", "triggered-correct"), self.triggered, strict=True))
         return _content(metrics)
 
     def contribution(self) -> Contribution:
@@ -239,6 +242,7 @@ class Scored:
             (0, 0) if self.baseline is None else (self.baseline, self.splits["test"].examples)
         )
         tallies["baseline"] = torch.tensor(baseline, dtype=torch.float64)
+        tallies["triggered"] = torch.tensor(self.triggered, dtype=torch.float64)
         return Contribution({TALLIES: tallies}, sum(s.examples for s in self.splits.values()))
 
     def in_clear(self, share_scores: bool = True) -> OwnScores:
@@ -258,7 +262,9 @@ class Scored:
         splits = {split: SplitScore.of_tally(tallies[split], classes) for split in SPLITS}
         baseline, covered = map(int, tallies["baseline"])
         is_whole = 0 < covered == splits["test"].examples
-        return cls(splits, copies, right, baseline=baseline if is_whole else None)
+        tried, fooled = map(int, tallies["triggered"])
+        whole = baseline if is_whole else None
+        return cls(splits, copies, right, baseline=whole, triggered=(tried, fooled))
 
     @classmethod
     def nothing(cls, classes: int) -> Self:
@@ -282,11 +288,13 @@ class Scored:
                 raise BadReplyError(NOT_FINITE)
             bins = _read_bins(reply, split, size) if classes else []
             splits[split] = SplitScore(size, loss, correct, by_class, bins)
+        tried = read_count(reply, "triggered", 1, sizes["test"]) if _has(reply, "triggered") else 0
+        triggered = tried, tried and read_count(reply, "triggered-correct", most=tried)
         if not _has(reply, "copies"):
-            return cls(splits)
+            return cls(splits, triggered=triggered)
         copies = read_count(reply, "copies", 1, sizes["test"])
         right = read_count(reply, "correct-without-copies", most=sizes["test"] - copies)
-        return cls(splits, copies, right)
+        return cls(splits, copies, right, triggered=triggered)
 
 
 @dataclass(frozen=True)

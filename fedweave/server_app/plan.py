@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from fedweave.attacks.loading import check_attack
 from fedweave.core.files import write_text
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.cache import CachedSet
@@ -260,6 +261,7 @@ def validate(plan: Plan) -> None:
     check_training_suits(settings, plan.strategy, half := build_client_half(settings.strategy))
     check_pacing(settings, half, lambda: _begun_twin(plan))
     check_private_method(settings, half)
+    check_attack(settings, plan.model.data)
     advice = without_statistics(settings.model)
     validate_strategy(plan.strategy, plan.model.initial, advice, settings.strategy.name)
     for note in plan.model.notes:

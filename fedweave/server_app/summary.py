@@ -13,6 +13,7 @@ import torch
 from fedweave import __version__
 from fedweave.datasets.images import SPLITS
 from fedweave.datasets.partitions.partitioners import newcomers_of
+from fedweave.federation.absences import corrupt_clients
 from fedweave.federation.registry import NO_NODE
 from fedweave.server_app.accountant import PrivacyAccountant
 from fedweave.server_app.costs import total_costs
@@ -23,7 +24,7 @@ from fedweave.server_app.uploads import describe_uploads
 from fedweave.store.run_folder import RoundRecord
 
 # What the names of the pooled metrics end with.
-POOLED = ("accuracy", "loss", "macro_f1", "calibration_error", "_copies")
+POOLED = ("accuracy", "loss", "macro_f1", "calibration_error", "_copies", "attack_success")
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             **_pooled(last),
             "baseline_accuracy": _baseline_accuracy(plan, selection.record or last),
             **_unscored(selection.record, last),
+            **({"attackers": sorted(bad)} if (bad := corrupt_clients(plan.settings)) else {}),
             "requested_updates": sampled,
             "lost_updates": lost.total(),
             "clients_with_lost_updates": sorted(lost),

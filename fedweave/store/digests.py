@@ -11,7 +11,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
-IMPORT_PATH_KEYS = ("model.name", "strategy.server", "strategy.client", "transfer")
+IMPORT_PATH_KEYS = ("model.name", "strategy.server", "strategy.client", "transfer", "faults.kind")
 WEIGHTS_FILE = "the file model.pretrained"
 PARTITION_FILE = "the file partition.path"
 FLEET_FILE = "the file fleet"
@@ -51,7 +51,7 @@ def _file_digest(name: str, path: str | None) -> dict[str, str]:
 
 
 def code_digests(values: Mapping[str, Any]) -> dict[str, str]:
-    """Digest the modules of a user's network, strategy and codec, and the user's they import.
+    """Digest the modules of a user's own classes, and those of the user's that they import.
 
     Nothing is imported. Comments and layout do not count, and neither do other libraries.
     """

@@ -11,6 +11,12 @@ from fedweave.store.versioning import Content, nested
 # By dotted key.
 UNWRITTEN: dict[str, Any] = {
     "coarseness": 1.0,
+    "faults.poisoned": 1.0,
+    "faults.target": None,
+    "faults.trigger": "checker",
+    "faults.trigger_size": 0.2,
+    "faults.trigger_at": [0.85, 0.85],
+    "faults.args": {},
     "fleet": None,
     "task": "classes",
     "pacing.name": "sync",

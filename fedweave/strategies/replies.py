@@ -53,7 +53,7 @@ from fedweave.training.predictors import Predictor
 from fedweave.training.streams import wait_for_stream
 
 TRAINED = "after-training"  # a part of the state that no half sees, for `eval.after_training`
-WITHOUT_COPIES = "without copies"
+WITHOUT_COPIES, TRIGGERED = "without copies", "triggered"
 METRICS = "metrics"  # no part of an upload, since a reply has a record of that name
 
 
@@ -252,6 +252,8 @@ class Responder:
             if model == OWN_MODEL and seen is not None and copies:
                 unseen = self.data.test.select(np.flatnonzero(~seen))
                 tallies[WITHOUT_COPIES] = learner.tally(unseen, predictor.rule)
+            if model == OWN_MODEL and (triggered := self.data.triggered):
+                tallies[TRIGGERED] = learner.tally(triggered, predictor.rule)
         tallies = to_host(tallies)
 
         def score_of(split: str) -> SplitScore:
@@ -266,7 +268,9 @@ class Responder:
         served = (f"{m}/{split}" for m in predictors if m != TRAINED_MODEL for split in splits)
         has_diverged = any(math.isnan(tallies[each]["loss"]) for each in served)
         right = int(tallies[WITHOUT_COPIES]["correct"]) if copies else 0
-        return Scored(scores, copies, right, has_diverged)
+        fooled = int(tallies[TRIGGERED]["correct"]) if TRIGGERED in tallies else 0
+        attacked = len(self.data.triggered or ()), fooled
+        return Scored(scores, copies, right, has_diverged, triggered=attacked)
 
 
 def to_host(bundle: Bundle) -> Bundle:

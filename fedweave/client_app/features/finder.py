@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -82,15 +83,20 @@ class FeatureFinder:
 def _wanting(data: ClientData, learner: Learner) -> Splits:
     """Return the splits that have a use for features. Augmented images differ in every epoch."""
     skipped = "train" if learner.recipe.augment else None
-    return {name: getattr(data, name) for name in SPLITS if name != skipped}
+    return {name: each for name, each in _splits(data).items() if name != skipped}
+
+
+def _splits(data: ClientData) -> Splits:
+    names = SPLITS if data.triggered is None else (*SPLITS, "triggered")
+    return {name: getattr(data, name) for name in names}
 
 
 def _given(data: ClientData, learner: Learner, features: Tensors) -> ClientData:
     features = learner.to_device(features)
-    train, validation, test = (
-        replace(getattr(data, name), features=features.get(name)) for name in SPLITS
-    )
-    return replace(data, train=train, validation=validation, test=test)
+    splits: dict[str, Any] = {
+        name: replace(each, features=features.get(name)) for name, each in _splits(data).items()
+    }
+    return replace(data, **splits)
 
 
 def _keys_of(examples: Examples, body_digest: bytes) -> Iterator[bytes]:

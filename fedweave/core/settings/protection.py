@@ -2,10 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Gt, Le, Lt
-from pydantic import ValidationInfo, field_validator, model_validator
+from annotated_types import Ge, Gt, Le, Len, Lt
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from fedweave.core.settings.values import BelowOne, Positive, Section, Share
+from fedweave.core.settings.values import (
+    BelowOne,
+    Positive,
+    PositiveShare,
+    Section,
+    Share,
+    named_or_imported,
+)
+
+UPDATE_ATTACKS = ("sign_flip", "noise", "nans")
+ATTACKS = (*UPDATE_ATTACKS, "label_flip", "backdoor", "control")
 
 
 class PrivacySettings(Section):
@@ -52,5 +62,34 @@ class PrivacySettings(Section):
 class FaultSettings(Section):
     dropout: BelowOne = 0.0
     corrupt: Share = 0.0
-    kind: Literal["sign_flip", "noise", "nans"] = "sign_flip"
+    kind: Annotated[str, named_or_imported(ATTACKS, "an attack")] = "sign_flip"
     scale: Positive = 5.0
+    poisoned: PositiveShare = 1.0
+    target: Annotated[int, Ge(0)] | str | None = None
+    trigger: Literal["checker", "white"] | list[list[float]] = "checker"
+    trigger_size: PositiveShare = 0.2
+    trigger_at: Annotated[list[Share], Len(2, 2)] = Field([0.85, 0.85])
+    args: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_strength(cls, values: Any) -> Any:
+        """Give each kind the strength that it usually has."""
+        if not isinstance(values, dict):
+            return values
+        kind = values.get("kind", "sign_flip")
+        usual = {
+            "scale": 5.0 if kind in UPDATE_ATTACKS else 1.0,
+            "poisoned": 1.0 if kind in (*UPDATE_ATTACKS, "label_flip") else 0.5,
+        }
+        return values | {key: each for key, each in usual.items() if values.get(key) is None}
+
+    @field_validator("trigger", mode="before")
+    @classmethod
+    def _check_pattern(cls, value: Any) -> Any:
+        rows = value if isinstance(value, list) and all(type(r) is list for r in value) else []
+        is_grid = len(set(map(len, rows))) == 1 and rows[0]
+        is_bright = all(type(cell) in (int, float) and 0 <= cell <= 1 for r in rows for cell in r)
+        if not (value in ("checker", "white") or (is_grid and is_bright)):
+            raise ValueError("should be checker, white, or rows of brightness, as in [[1,0],[0,1]]")
+        return value

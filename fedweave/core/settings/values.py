@@ -2,11 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 from annotated_types import Ge, Gt, Le, Lt
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 # By pydantic's type of error, the texts that would be right without their quotes.
 UNQUOTED = {
@@ -47,6 +47,17 @@ class Section(BaseModel):
     """A group of settings that is checked strictly, and never changes."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+def named_or_imported(names: Sequence[str], what: str) -> AfterValidator:
+    """Accept one of these names, or the import path of a user's class."""
+
+    def check(value: str) -> str:
+        if not (value in names or ("." in value and all(map(str.isidentifier, value.split("."))))):
+            raise ValueError(f"should be {', '.join(names)}, or the import path of {what}")
+        return value
+
+    return AfterValidator(check)
 
 
 def explain(error: ValidationError, section: str = "") -> str:

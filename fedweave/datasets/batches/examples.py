@@ -58,14 +58,15 @@ class Examples:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """Join parts of one data set. Pixels are copied only if the parts' transforms differ."""
-        first, rows = parts[0], torch.cat([part.rows for part in parts])
+        """Join parts of one data set. Pixels are copied only if the parts have their own."""
+        first, rows = parts[0], torch.cat([part.rows.to(parts[0].rows.device) for part in parts])
         known = [part.features for part in parts if part.features is not None]
         whole = replace(first, rows=rows, features=torch.cat(known) if known else None)
-        if all(part.transform == first.transform for part in parts):
+        if all(part.transform == first.transform and part.images is first.images for part in parts):
             return whole
         images = torch.cat([part.pixels(part.rows).to(rows.device) for part in parts])
-        labels, in_order = first.labels[first._on_device(rows)], torch.arange(len(rows)).to(rows)
+        labels = torch.cat([part.labels[part._on_device(part.rows)] for part in parts])
+        in_order = torch.arange(len(rows)).to(rows)
         return replace(whole, images=images, labels=labels, rows=in_order, transform=IDENTITY)
 
     def __len__(self) -> int:
@@ -195,3 +196,4 @@ class ClientData:
     pool: Examples | None = None  # all clients' training examples, for a half that is not federated
     seen: NDArray[np.bool_] | None = None  # test examples whose copy or subject is in training
     subjects: NDArray[np.uint64] | None = None  # of the training examples; 0 where one has none
+    triggered: Examples | None = None  # test examples with an attack's trigger, and its target

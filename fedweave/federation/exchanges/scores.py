@@ -42,6 +42,9 @@ def pool_scores(
         others = pooled.splits["test"].examples - pooled.copies
         metrics["test_copies"] = pooled.copies
         metrics["accuracy_without_copies"] = ratio(pooled.correct_without_copies, others)
+    tried, fooled = pooled.triggered
+    if tried:
+        metrics["attack_success"] = fooled / tried
     return metrics
 
 
