@@ -10,7 +10,7 @@ from fedweave.client_app.features.finder import FeatureFinder
 from fedweave.client_app.state import StateError, StateStore, storing
 from fedweave.core.settings.run import OWN_HALVES, Recipe
 from fedweave.core.tensors import Bundle
-from fedweave.datasets.batches.examples import ClientData
+from fedweave.datasets.batches.examples import ClientData, Examples
 from fedweave.errors import RunError
 from fedweave.federation.codecs.folder_shelf import FolderShelf
 from fedweave.federation.codecs.grids import Rounded
@@ -31,6 +31,7 @@ from fedweave.training.graphs import Graphs
 from fedweave.training.learner import SCORING_BATCH, Learner
 from fedweave.training.predictors import Predictor
 from fedweave.training.streams import stream_number
+from fedweave.training.tasks import task_of
 
 RESIZED_SCORING_BATCH = 32  # a backbone's maps of 256 large images take gigabytes
 
@@ -72,6 +73,7 @@ class ClientRuntime:
                 copy_of(self._first.network),
                 self._recipe,
                 self.initial,
+                task=self._first.task,
                 graphs=self._graphs(),
                 scoring_batch=_scoring_batch(self.model),
             )
@@ -201,8 +203,11 @@ def make_learner(
         if in_bf16 and runs_natively(model.network):  # which rounds where it pays, without autocast
             recipe = recipe.model_copy(update={"precision": "float32"})
     network, batch = model.network.to(device), _scoring_batch(model)
-    learner = Learner(network, recipe, model.initial, graphs=graphs, scoring_batch=batch)
-    learner.compile_kernels(model.image_shape, len(model.mean))
+    task = task_of(model.data)
+    learner = Learner(network, recipe, model.initial, task=task, graphs=graphs, scoring_batch=batch)
+    noise = torch.from_numpy(model.inputs.noise(1))
+    examples = Examples.of(noise, task.some_targets(1), model.mean, model.std)
+    learner.stepper.compile_kernels(learner.usual_loss(), recipe, learner.scoring_batches(examples))
     return learner
 
 

@@ -1,6 +1,6 @@
 """Takes the features and the side heads' scores from a `forward`, whatever it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class Taps:
         needs_two_images: bool,
     ) -> None:
         self._side_weight, self._needs_two_images = side_weight, needs_two_images
+        self.criterion: Callable[[Tensor, Tensor], Tensor] = cross_entropy  # of a side head
         self._count = 0
         self._features: list[Tensor] = []
         self._side_scores: list[Tensor] = []
@@ -39,7 +40,7 @@ class Taps:
         if self._count != len(labels) or not self._side_weight:
             return loss
         for scores in side_scores:
-            loss = loss + self._side_weight * cross_entropy(scores[: self._count], labels)
+            loss = loss + self._side_weight * self.criterion(scores[: self._count], labels)
         return loss
 
     def _begin(self, _body: nn.Module, inputs: Any) -> Tensor:

@@ -21,6 +21,7 @@ from fedweave.models.tracing import keeping_random_streams
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.training.learner import Learner
 from fedweave.training.step import SMALLEST_BATCH_FOR_STATISTICS
+from fedweave.training.tasks import task_of
 from fedweave.training.threads import using_threads
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ def _twin_of(model: Model) -> Network:
     if not model.settings.is_imported:
         return copy_of(model.network)
     unloaded = model.settings.model_copy(update={"pretrained": None})
-    return build_model(unloaded, model.image_shape, model.classes, seed=0).network
+    return build_model(unloaded, model.inputs.shape, model.classes, seed=0).network
 
 
 class _Trial:
@@ -84,15 +85,16 @@ class _Trial:
         self._several = min(batch_size, SMALLEST_BATCH_FOR_STATISTICS)
         network = _twin_of(model)
         recipe = Recipe(epochs=1, batch_size=self._several, lr=1e-3)
-        self._learner = Learner(network, recipe, model.initial)
-        count = max(3, self._several)
-        pixels = np.random.default_rng(0).integers(256, size=(count, *model.image_shape))
-        labels = torch.arange(count) % len(model.classes)
-        self._noise = Examples.of(torch.from_numpy(pixels).byte(), labels, model.mean, model.std)
-        self._images, _ = next(self._noise.select(np.arange(3)).batches(3))
+        task, count = task_of(model.data), max(3, self._several)
+        self._learner = Learner(network, recipe, model.initial, task=task)
+        noise = torch.from_numpy(model.inputs.noise(count))
+        self._noise = Examples.of(noise, task.some_targets(count), model.mean, model.std)
+        self._inputs, _ = next(self._noise.select(np.arange(3)).batches(3))
+        self._noun = model.inputs.noun
+        self._one = f"one {self._noun.removesuffix('s')}"
         self._restart()
-        with self._refusing("scoring 3 images"):
-            self._features = self._features_of(network.body, self._images)
+        with self._refusing(f"scoring 3 {self._noun}"):
+            self._features = self._features_of(network.body, self._inputs)
 
     def check_finite(self) -> None:
         for name, tensor in self._model.initial.items():
@@ -103,12 +105,12 @@ class _Trial:
                 )
 
     def score(self) -> None:
-        with self._refusing("scoring one image"):
-            alone = self._features_of(self._learner.network.body, self._images[:1])
+        with self._refusing(f"scoring {self._one}"):
+            alone = self._features_of(self._learner.network.body, self._inputs[:1])
         if not _are_close(alone, self._features[:1]):
             raise UsageError(
-                f"{self._subject} scores an image differently alone and in a batch, so its "
-                "accuracy would not hold for a prediction. Turn off any dropout or batch "
+                f"{self._subject} scores an example differently alone and in a batch, so its "
+                "score would not hold for a prediction. Turn off any dropout or batch "
                 "statistics that stay on in evaluation."
             )
 
@@ -118,9 +120,8 @@ class _Trial:
         for name, parameter in unreached.items():
             parameter.requires_grad_().register_hook(partial(_strike, unreached, name))
         for count in (self._several, 1):
-            with self._refusing(
-                f"training on {count} images" if count > 1 else "training on one image"
-            ):
+            batch = f"{count} {self._noun}" if count > 1 else self._one
+            with self._refusing(f"training on {batch}"):
                 learner.fit(examples=self._noise.select(np.arange(count)))
         # A backbone may keep what only its pre-training used, such as a mask token.
         if unreached and not (self._model.backbone and self._model.settings.tune == "all"):
@@ -133,11 +134,11 @@ class _Trial:
         self._check_mode_keeps_weights()
         self._restart()
         with self._refusing("scoring after training"):
-            again = self._features_of(learner.network.body, self._images)
+            again = self._features_of(learner.network.body, self._inputs)
         if not _are_close(again, self._features):
             raise UsageError(
                 f"{self._subject} gives other scores for the same weights and seed, so its "
-                "accuracy would not hold for the saved model. Keep what it remembers in its state "
+                "score would not hold for the saved model. Keep what it remembers in its state "
                 "dict, and draw only from torch's generator."
             )
 
@@ -165,7 +166,7 @@ class _Trial:
             twin = self._learner.frozen_body(self._learner.initial)
             for parameter in self._learner.network.trained_parameters().values():
                 parameter.fill_(torch.nan)
-            features = self._features_of(twin, self._images)
+            features = self._features_of(twin, self._inputs)
         if not _are_close(features, self._features):
             raise UsageError(f"A copy of {self._subject} still uses the original. {advice}")
 
@@ -184,11 +185,11 @@ class _Trial:
         self._learner.begin(ClientData(self._noise, self._noise, self._noise), 0, 0, 0, "trial")
 
     @torch.no_grad()
-    def _features_of(self, body: nn.Module, images: Tensor) -> Tensor:
+    def _features_of(self, body: nn.Module, inputs: Tensor) -> Tensor:
         body.eval()
         torch.default_generator.manual_seed(0)
-        features: Tensor = body(images)
-        if features.shape != (wanted := (len(images), self._learner.layout.features)):
+        features: Tensor = body(inputs)
+        if features.shape != (wanted := (len(inputs), self._learner.layout.features)):
             raise ValueError(f"its head is given shape {tuple(features.shape)}, not {wanted}")
         return features
 
@@ -202,8 +203,8 @@ class _Trial:
             yield
         except Exception as error:  # it is not our code
             advice = advice or (
-                "Its forward should take any number of images and nothing else, call its head "
-                f"{self._model.architecture.head} once, and return that layer's output."
+                f"Its forward should take any number of {self._noun} and nothing else, call its "
+                f"head {self._model.architecture.head} once, and return that layer's output."
             )
             raise UsageError(
                 f"{self._subject} fails in {action}: {described(error)}. {advice}"

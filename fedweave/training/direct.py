@@ -68,7 +68,7 @@ class DirectSteps:
         self, loss: SoftmaxLoss, trained: Tensors, recipe: Recipe, correction: Correction | None
     ) -> DirectStep | None:
         """Return a step in a fresh state. None if autograd has to do the work."""
-        if not _suits(loss.network, list(trained.values()), recipe):
+        if not (loss.is_cross_entropy and _suits(loss.network, list(trained.values()), recipe)):
             return None
         places = [(id(each), each.data_ptr(), each.shape) for each in trained.values()]
         offset = None if loss.offset is None else loss.offset.data_ptr()

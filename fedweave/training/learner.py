@@ -1,7 +1,7 @@
 """Trains and scores a network on one client's data, for the length of one message."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from typing import Any
@@ -9,32 +9,30 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.func import functional_call
 
 from fedweave.core.seeding import derive_seed, random_stream
 from fedweave.core.settings.run import Recipe
-from fedweave.core.tensors import Tensors, pick
-from fedweave.core.transfers import copy_all, move
+from fedweave.core.tensors import Tensors
 from fedweave.datasets.batches.examples import Batch, ClientData, Examples
 from fedweave.errors import RefusalError
 from fedweave.models.copying import copy_of
 from fedweave.models.decision_rule import DecisionRule, WithRule
-from fedweave.models.kernels.chain import NativeChain
 from fedweave.models.kernels.pixels import prepared_in_c
-from fedweave.models.kernels.swap import runs_natively, trains_in_bf16
-from fedweave.models.network import Layout, Network
-from fedweave.training.accelerators import memory_format, name_of, seed_device
-from fedweave.training.direct import DirectSteps
+from fedweave.models.network import Network
+from fedweave.training.accelerators import seed_device
 from fedweave.training.dp_sgd import DpSgd
 from fedweave.training.graphs import GraphedStep, Graphs
+from fedweave.training.live_weights import LiveWeights
 from fedweave.training.losses import SoftmaxLoss
 from fedweave.training.mechanisms import GaussianSums
 from fedweave.training.optimizers import Correction, optimizer_for
 from fedweave.training.schedules import scheduled
-from fedweave.training.scoring import tally
 from fedweave.training.step import Loss as Loss
 from fedweave.training.step import Step, autocast
+from fedweave.training.stepper import Stepper
 from fedweave.training.streams import let_others_run
+from fedweave.training.tasks import Classes, Task
 from fedweave.training.work import Work
 
 STEPS_AT_A_TIME = 32  # that a client queues on a GPU before it lets the others run
@@ -42,7 +40,7 @@ SCORING_BATCH = 256
 BATCH_KEYS = {"epochs", "steps", "min_steps", "batch_size"}
 
 
-class Learner:
+class Learner(LiveWeights):
     """Trains and scores `network`, which may be shared by clients, one at a time."""
 
     def __init__(
@@ -51,31 +49,20 @@ class Learner:
         recipe: Recipe,
         initial: Tensors | None = None,
         *,
+        task: Task | None = None,  # by default, classes
         graphs: Graphs | None = None,
         scoring_batch: int = SCORING_BATCH,
     ) -> None:
-        self.device = next(network.head.parameters()).device
-        self.network = network.to(memory_format=memory_format(self.device))
+        super().__init__(network)
+        self.task = task or Classes(self.layout.classes)
+        if network.taps:
+            network.taps.criterion = self.task.loss
         if recipe.compile:
             network.body.compile()
-        self.layout = Layout.of(network)
         self.recipe = self._unscheduled = recipe
-        self._graphs, self.scoring_batch = graphs, scoring_batch
+        self.stepper, self.scoring_batch = Stepper(network, graphs), scoring_batch
         self._prepare = prepared_in_c if recipe.native else None
-        self._live: Tensors = network.trained_state()  # a layer may set `.data`
-        self._buffers = [
-            (name, layer, key)
-            for path, layer in network.named_modules()
-            for key in layer._buffers
-            if (name := f"{path}.{key}") in self._live
-        ]
-        self._parameters: Tensors = network.trained_parameters()
-        self._in_place: Tensors = {}
-        self._direct = DirectSteps()
         self._layers = list(network.modules())
-        self._batch_norms = [
-            layer for layer in self._layers if isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        ]
         self._has_trained = self._is_training_round = self._is_sealed = False
         self._dp_sgd: DpSgd | None = None  # until it has been used
         self.mechanism: GaussianSums | None = None  # for a half that noises its own sums
@@ -84,30 +71,17 @@ class Learner:
         self.is_exposed = False  # whether a real device's upload travels unmasked
         self.initial = self.weights() if initial is None else self.to_device(initial)
 
-    def compile_kernels(self, image_shape: tuple[int, int, int], channels: int) -> None:
-        """Compile the C kernels that are built on first use, so that no deadline counts it."""
-        if not (self.recipe.native and self.device.type == "cpu"):
-            return
-        optimizer_for(self._parameters, self.recipe, None)
-        pixels, ones = torch.zeros(1, *image_shape, dtype=torch.uint8), [1.0] * channels
-        ((images, _),) = self._scoring_batches(Examples.of(pixels, torch.zeros(1), ones, ones))
-        loss = SoftmaxLoss(self.network)
-        if step := self._direct.step_for(loss, self._parameters, self.recipe, None):
-            step.prepare_for(images)
-        elif isinstance(self.network.body, NativeChain) and not self.recipe.compile:
-            self.network.body(images)
-
-    def begin(self, data: ClientData, client: int, seed: int, server_round: int, task: str) -> None:
-        """Start on a message: back to the initial weights, with this task's random streams."""
+    def begin(self, data: ClientData, client: int, seed: int, server_round: int, job: str) -> None:
+        """Start on a message: back to the initial weights, with this job's random streams."""
         self.data, self.client, self.server_round = data, client, server_round
         self.mechanism, self.work = None, Work()
-        self.random: np.random.Generator = random_stream(seed, task, server_round, client)
+        self.random: np.random.Generator = random_stream(seed, job, server_round, client)
         self.mean_loss = torch.zeros((), device=self.device)
-        self._is_training_round = task == "train"
-        seed_device(self.device, derive_seed(seed, f"{task} dropout", server_round, client))
+        self._is_training_round = job == "train"
+        seed_device(self.device, derive_seed(seed, f"{job} dropout", server_round, client))
         if self._unscheduled.schedule != "constant":
             # Fine-tuning for an evaluation keeps the full rate, or it would fade to nothing.
-            self.recipe = scheduled(self._unscheduled, server_round if task == "train" else 1)
+            self.recipe = scheduled(self._unscheduled, server_round if job == "train" else 1)
         self.load(self.initial)
 
     @property
@@ -145,35 +119,6 @@ class Learner:
         finally:
             self._is_sealed = was_sealed
 
-    def to_device(self, tensors: Tensors) -> Tensors:
-        return dict(zip(tensors, move(list(tensors.values()), self.device), strict=True))
-
-    @torch.no_grad()
-    def load(self, weights: Tensors) -> None:
-        """Overwrite the tensors that `weights` names, and keep the others."""
-        self._follow_buffers()
-        for name, tensor in weights.items():
-            if tensor.shape != self._live[name].shape:
-                raise ValueError(f"{name} has shape {tensor.shape}, not {self._live[name].shape}")
-        copy_all([self._live[name] for name in weights], list(weights.values()))
-
-    @torch.no_grad()
-    def weights(self, names: Iterable[str] | None = None) -> Tensors:
-        """Copy the named tensors, or all of them."""
-        self._follow_buffers()
-        chosen = self._live if names is None else pick(self._live, names)
-        copies = {name: tensor.new_empty(tensor.shape) for name, tensor in chosen.items()}
-        copy_all(list(copies.values()), list(chosen.values()))
-        return copies
-
-    def parameters(self, names: Iterable[str]) -> Tensors:
-        """Return the trainable tensors among `names`, themselves and not copies."""
-        return {name: self._parameters[name] for name in names if name in self._parameters}
-
-    def in_place(self, name: str, tensor: Tensor) -> Tensor:
-        """Copy a tensor of a loss to where a CUDA graph finds it again for the next client."""
-        return self._in_place.setdefault(name, torch.empty_like(tensor)).copy_(tensor)
-
     def fit(
         self,
         loss: Loss | None = None,
@@ -187,7 +132,7 @@ class Learner:
     ) -> int:
         """Run the optimizer from a fresh state, and return the number of steps.
 
-        By default it trains the whole network by cross-entropy on all training data, as the
+        By default it trains the whole network by the task's loss on all training data, as the
         recipe says. `epochs`, if given, takes the place of the recipe's `steps` and `min_steps`.
         It never waits for the device: `mean_loss` stays there.
 
@@ -207,22 +152,28 @@ class Learner:
         self._set_training_mode()
         step = self._step(loss, parameters, correction, recipe, examples, same_loss)
         steps, seen = 0, 0
-        for images, labels in islice(self._batches(examples, recipe), recipe.steps):
-            step(images, labels)
-            steps, seen = steps + 1, seen + len(labels)
+        for inputs, targets in islice(self._batches(examples, recipe), recipe.steps):
+            step(inputs, targets)
+            steps, seen = steps + 1, seen + len(targets)
             if steps % STEPS_AT_A_TIME == 0:
                 let_others_run()
         self._count_training(steps, effort * seen, examples, recipe, parameters)
         self.mean_loss = step.total_loss / max(1, seen)
         return steps
 
-    def cross_entropy(
-        self, images: Tensor, labels: Tensor, weights: Tensors | None = None
-    ) -> Tensor:
-        """Compute the usual loss. `weights` stand in for the network's own of the same names."""
-        if weights:
-            return cross_entropy(torch.func.functional_call(self.network, weights, images), labels)
-        return cross_entropy(self.network(images), labels)
+    def loss(self, inputs: Tensor, targets: Tensor, weights: Tensors | None = None) -> Tensor:
+        """Compute the task's loss. `weights` stand in for the network's own of the same names."""
+        network = self.network
+        outputs = functional_call(network, weights, inputs) if weights else network(inputs)
+        return self.task.loss(outputs, targets)
+
+    cross_entropy = loss  # which it is, for classes
+
+    def usual_loss(
+        self, offset: Tensor | None = None, dropout: float = 0.0, penalty: float = 0.0
+    ) -> SoftmaxLoss:
+        """Return the task's loss with these additions, in a form that the C kernels can take."""
+        return SoftmaxLoss(self.network, offset, dropout, penalty, self.task)
 
     def frozen_body(self, weights: Tensors) -> nn.Module:
         """Copy the body with these weights, in evaluation mode and without gradients."""
@@ -238,35 +189,33 @@ class Learner:
         return counts.index_add_(0, labels, torch.ones_like(labels))  # `bincount` waits for a GPU
 
     def features(self) -> tuple[Tensor, Tensor]:
-        """Return the body's output for every training example, and the labels."""
+        """Return the body's output for every training example, and the targets."""
         examples = self.data.train
         return self.features_of(examples), examples.labels[examples.rows]
 
     @torch.no_grad()
     def features_of(self, examples: Examples) -> Tensor:
         body = self.network.eval().body
-        found = [body(images) for images, _ in self._scoring_batches(examples)]
+        found = [body(inputs) for inputs, _ in self.scoring_batches(examples)]
         return torch.cat([torch.empty(0, self.layout.features, device=self.device), *found])
 
     def count_correct(self, examples: Examples, rule: DecisionRule | None = None) -> Tensor:
         return self.tally(examples, rule)["correct"]
 
+    @torch.no_grad()
     def tally(self, examples: Examples, rule: DecisionRule | None = None) -> Tensors:
-        classifier = (WithRule(self.network, rule) if rule else self.network).eval()
-        return tally(classifier, self._scoring_batches(examples), self.layout.classes, self.device)
+        """Return the task's tally, whose "loss" is summed over the examples."""
+        predict = (WithRule(self.network, rule) if rule else self.network).eval()
+        batches = ((predict(inputs), targets) for inputs, targets in self.scoring_batches(examples))
+        return self.task.tally(batches, self.device)
+
+    def scoring_batches(self, examples: Examples) -> Iterator[Batch]:
+        """Yield the examples in order, and count them as scored for the simulated clock."""
+        self.work.add_scoring(len(examples), runs_body=examples.features is None)
+        return examples.batches(self.scoring_batch, prepare=self._prepare)
 
     def hardware(self) -> str:
-        """Name the device and the kernels, as in "NVIDIA H200 (float32, CUDA graphs)"."""
-        precision, kernels = self.recipe.precision, "torch's kernels"
-        if precision == "tf32" and self.device.type != "cuda":
-            precision = "float32"
-        if self._graphs:
-            kernels = "CUDA graphs"
-        elif self.recipe.compile:
-            kernels = "torch.compile"
-        elif self.device.type == "cpu" and precision == "float32" and runs_natively(self.network):
-            precision, kernels = "bf16" if trains_in_bf16(self.network) else precision, "C kernels"
-        return f"{name_of(self.device)} ({precision}, {kernels})"
+        return self.stepper.hardware(self.recipe)
 
     def in_float32(self) -> AbstractContextManager[Any]:
         """Turn bf16 off, for the part of a loss that it must not round."""
@@ -293,7 +242,7 @@ class Learner:
         self._set_training_mode()
         recipe = self.recipe.model_copy(update=recipe_changes)
         optimizer = optimizer_for(parameters or self._parameters, recipe, correction)
-        steps = dp_sgd.fit(self.network, loss or self.cross_entropy, optimizer)
+        steps = dp_sgd.fit(self.network, loss or self.loss, optimizer)
         self._count_training(steps, dp_sgd.expected_examples, self._data.train, recipe, parameters)
         return steps
 
@@ -313,15 +262,6 @@ class Learner:
             )
             yield from islice(batches, per_epoch or None)
 
-    def _scoring_batches(self, examples: Examples) -> Iterator[Batch]:
-        self.work.add_scoring(len(examples), runs_body=examples.features is None)
-        return examples.batches(self.scoring_batch, prepare=self._prepare)
-
-    def _follow_buffers(self) -> None:
-        """Look the buffers up again, since a `forward` may have assigned new tensors to them."""
-        for name, layer, key in self._buffers:
-            self._live[name] = getattr(layer, key)
-
     def _set_training_mode(self) -> None:
         """Call the network's own `train()`, which may keep some layers in evaluation mode."""
         if not (self._has_trained and all(layer.training for layer in self._layers)):
@@ -337,20 +277,14 @@ class Learner:
         examples: Examples,
         same_loss: Hashable | None,
     ) -> Step | GraphedStep:
-        """Choose the quickest of three kinds of step."""
-        trained, usual = parameters or self._parameters, loss or SoftmaxLoss(self.network)
-        if type(usual) is SoftmaxLoss and (
-            direct := self._direct.step_for(usual, trained, recipe, correction)
-        ):
+        trained, stepper = parameters or self._parameters, self.stepper
+        if direct := stepper.direct_step(loss or self.usual_loss(), trained, recipe, correction):
             return direct
-        optimizer = optimizer_for(trained, recipe, correction)
-        unfrozen = [layer for layer in self._batch_norms if layer.training]
-        step = Step(loss or self.cross_entropy, optimizer, unfrozen, self.device, self.network.taps)
         # A method's own loss or correction holds this client's tensors, and serves it alone.
         is_own = correction or (loss and same_loss is None)
         inputs = examples.images if examples.features is None else examples.features
         reused_for = None if is_own else (self, same_loss, inputs.shape[1:])
-        return self._graphs.graphed(step, reused_for) if self._graphs else step
+        return stepper.autograd_step(loss or self.loss, trained, recipe, correction, reused_for)
 
 
 def _with_enough_steps(recipe: Recipe, examples: int) -> Recipe:

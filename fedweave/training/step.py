@@ -12,7 +12,7 @@ from fedweave.models.taps import Taps
 from fedweave.training.optimizers import Optimizer
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""Computes a scalar loss from a batch's images and labels."""
+"""Computes a scalar loss from a batch's inputs and targets."""
 
 # On small maps, BatchNorm over fewer samples makes gradients up to thousands of times too large.
 SMALLEST_BATCH_FOR_STATISTICS = 8
@@ -33,14 +33,14 @@ class Step:
         self.total_loss = torch.zeros((), device=device)  # over the examples
         self._loss, self._batch_norms, self._taps = loss, batch_norms, taps
 
-    def __call__(self, images: Tensor, labels: Tensor) -> None:
-        too_few = self._set_norm_mode(len(labels))
-        with autocast(self.recipe, labels.device):
-            value = self._loss(images, labels)
-            whole = self._taps.add_side_losses(value, labels) if self._taps else value
+    def __call__(self, inputs: Tensor, targets: Tensor) -> None:
+        too_few = self._set_norm_mode(len(targets))
+        with autocast(self.recipe, targets.device):
+            value = self._loss(inputs, targets)
+            whole = self._taps.add_side_losses(value, targets) if self._taps else value
         # Running statistics lag, so a step on them counts only as much as its batch.
-        self.optimizer.step(whole * (len(labels) / self.recipe.batch_size) if too_few else whole)
-        self.total_loss.add_(value.detach(), alpha=len(labels))
+        self.optimizer.step(whole * (len(targets) / self.recipe.batch_size) if too_few else whole)
+        self.total_loss.add_(value.detach(), alpha=len(targets))
 
     def restart(self, lr: float) -> None:
         self.total_loss.zero_()
