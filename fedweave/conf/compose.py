@@ -10,7 +10,7 @@ from typing import Any
 
 from fedweave.conf.composer import compose_config
 from fedweave.conf.default_out import claiming_out, default_out
-from fedweave.conf.defaults import fill_in_defaults
+from fedweave.conf.defaults import fill_in_defaults, model_for_inputs
 from fedweave.conf.overrides import PATH_KEYS, count_choices, key_of, separate_text
 from fedweave.core.settings.inputs import BACKBONES, OWN_SOURCES, DatasetSettings
 from fedweave.core.settings.run import Settings
@@ -84,6 +84,8 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
     """Compose the settings as given, without looking at any data."""
     for_hydra, texts = separate_text(overrides)
     values = _compose(list(map(_for_one_run, for_hydra)))
+    if model := model_for_inputs(values, set(map(key_of, overrides))):
+        return parse_overrides([f"model={model}", *overrides])
     set_texts(values, texts)
     values["out"] = values.get("out") or ""
     _make_paths_absolute(values)

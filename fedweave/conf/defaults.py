@@ -16,6 +16,8 @@ from fedweave.models.kernels.compiler import NATIVE_MODELS, build_failure, has_a
 EPOCHS, MIN_STEPS = 2, 20
 UNDER_INIT = {"init_round": "best", "init_head": "grow"}
 MAX_GRAD_NORMS = {"resnet18": 5.0, "squeezenet": 1.0}  # SqueezeNet has no norm layers
+MAX_GRAD_NORMS |= dict.fromkeys(("linear", "mlp", "cnn1d"), 5.0)  # their inputs have no bounds
+IMAGE_MODEL, MODELS = "lenet5", {"table": "mlp", "signal": "cnn1d"}
 ADAM_LR = 0.001
 CLOSED_FORM = "fedweave.strategies.closed_form.ClosedFormClient"
 
@@ -35,6 +37,14 @@ def fill_in_defaults(values: dict[str, Any], given_keys: set[str]) -> Settings:
     check_combination(settings, given_keys)
     settings = _with_sizes(_with_schedule(with_fine_tuning(settings, given_keys)))
     return settings.with_framing(_framing(settings, given_keys))
+
+
+def model_for_inputs(values: dict[str, Any], given_keys: set[str]) -> str | None:
+    """Name the network that rows or signals get, unless a key or an experiment has chosen one."""
+    dataset = values["dataset"]
+    if "model" in given_keys or values["model"].get("name") != IMAGE_MODEL:
+        return None
+    return MODELS.get(dataset.get("kind") or dataset.get("name"))
 
 
 def _fill_in_steps(train: dict[str, Any], given_keys: set[str]) -> None:
@@ -66,7 +76,7 @@ def _fill_in_tuning(values: dict[str, Any], given_keys: set[str]) -> None:
 
 
 def _fill_in_clipping(values: dict[str, Any], given_keys: set[str]) -> None:
-    """Clip the deep networks' gradients, which can diverge on a client with a few images."""
+    """Clip the gradients of the networks that can diverge on a client with a few examples."""
     train, norm = values["train"], MAX_GRAD_NORMS.get(str(values["model"].get("name")))
     is_chosen = given_keys & {"train.max_grad_norm", "experiment"}
     if norm and not is_chosen and train.get("max_grad_norm") is None:

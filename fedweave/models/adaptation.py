@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fedweave.core.settings.inputs import ModelSettings
+from fedweave.datasets.inputs import Images
 from fedweave.errors import UsageError
-from fedweave.models.architectures import Task
+from fedweave.models.architectures import Dimensions
 from fedweave.models.copying import copy_of
 from fedweave.models.heads import Heads, find_head, heads_in_training
 from fedweave.models.named import described
@@ -16,25 +17,27 @@ from fedweave.models.tracing import keeping_random_streams
 
 
 @torch.no_grad()
-def adapt(module: nn.Module, task: Task, settings: ModelSettings) -> tuple[Heads, list[str]]:
-    """Give the heads of `module` the task's classes. Returns them, and what to tell the user."""
-    shape = (2, task.channels, task.height, task.width)
+def adapt(module: nn.Module, dims: Dimensions, settings: ModelSettings) -> tuple[Heads, list[str]]:
+    """Give the heads of `module` the task's outputs. Returns them, and what to tell the user."""
+    shape = (2, *dims.inputs.network_shape)
     sample = torch.linspace(-1, 1, torch.Size(shape).numel()).view(shape)
     _check_modes(module, settings)
-    heads = find_head(module, sample, task.classes, settings)
+    heads = find_head(module, sample, dims, settings)
     if not settings.is_stock:
         _check_state(module, settings)
         heads = heads_in_training(_copy(module, settings), sample, heads, settings.name)
-    notes = [note for head in heads.names if (note := _fit_head(module, head, task.classes))]
+    notes = [note for head in heads.names if (note := _fit_head(module, head, dims.outputs))]
     if heads.sides:
         notes.append(
-            f"model={settings.name} predicts with {heads.main}. In training, the cross-entropy of "
+            f"model={settings.name} predicts with {heads.main}. In training, the loss of "
             f"{' and '.join(heads.sides)} is added, times model.side_weight={settings.side_weight}."
         )
     if settings.is_imported:
         _check_unshared(module, settings)
         _keep_frozen(module, heads.main)
-        if not _takes_channels_last(_copy(module, settings), sample):
+        if isinstance(dims.inputs, Images) and not _takes_channels_last(
+            _copy(module, settings), sample
+        ):
             _keep_contiguous(module)
     return heads, notes
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fedweave.core.settings.framing import Framing
 from fedweave.core.settings.inputs import ModelSettings
 from fedweave.errors import UsageError, require_extra, system_fault
-from fedweave.models.architectures import Task
+from fedweave.models.architectures import Dimensions
 from fedweave.models.hub import hub_file
 from fedweave.models.libraries import of_timm, of_transformers
 from fedweave.models.libraries.base import (
@@ -90,7 +90,7 @@ def _ask_library(name: str) -> tuple[dict[str, Any], Processor]:
 def build_backbone(
     backbone: Backbone,
     weights: Path | None,
-    task: Task,
+    dims: Dimensions,
     settings: ModelSettings,
     strict: bool = True,
 ) -> nn.Module:
@@ -102,7 +102,7 @@ def build_backbone(
     require_extra(*EXTRAS[library], f"model={settings.name}")
     with _refusing(settings.name), torch.random.fork_rng(devices=[]):
         build = of_timm.build if library == "timm" else of_transformers.build
-        body, missing, unused = build(backbone, weights, task)
+        body, missing, unused = build(backbone, weights, dims)
         if strict and missing:
             raise ValueError(f"its weights lack {min(missing)} ({len(missing)} such tensors)")
         if strict and unused:
@@ -111,13 +111,13 @@ def build_backbone(
         body.register_forward_pre_hook(ReorderChannels(backbone.channels))
     try:
         with torch.no_grad():
-            _, features = body.eval()(torch.zeros(1, 3, task.height, task.width)).shape
+            _, features = body.eval()(torch.zeros(1, 3, dims.height, dims.width)).shape
     except Exception as error:  # it is not our code
         raise UsageError(
-            f"model={settings.name} cannot take {task.width}×{task.height} colour images: "
+            f"model={settings.name} cannot take {dims.width}×{dims.height} colour images: "
             f"{described(error)}. It was trained at model.size={backbone.size}."
         ) from error
-    return nn.Sequential(OrderedDict(backbone=body, head=nn.Linear(features, task.classes)))
+    return nn.Sequential(OrderedDict(backbone=body, head=nn.Linear(features, dims.outputs)))
 
 
 def _download(name: str, library: str, source: str) -> Path:

@@ -8,10 +8,16 @@ from torch import Tensor, nn
 
 from fedweave.core.settings.inputs import ModelSettings
 from fedweave.errors import UsageError
+from fedweave.models.architectures import Dimensions
 from fedweave.models.named import described
 from fedweave.models.tracing import Trace, keeping_random_streams, trace
 
 NAMED_AS_SIDE_HEAD = re.compile(r"aux|side", re.IGNORECASE)
+HOW_TO_FIT = {
+    "image": "Set dataset.size and dataset.channels to what it expects.",
+    "table": "Give it a parameter in_features, since a category takes several inputs.",
+    "signal": "Give it a parameter in_channels or input_shape.",
+}
 
 
 @dataclass(frozen=True)
@@ -27,16 +33,17 @@ class Heads:
         return self.main, *self.sides
 
 
-def find_head(module: nn.Module, sample: Tensor, classes: int, settings: ModelSettings) -> Heads:
+def find_head(
+    module: nn.Module, sample: Tensor, dims: Dimensions, settings: ModelSettings
+) -> Heads:
     """The layer that `module`, which is in evaluation mode, predicts with."""
-    name = settings.name
+    name, classes = settings.name, dims.outputs
     try:
         seen = trace(module, sample)
     except Exception as error:  # it is not our code
-        _, channels, height, width = sample.shape
         raise UsageError(
-            f"model={name} cannot take {width}×{height} images with {channels} channel(s): "
-            f"{described(error)}. Set dataset.size and dataset.channels to what it expects."
+            f"model={name} cannot take {dims.inputs.describe()}, in batches of shape "
+            f"{tuple(sample.shape)}: {described(error)}. {HOW_TO_FIT[dims.inputs.kind]}"
         ) from error
     if not seen.calls:
         raise UsageError(f"model={name} needs a body, and then an nn.Linear as its head.")
@@ -111,5 +118,5 @@ def _try_trace(module: nn.Module, images: Tensor) -> Trace | None:
 def _not_returned(name: str, head: str) -> str:
     return (
         f"model={name} should return the output of its head {head} as it is, with a row for "
-        "each image. Remove what follows the head, such as a softmax."
+        "each example. Remove what follows the head, such as a softmax."
     )

@@ -14,11 +14,11 @@ from fedweave.core.settings.inputs import ModelSettings, PixelRange, TaskName
 from fedweave.core.tensors import Tensors, omit
 from fedweave.datasets.encoding.encoding import Encoding
 from fedweave.datasets.images import ImageShape
-from fedweave.datasets.inputs import Inputs, Shape, inputs_of
+from fedweave.datasets.inputs import Images, Inputs, Shape, inputs_of
 from fedweave.datasets.metadata import DataMetadata
 from fedweave.errors import UsageError
 from fedweave.models.adaptation import adapt
-from fedweave.models.architectures import Architecture, Task
+from fedweave.models.architectures import ARCHITECTURES, Architecture, Dimensions
 from fedweave.models.backbones import backbone_folder, build_backbone, describe_backbone
 from fedweave.models.decision_rule import DecisionRule
 from fedweave.models.heads import Heads
@@ -175,15 +175,15 @@ def build_model(
     A run that is under way gives its `backbone`, which is then not described or checked anew.
     """
     architecture, pretrained, backbone = _find_parts(settings, start, backbone)
-    height, width = (settings.size,) * 2 if settings.size else shape[:2]
-    # Grey images are repeated, so that pretrained weights fit.
-    channels = 3 if architecture.imagenet_weights or backbone else shape[2]
+    _check_takes(architecture, inputs := inputs_of(shape), settings)
+    needs_colour = bool(architecture.imagenet_weights or backbone)
+    dims = Dimensions(_as_seen(inputs, settings, needs_colour), len(classes))
+    channels = dims.channels if isinstance(inputs, Images) else 1  # others are scaled already
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "initial weights"))
-        task = Task(height, width, channels, len(classes))
-        module = architecture.build(task, settings)
+        module = architecture.build(dims, settings)
         known = architecture.head
-        heads, notes = (Heads(known), []) if known else adapt(module, task, settings)
+        heads, notes = (Heads(known), []) if known else adapt(module, dims, settings)
         lost_statistics = False
         if pretrained:
             lost_statistics, said = load_pretrained(
@@ -198,9 +198,9 @@ def build_model(
             module.register_forward_pre_hook(Resize(settings.size), prepend=True)
         unfolded = dict(network.state_dict())
         if not (settings.is_imported or backbone):  # others' code may reach into its convolutions
-            _try_and_fold(network, task, settings)
+            _try_and_fold(network, dims, settings)
         if settings.tune != "all":
-            freeze_body(network, settings, pretrained.adapters if pretrained else {})
+            freeze_body(network, settings, pretrained.adapters if pretrained else {}, inputs)
     initial = {name: tensor.detach().clone() for name, tensor in network.trained_state().items()}
     return Model(
         settings,
@@ -208,7 +208,7 @@ def build_model(
         network,
         initial,
         unfolded,
-        inputs_of(shape),
+        inputs,
         classes,
         mean,
         std,
@@ -260,6 +260,23 @@ def _find_parts(
     return Architecture(build, head="head"), start, backbone
 
 
+def _check_takes(architecture: Architecture, inputs: Inputs, settings: ModelSettings) -> None:
+    if inputs.kind not in architecture.takes:
+        suited = [name for name, each in ARCHITECTURES.items() if inputs.kind in each.takes]
+        raise UsageError(
+            f"model={settings.name} cannot take {inputs.describe()}. "
+            f"Choose from {', '.join(suited)}, or name your own as module.Class."
+        )
+
+
+def _as_seen(inputs: Inputs, settings: ModelSettings, needs_colour: bool) -> Inputs:
+    """Bring images to `model.size`, and repeat grey ones so that pretrained weights fit."""
+    if not isinstance(inputs, Images):
+        return inputs
+    height, width = (settings.size,) * 2 if settings.size else inputs.shape[:2]
+    return Images((height, width, 3 if needs_colour else inputs.shape[2]))
+
+
 def _split(module: nn.Module, heads: Heads, settings: ModelSettings) -> Network:
     network = Network(module, heads.main)
     network.head.requires_grad_()  # the `train()` of `module` no longer reaches it
@@ -270,8 +287,8 @@ def _split(module: nn.Module, heads: Heads, settings: ModelSettings) -> Network:
 
 
 @torch.no_grad()
-def _try_and_fold(network: Network, task: Task, settings: ModelSettings) -> None:
-    sample = torch.zeros(1, task.channels, task.height, task.width)
+def _try_and_fold(network: Network, dims: Dimensions, settings: ModelSettings) -> None:
+    sample = torch.zeros(1, *dims.inputs.network_shape)
     try:
         if settings.fold and settings.tune == "all":
             fold(network, sample)
@@ -279,6 +296,6 @@ def _try_and_fold(network: Network, task: Task, settings: ModelSettings) -> None
             network.eval()(sample)
     except RuntimeError as error:
         raise UsageError(
-            f"model={settings.name} cannot take {task.width}×{task.height} images: "
+            f"model={settings.name} cannot take {dims.width}×{dims.height} images: "
             f"{described(error)}. Raise {'model' if settings.size else 'dataset'}.size."
         ) from error

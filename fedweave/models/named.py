@@ -11,7 +11,13 @@ from torch import nn
 from fedweave.core.settings.inputs import ModelSettings
 from fedweave.core.settings.values import suggest
 from fedweave.errors import UsageError
-from fedweave.models.architectures import ARCHITECTURES, Architecture, Task, squeezenet_head
+from fedweave.models.architectures import (
+    ANY_INPUT,
+    ARCHITECTURES,
+    Architecture,
+    Dimensions,
+    squeezenet_head,
+)
 from fedweave.models.architectures import squeezenet as build_squeezenet
 
 # These run without their side heads, unless `model.args.aux_logits` asks for them.
@@ -23,7 +29,8 @@ def find_architecture(settings: ModelSettings) -> Architecture:
     if name in ARCHITECTURES:
         return ARCHITECTURES[name]
     if settings.is_imported:
-        return Architecture(partial(_build_own, import_callable(name, f"model={name}")), head=None)
+        build = partial(_build_own, import_callable(name, f"model={name}"))
+        return Architecture(build, head=None, takes=ANY_INPUT)
     from torchvision import models
 
     if name not in (known := models.list_models(models)):
@@ -40,28 +47,32 @@ def find_architecture(settings: ModelSettings) -> Architecture:
     return Architecture(_build_torchvisions, None, release)
 
 
-def _build_torchvisions(task: Task, settings: ModelSettings) -> nn.Module:
+def _build_torchvisions(dims: Dimensions, settings: ModelSettings) -> nn.Module:
     from torchvision.models import get_model
 
     name = settings.name
-    arguments: dict[str, Any] = {"num_classes": task.classes}
+    arguments: dict[str, Any] = {"num_classes": dims.outputs}
     if name in WITH_SIDE_HEADS:
         arguments |= {"aux_logits": False, "init_weights": True}
     elif name.startswith("vit_"):
-        arguments["image_size"] = task.height
+        arguments["image_size"] = dims.height
     elif name.startswith("maxvit_"):
-        arguments["input_size"] = task.height, task.width
+        arguments["input_size"] = dims.height, dims.width
     if "weights" in (settings.args or {}):
         raise UsageError("model.args.weights is not taken. Use model.pretrained=imagenet.")
     return _call(partial(get_model, name), arguments, settings)
 
 
-def _build_own(factory: Callable[..., object], task: Task, settings: ModelSettings) -> nn.Module:
+def _build_own(
+    factory: Callable[..., object], dims: Dimensions, settings: ModelSettings
+) -> nn.Module:
     """Tell the factory whichever properties of the data it has a parameter for."""
     properties = {
-        **dict.fromkeys(("classes", "num_classes", "n_classes"), task.classes),
-        **dict.fromkeys(("in_channels", "in_chans"), task.channels),
-        "image_shape": (task.height, task.width, task.channels),
+        **dict.fromkeys(("classes", "num_classes", "n_classes"), dims.outputs),
+        **dict.fromkeys(("in_channels", "in_chans"), dims.channels),
+        "in_features": dims.numbers,
+        "input_shape": dims.inputs.network_shape,
+        "image_shape": dims.inputs.shape,
     }
     try:
         wanted = properties.keys() & inspect.signature(factory).parameters
@@ -78,7 +89,7 @@ def _call(
     except Exception as error:  # it is not our code
         raise UsageError(
             f"model={settings.name} cannot be built: {described(error)}. "
-            "Check dataset.size, and the arguments, which are given as model.args.NAME=VALUE."
+            "Check its arguments, given as model.args.NAME=VALUE, and for images dataset.size."
         ) from error
     if not isinstance(module, nn.Module):
         raise UsageError(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fedweave.core.settings.inputs import ModelSettings
 from fedweave.core.tensors import Tensors, as_bytes, omit
+from fedweave.datasets.inputs import Inputs, TableRows
 from fedweave.errors import UsageError, require_extra
 from fedweave.models.network import Network
 
@@ -17,26 +18,31 @@ DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"  # as peft names a
 class FrozenBody(nn.Module):
     """Always in evaluation mode. Given the features that it computed before, it passes them on."""
 
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self, body: nn.Module, takes_rows: bool) -> None:
         super().__init__()
         self.inner = body.eval()
+        self._takes_rows = takes_rows  # which look like features, so none are kept for them
 
     def train(self, mode: bool = True) -> "FrozenBody":
         self.training = mode
         return self
 
-    def forward(self, images: Tensor) -> Tensor:
-        features: Tensor = images if images.ndim == 2 else self.inner(images)
+    def forward(self, inputs: Tensor) -> Tensor:
+        are_features = inputs.ndim == 2 and not self._takes_rows
+        features: Tensor = inputs if are_features else self.inner(inputs)
         return features
 
 
-def freeze_body(network: Network, settings: ModelSettings, adapters: Tensors) -> None:
+def freeze_body(
+    network: Network, settings: ModelSettings, adapters: Tensors, inputs: Inputs
+) -> None:
     """`adapters` are the weights that they start with, if not their usual ones."""
     if settings.tune == "lora":
         _add_adapters(network.body, settings)
         network.body.load_state_dict(adapters, strict=False)
     else:
-        network.body = FrozenBody(network.body).requires_grad_(False)
+        network.body = FrozenBody(network.body, isinstance(inputs, TableRows))
+        network.body.requires_grad_(False)
     body = (name for name in network.state_dict() if name.startswith("body."))
     network.frozen = frozenset(name for name in body if not name.endswith((DOWN, UP)))
 

@@ -41,10 +41,13 @@ def worst_relative_error(found, exact):
     return max(float(((ours - theirs).norm() / theirs.norm()).detach()) for ours, theirs in pairs)
 
 
+FOR_IMAGES = [name for name, each in ARCHITECTURES.items() if "image" in each.takes]
+
+
 @pytest.mark.parametrize("shape", [(24, 24, 1), (28, 28, 1), (32, 32, 3), (64, 48, 3)])
 @pytest.mark.parametrize(
     ("name", "native"),
-    [*((name, False) for name in ARCHITECTURES), ("squeezenet", True), ("resnet18", True)],
+    [*((name, False) for name in FOR_IMAGES), ("squeezenet", True), ("resnet18", True)],
 )
 def test_a_network_with_the_quick_kernels_equals_the_plain_one(name, native, shape):
     model = build_model(ModelSettings(name=name), shape, tuple("abc"), seed=0)

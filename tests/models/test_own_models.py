@@ -88,7 +88,7 @@ def test_frozen_layers_stay_as_they_are():
         ("torch.nn.Flatten", {}, "needs a body, and then an nn.Linear"),
         (NET, {"head": "hidden"}, "not the last nn.Linear .* That is out"),
         (NET, {"args": {"depth": 2}}, "cannot be built: TypeError.*'depth'"),
-        (NET, {"args": {"in_channels": 3}}, "cannot take 24×24 images with 1 channel"),
+        (NET, {"args": {"in_channels": 3}}, "cannot take grey images of 24×24 pixels"),
         (NET, {"args": {"quirk": "softmax"}}, "Remove what follows the head"),
         (NET, {"args": {"quirk": "in place"}}, "Remove what follows the head"),
         (NET, {"args": {"quirk": "shared"}}, "alias.bias under a second name"),

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fedweave.core.settings.values import suggest
 from fedweave.errors import UsageError
-from fedweave.models.architectures import Task
+from fedweave.models.architectures import Dimensions
 from fedweave.models.libraries.base import (
     Backbone,
     Built,
@@ -48,13 +48,13 @@ def read(folder: Path) -> tuple[dict[str, Any], Processor]:
     return built_from, create_transform(**inputs)
 
 
-def build(backbone: Backbone, weights: Path | None, task: Task) -> Built:
+def build(backbone: Backbone, weights: Path | None, dims: Dimensions) -> Built:
     import timm
 
     config: dict[str, Any] = backbone.config
     arguments = config["arguments"] | {"num_classes": 0}
     if config["has_fixed_size"]:  # timm resamples the position embeddings as it loads them
-        arguments["img_size"] = task.height
+        arguments["img_size"] = dims.height
     # Unlike `create_model`, an entry point takes no source of other weights.
     create = timm.models.model_entrypoint(config["architecture"])
     found = {"file": str(weights), "source": "local-dir", "custom_load": False} if weights else {}

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedweave.models.architectures import Task
+from fedweave.models.architectures import Dimensions
 from fedweave.models.libraries.base import (
     CONFIG,
     PROCESSORS,
@@ -42,7 +42,7 @@ def read(folder: Path) -> tuple[dict[str, Any], Processor]:
     return of_body, lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
 
 
-def build(backbone: Backbone, weights: Path | None, _: Task) -> Built:
+def build(backbone: Backbone, weights: Path | None, _: Dimensions) -> Built:
     import transformers
 
     config, factory = _hf_config(backbone.config), transformers.AutoModelForImageClassification

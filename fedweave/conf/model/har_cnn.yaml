@@ -1,0 +1,4 @@
+name: har_cnn
+pretrained: null
+tune: null  # all, head or lora; all, unless the strategy needs head
+rank: 4     # of LoRA
