@@ -69,6 +69,7 @@ class Training(SummingExchange[Received]):
         self._buffer = SpillBuffer(run.scratch)
         self._sent: dict[int, Parts] = {}
         self._uploads: dict[int, Upload] = {}
+        self.losses: dict[int, float] = {}  # of the accepted replies, unless they are masked
         self._downloads: dict[int, int] = {}  # bytes, by client
         self._on_rounded: set[int] = set()  # whose model is summed as a change to a float16 one
         self._bytes_down = self._bytes_up = 0
@@ -209,6 +210,7 @@ class Training(SummingExchange[Received]):
                 upload = self._decode(client, reply)
             receipt, loss = Receipt.read(reply, held), protocol.read_finite(reply, "train-loss")
             self._add(client, Contribution(upload, receipt.examples, loss))
+            self.losses[client] = loss
         if transfer == "float16" and (self.unmask or read_bases(reply).get("model") == "model"):
             self._on_rounded.add(client)
         self._bytes_up += protocol.count_bytes(reply)
@@ -217,7 +219,7 @@ class Training(SummingExchange[Received]):
     def _decode(self, client: int, reply: Message) -> Bundle:
         is_rounded = self._summing and self._strategy.transfer == "float16"
         base = self.base_of(client) if is_rounded else self._sent[client]
-        return self._uplink.read(reply, self.schema(), base)
+        return self._uplink.read(reply, self._strategy.upload_form_of(client), base)
 
     @cached_property
     def _uplink(self) -> Uplink:
@@ -247,11 +249,12 @@ class Training(SummingExchange[Received]):
 
     def _forget_replies(self) -> None:
         super()._forget_replies()
-        self._uploads = {}
+        self._uploads, self.losses = {}, {}
 
     def _keep(self, client: int, trained: Trained) -> Receipt:
         if trained.loss > self._run.largest_loss:
             raise BadReplyError(f"its train-loss is {trained.loss:.3g}{protocol.DIVERGED}")
         sent, returned = self._sent[client], self._buffer.keep(trained.upload)
         self._uploads[client] = Upload(client, trained.examples, trained.loss, sent, returned)
+        self.losses[client] = trained.loss
         return trained.in_clear()

@@ -4,7 +4,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -47,6 +47,9 @@ class ServerHalf(Strategy):
     quorum: float = 0.0
     transfer: Transfer = "float32"
     privacy: PrivacySettings = field(default_factory=PrivacySettings)
+
+    needs_alike: ClassVar[Literal["networks", "features"] | None] = "networks"
+    """What must be the same at all clients, which decides if `client_models` is allowed."""
 
     personal: ClassVar[bool] = True
     """Whether clients predict with models of their own, and not all with the global one."""
@@ -106,6 +109,10 @@ class ServerHalf(Strategy):
     def upload_form(self) -> Bundle:
         """Return the schema of an upload: tensors with the names, shapes and types it must have."""
         return {"model": pick(self.initial, self.shared())}
+
+    def upload_form_of(self, client: int) -> Bundle:
+        """Return the schema of one client's upload, which is no larger than `upload_form()`."""
+        return self.upload_form()
 
     def statistics_form(self) -> Bundle:
         """Return the schema of the statistics that a client reports in the handshake."""
@@ -266,10 +273,13 @@ def validate_strategy(
     half.check(initial)
     if not (privacy := half.privacy).is_on:
         return
-    if privacy.per_client and half.obstacle_to_privacy:
+    obstacle = half.obstacle_to_privacy
+    if type(half).upload_form_of is not ServerHalf.upload_form_of:
+        obstacle = "its uploads differ in shape"
+    if privacy.per_client and obstacle:
         subject = f"strategy={name}" if name else type(half).__name__
         raise UsageError(
-            f"{subject} cannot have {privacy.key}: {half.obstacle_to_privacy}. "
+            f"{subject} cannot have {privacy.key}: {obstacle}. "
             "privacy.unit=client needs an averaging strategy, such as fedavg or fedper."
         )
     # Under DP-SGD, even those that stay on a client would mix its examples.

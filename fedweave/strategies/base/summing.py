@@ -70,6 +70,8 @@ class SummingServer(ServerHalf):
 
         if "update" in vars(self) or owner("update") is not SummingServer:
             return False
+        if owner("upload_form_of") is not ServerHalf:
+            return False
         if self.statistics_form() and not all(
             issubclass(owner("apply_statistics"), owner(method))
             for method in ("statistics_form", "initial_state")
