@@ -30,6 +30,8 @@ Side = Annotated[Count, Le(LONGEST_SIDE)]
 OWN_RULES = (
     "fedweave.strategies.fedcp.two_heads",
     "fedweave.strategies.gpfl.gated",
+    "fedweave.strategies.knn_per.with_label_vote",
+    "fedweave.strategies.knn_per.with_mean",
     "fedweave.strategies.knn_per.with_vote",
 )
 

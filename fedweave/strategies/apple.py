@@ -60,6 +60,7 @@ class AppleClient(ClientHalf):
 
     private = ("vector",)
     needs_sgd = "its vector gets a rate of its own through the size of the gradient"
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
@@ -78,9 +79,9 @@ class AppleClient(ClientHalf):
             with learner.in_float32():
                 return packing.unpack(vector @ cores + vector[me] * (core - cores[me]))
 
-        def loss(images: Tensor, labels: Tensor) -> Tensor:
+        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
             penalty = fade * self.mu / 2 * (vector - prior).square().sum()
-            return learner.cross_entropy(images, labels, weights=mixture()) + penalty
+            return learner.loss(inputs, targets, weights=mixture()) + penalty
 
         def own_rate_for_vector(name: str, value: Tensor, gradient: Tensor) -> None:
             if name == "vector":  # and no weight decay

@@ -60,6 +60,7 @@ class CFL(Clusters):
 class CFLClient(ClusterClient):
     """Trains the one model that it is sent, which is its cluster's."""
 
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
 

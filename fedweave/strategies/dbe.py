@@ -12,7 +12,7 @@ from typing import Annotated
 import torch
 from annotated_types import Gt, Le
 from torch import Tensor
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import mse_loss
 
 from fedweave.core.settings.values import NonNegative
 from fedweave.core.tensors import Bundle, Tensors
@@ -45,6 +45,7 @@ class DBEClient(ClientHalf):
 
     private = ("features",)
     needs_plain_head = True
+    needs_classes = False
     obstacle_to_dp_sgd = "its clients also tell the exact mean of their features"
 
     def describe(self, learner: Learner) -> Bundle:
@@ -57,15 +58,15 @@ class DBEClient(ClientHalf):
         bias = (state["features"]["bias"] if state else 0 * consensus).clone().requires_grad_()
         running: Tensor | None = None
 
-        def loss(images: Tensor, labels: Tensor) -> Tensor:
+        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
             nonlocal running
-            features = learner.network.body(images).float()
+            features = learner.network.body(inputs).float()
             mean = features.mean(dim=0)
             if running is None:
                 running = mean.detach().clone()
             smoothed = torch.lerp(running, mean, self.batch_weight)
             running.copy_(smoothed.detach())  # in place, for a CUDA graph to find it again
-            fit = cross_entropy(learner.network.head(features + bias), labels)
+            fit = learner.task.loss(learner.network.head(features + bias), targets)
             return fit + self.kappa * mse_loss(smoothed, consensus)
 
         learner.load(received["model"])

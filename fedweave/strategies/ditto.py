@@ -14,6 +14,7 @@ class DittoClient(FedAvgClient):
     lam: NonNegative = 0.1
 
     private = ("personal",)
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

@@ -29,6 +29,7 @@ class FedALAClient(ClientHalf):
     first_epochs: Epochs = 6  # for a new W; one epoch keeps it up afterwards
 
     private = ("blend",)
+    needs_classes = False
     obstacle_to_dp_sgd = "its clients first fit a blend to their examples, and train from that"
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
@@ -53,8 +54,8 @@ class FedALAClient(ClientHalf):
                 weights.data.clamp_(0, 1)
             return {name: torch.lerp(own[name], shared[name], blend[name]) for name in own}
 
-        def loss(images: Tensor, labels: Tensor) -> Tensor:
-            return learner.cross_entropy(images, labels, weights=blended())
+        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+            return learner.loss(inputs, targets, weights=blended())
 
         count = len(learner.data.train)
         chosen = learner.random.permutation(count)[: math.ceil(self.data_share * count)]

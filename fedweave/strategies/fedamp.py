@@ -65,6 +65,7 @@ class FedAMPClient(ClientHalf):
     alpha: Alpha = 1.0
     lam: NonNegative = 0.1
 
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

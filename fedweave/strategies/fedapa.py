@@ -108,6 +108,7 @@ class FedAPAClient(ClientHalf):
     """Trains the mix under its own head, and predicts with the result unless it is sent a mix."""
 
     private = ("head",)  # except in the ablation `share_head=true`
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

@@ -1,6 +1,6 @@
 """FedAPA Prior, this project's own: FedPrior with a model for each client, and learned weights.
 
-Client i has n_i images. It is sent w_i, and trains it into θ_i = w_i + Δ_i as in FedPrior.
+Client i has n_i examples. It is sent w_i, and trains it into θ_i = w_i + Δ_i as in FedPrior.
 
     evidence  g_ij = cos(Δ_i, θ_j − w_i), less its mean over j; an absent peer has θ_j = w_j
     scores    L ← clip(L + η (G + Gᵀ) / 2, −1, 0.3), from 0, where G = g + goodwill
@@ -16,7 +16,6 @@ divides them is feature shift. While no score is negative, this is FedPrior.
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,7 +36,7 @@ MOST_CREDIT = 0.3  # above 0, so that one round's noise does not lower a good pe
 FEWEST_TO_LEARN = 3
 MOST_FOR_NEWCOMERS = 8
 FEWEST_SERVED = 3  # clients that a further model for newcomers must suit, so none is a client's own
-IMAGES_FOR_CHOICE = 256
+EXAMPLES_FOR_CHOICE = 256
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +98,7 @@ class FedAPAPrior(ServerHalf):
         self._mix(cohort, sizes, trained)
 
     def trust(self) -> Tensor:
-        """Return min(1, 1 + L_ij): what one of client j's images counts for in client i's mix."""
+        """Return min(1, 1 + L_ij): what one of client j's examples counts for in client i's mix."""
         return (1 + self.state["server"]["scores"]).clamp(max=1)
 
     def mixing(self) -> Tensor:
@@ -147,9 +146,9 @@ class FedAPAPrior(ServerHalf):
         """Step every client's model, velocity and average, in place."""
         trust = self.trust()[:, cohort]
         weights = normalize(trust * sizes, p=1)
-        # A mix of fewer images is noisier, so β_i = β √(its share of the round's images).
-        images = (weights.square() / sizes).sum(dim=1, keepdim=True).reciprocal()
-        momentum = self.momentum * (images / sizes.sum()).nan_to_num(posinf=0).sqrt()
+        # A mix of fewer examples is noisier, so β_i = β √(its share of the round's examples).
+        examples = (weights.square() / sizes).sum(dim=1, keepdim=True).reciprocal()
+        momentum = self.momentum * (examples / sizes.sum()).nan_to_num(posinf=0).sqrt()
         # An absent client moves only as far as it trusts the best peer of the round.
         reach = trust.amax(dim=1, keepdim=True)
         weights *= reach
@@ -208,10 +207,13 @@ def _dots(rows: Tensor, others: Tensor) -> Tensor:
 class FedAPAPriorClient(FedPriorClient):
     """Does as FedPrior's client, but as a newcomer first chooses the model with its least loss."""
 
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def serve_newcomer(self, learner: Learner, received: Bundle) -> Predictor:
+        def adapt(model: Tensors) -> Tensors:
+            return with_bias(model, self.offset(learner, model))
+
         if len(received) > 1 and len(learner.data.train):
-            adapt = partial(with_bias, shift=self.prior(learner))
-            received = {"model": best_fitting(learner, received, adapt, IMAGES_FOR_CHOICE)[1]}
+            received = {"model": best_fitting(learner, received, adapt, EXAMPLES_FOR_CHOICE)[1]}
         return super().serve_newcomer(learner, received)

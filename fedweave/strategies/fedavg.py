@@ -43,6 +43,7 @@ class PersonalFedAvg(FedAvg):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAvgClient(ClientHalf):
+    needs_classes = False
     obstacle_to_dp_sgd: ClassVar[str | None] = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

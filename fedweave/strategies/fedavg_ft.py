@@ -12,6 +12,7 @@ from fedweave.training.learner import Learner
 class FineTuningClient(FedAvgClient):
     finetune_epochs: Epochs = 1
 
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def model(self, learner: Learner, received: Bundle, state: Bundle) -> Tensors:

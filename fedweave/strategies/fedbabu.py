@@ -15,6 +15,7 @@ from fedweave.training.learner import Learner
 class FedBABUClient(FineTuningClient):
     finetune_epochs: Epochs = 5
 
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

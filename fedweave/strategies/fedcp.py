@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear, normalize
+from torch.nn.functional import linear, normalize
 
 from fedweave.core.seeding import random_stream
 from fedweave.core.settings.values import NonNegative
@@ -40,6 +40,7 @@ class FedCPClient(ClientHalf):
     lam: NonNegative = 5.0
 
     copies_network = needs_plain_head = True
+    needs_classes = False
     obstacle_to_dp_sgd = "its loss compares the examples of a batch with each other"
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
@@ -47,13 +48,13 @@ class FedCPClient(ClientHalf):
         start = self.model(learner, received, state)
         teacher, context = learner.frozen_body(shared), _context(start)
 
-        def loss(images: Tensor, labels: Tensor) -> Tensor:
-            features, taught = learner.network.body(images), teacher(images)
+        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+            features, taught = learner.network.body(inputs), teacher(inputs)
             # The difference of two Gumbel draws is logistic.
             noise = torch.rand_like(features, dtype=torch.float32).logit(eps=1e-7)
             own = features * (_log_odds(features * context, parts["policy"]) + noise).sigmoid()
             rest = linear(features - own, shared["head.weight"], shared["head.bias"])
-            fit = cross_entropy(learner.network.head(own) + rest, labels)
+            fit = learner.task.loss(learner.network.head(own) + rest, targets)
             with learner.in_float32():
                 distances = squared_distances(torch.cat([features, taught]).float())
                 return fit + self.lam * squared_discrepancy(distances, KERNEL_WIDTHS)

@@ -23,6 +23,7 @@ class FedPerClient(ClientHalf):
     """Returns the tensors that it was sent, and keeps the rest."""
 
     private = ("own",)
+    needs_classes = False
     obstacle_to_dp_sgd: ClassVar[str | None] = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedweave.core.settings.values import BelowOne, Count
 from fedweave.core.tensors import Bundle, Tensors, average, squared_distances
@@ -29,6 +28,7 @@ class FedPHPClient(ClientHalf):
     ramp_turns: Count = 50  # the momentum rises from 0 over this many of the client's turns
 
     copies_network = True
+    needs_classes = False
     obstacle_to_dp_sgd = "its loss compares the examples of a batch with each other"
 
     # The average is not declared private: after the first local update it equals that upload.
@@ -50,10 +50,10 @@ class FedPHPClient(ClientHalf):
     def _loss(self, learner: Learner, inherited: Tensors) -> Loss:
         teacher = learner.frozen_body(inherited)
 
-        def loss(images: Tensor, labels: Tensor) -> Tensor:
-            features = learner.network.body(images)
-            fit = cross_entropy(learner.network.head(features), labels)
-            taught = teacher(images)
+        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+            features = learner.network.body(inputs)
+            fit = learner.task.loss(learner.network.head(features), targets)
+            taught = teacher(inputs)
             with learner.in_float32():
                 return (1 - self.lam) * fit + self.lam * squared_mmd(features, taught)
 

@@ -10,11 +10,15 @@
 
 The prior takes label skew out of the updates, so what is left of a client's own update shows its
 feature shift. d_k is a moving average of those updates, so an evaluation trains nothing. The client
-fits b, from 0 to 1.5, to its validation images, whose accuracy is then a little too high. The
+fits b, from 0 to 1.5, to its validation examples, whose accuracy is then a little too high. The
 server needs only the sum of the uploads.
 
-By default the dropout and λ apply only without `train.augment`, where the model would soon overfit.
-The prior is never sent, but an update can still show which classes a client lacks.
+By default the dropout and λ apply only without `train.augment`, where the model would soon overfit,
+and never to a linear model. The prior is never sent, but an update can still show which classes a
+client lacks.
+
+Without classes, the offset that fits the received model to the client takes the place of log π_k.
+A quarter of it goes into the uploaded bias, so that the shared model is right without any offset.
 """
 
 from dataclasses import dataclass
@@ -24,13 +28,13 @@ from torch import Tensor
 
 from fedweave.core.settings.values import BelowOne, NonNegative, Positive
 from fedweave.core.tensors import Bundle, Tensors, average
+from fedweave.datasets.batches.examples import Examples
 from fedweave.strategies.base.client import ClientHalf
-from fedweave.strategies.base.prior import fitting_smoothing, log_prior, with_bias
+from fedweave.strategies.base.prior import fitting_offset, fitting_smoothing, log_prior, with_bias
 from fedweave.strategies.base.statistics import with_own_statistics
 from fedweave.strategies.base.summing import Total
 from fedweave.strategies.fedavg import PersonalFedAvg
 from fedweave.training.learner import Learner
-from fedweave.training.losses import SoftmaxLoss
 from fedweave.training.predictors import Predictor
 
 DROPOUT_UNAUGMENTED = 0.5  # against overfitting; with augmentation it only slows the learning
@@ -40,7 +44,8 @@ RAMP_ROUNDS = 4  # after which the average keeps half; young models improve too 
 DRIFT_KEPT = 0.8  # of d_k, for each round since the client last trained
 BLENDS = (0.0, 0.5, 1.0, 1.5)
 MISTAKE_COST = 0.5  # by which a validation mistake lowers the logarithm of a blend's weight
-IMAGES_FOR_BLEND = 256
+EXAMPLES_FOR_BLEND = 256
+OFFSET_SHARED = 0.25
 
 
 @dataclass(kw_only=True, eq=False)
@@ -100,10 +105,14 @@ class PriorClient(ClientHalf):
     needs_plain_head = True
 
     def prior(self, learner: Learner) -> Tensor:
-        if learner.is_sealed:  # through the counts, one example would change every gradient
-            return torch.zeros(learner.layout.classes, device=learner.device)
         counts = learner.class_counts()
         return log_prior(counts, self.smoothing or fitting_smoothing(counts))
+
+    def offset(self, learner: Learner, model: Tensors) -> Tensor:
+        """Return what this client adds to the outputs of `model`."""
+        if learner.is_sealed:  # through it, one example would change every gradient
+            return torch.zeros(learner.layout.classes, device=learner.device)
+        return self.prior(learner) if learner.task.has_classes else fitting_offset(learner, model)
 
     def trained_from(self, model: Tensors, learner: Learner, prior: Tensor) -> Tensors:
         rate = _regularization(learner, self.dropout, DROPOUT_UNAUGMENTED)
@@ -111,7 +120,7 @@ class PriorClient(ClientHalf):
         penalty *= min(1, max(0, learner.server_round / PENALTY_DELAY - 1))
         if learner.is_sealed:  # DP-SGD has no batch to take a mean of, and noise enough
             rate, penalty = self.dropout or 0.0, 0.0
-        loss = SoftmaxLoss(learner.network, learner.in_place("prior", prior), rate, penalty)
+        loss = learner.usual_loss(learner.in_place("prior", prior), rate, penalty)
         learner.load(model)
         learner.fit(loss, same_loss=(PriorClient, rate, penalty))
         return learner.weights()
@@ -119,29 +128,33 @@ class PriorClient(ClientHalf):
     def trained_predictor(
         self, learner: Learner, received: Bundle, upload: Bundle, state: Bundle
     ) -> Predictor:
-        return Predictor(with_bias(upload["model"], self.prior(learner)))
+        return Predictor(with_bias(upload["model"], self.offset(learner, upload["model"])))
 
 
 @dataclass(frozen=True, kw_only=True)
 class FedPriorClient(PriorClient):
-    blend: NonNegative | None = None  # b; or else each client fits it to its validation images
+    blend: NonNegative | None = None  # b; or else each client fits it to its validation examples
 
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         start = received["model"]
-        trained = self.trained_from(start, learner, self.prior(learner))
+        offset = self.offset(learner, start)
+        upload = trained = self.trained_from(start, learner, offset)
+        if not learner.task.has_classes:
+            upload = with_bias(trained, OFFSET_SHARED * offset)
         if self.blend == 0:
-            return {"model": trained}, {}
+            return {"model": upload}, {}
         drift = {name: trained[name] - start[name] for name in learner.layout.parameters}
         now = torch.full((), learner.server_round, device=learner.device)
         if earlier := state.get("drift"):
             kept = DRIFT_KEPT ** (now - state["turn"]["round"]).clamp(min=1)  # `init` counts anew
             drift = {name: drift[name].lerp(earlier[name], kept) for name in drift}
-        return {"model": trained}, {"drift": drift, "turn": {"round": now}}
+        return {"model": upload}, {"drift": drift, "turn": {"round": now}}
 
     def model(self, learner: Learner, received: Bundle, state: Bundle) -> Tensors:
-        shared = with_bias(received["model"], self.prior(learner))
+        shared = with_bias(received["model"], self.offset(learner, received["model"]))
         if not (drift := state.get("drift")):
             return shared
         blend = fitting_blend(learner, shared, drift) if self.blend is None else self.blend
@@ -160,20 +173,28 @@ def blended(shared: Tensors, drift: Tensors, blend: float | Tensor) -> Tensors:
 
 
 def fitting_blend(learner: Learner, shared: Tensors, drift: Tensors) -> Tensor:
-    """Average `BLENDS`, with more weight on those that get more validation images right.
+    """Average `BLENDS`, with more weight on those that do better on the validation examples.
 
-    Taking the best would follow the noise of a few images. Without any, this gives the middle.
+    Taking the best would follow the noise of a few examples. Without any, this gives the middle.
     """
-    held_out, right = learner.data.validation, []
-    held_out = held_out.select(learner.random.permutation(len(held_out))[:IMAGES_FOR_BLEND])
+    held_out, evidence = learner.data.validation, []
+    held_out = held_out.select(learner.random.permutation(len(held_out))[:EXAMPLES_FOR_BLEND])
     for blend in BLENDS:
         learner.load(blended(shared, drift, blend))
-        right.append(learner.count_correct(held_out))
-    weights = (MISTAKE_COST * torch.stack(right)).softmax(dim=0)
+        evidence.append(_log_weight(learner, held_out))
+    weights = torch.stack(evidence).softmax(dim=0)
     return torch.stack([blend * each for blend, each in zip(BLENDS, weights, strict=True)]).sum()
+
+
+def _log_weight(learner: Learner, held_out: Examples) -> Tensor:
+    if learner.task.has_classes:
+        return MISTAKE_COST * learner.count_correct(held_out)
+    # The likelihood of normal errors, at the variance that fits them. So it needs no scale.
+    return -len(held_out) / 2 * learner.tally(held_out)["loss"].clamp(min=1e-30).log()
 
 
 def _regularization(learner: Learner, given: float | None, unaugmented: float) -> float:
     if given is not None:
         return given
-    return 0.0 if learner.recipe.augment else unaugmented
+    is_linear = next(learner.network.body.parameters(), None) is None  # its features are inputs
+    return 0.0 if learner.recipe.augment or is_linear else unaugmented

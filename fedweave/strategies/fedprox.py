@@ -13,6 +13,7 @@ from fedweave.training.optimizers import pull_towards
 class FedProxClient(FedAvgClient):
     mu: NonNegative = 0.01
 
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

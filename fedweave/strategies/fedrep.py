@@ -14,6 +14,7 @@ from fedweave.training.learner import Learner
 class FedRepClient(FedPerClient):
     head_epochs: Epochs = 3
 
+    needs_classes = False
     obstacle_to_dp_sgd = "it trains in two passes, and the budget is worked out for one"
 
     def fit(self, learner: Learner) -> None:

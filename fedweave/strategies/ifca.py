@@ -47,6 +47,7 @@ class IFCA(Clusters):
 
 @dataclass(frozen=True, kw_only=True)
 class IFCAClient(ClusterClient):
+    needs_classes = False
     obstacle_to_dp_sgd = "its clients choose a cluster by their exact loss"
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

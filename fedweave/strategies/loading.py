@@ -60,9 +60,19 @@ def check_training_suits(settings: Settings, server: ServerHalf, client: ClientH
         raise UsageError(f"{subject} needs train.optimizer=sgd: {client.needs_sgd}.")
     if client.needs_frozen_body and tune != "head":
         raise UsageError(f"{subject} never trains the body, so it needs model.tune=head.")
-    if tune == "head" and (reason := client.needs_trained_body or _why_head_is_not_enough(server)):
+    if client.needs_classes and settings.task not in (None, "classes"):
+        raise UsageError(
+            f"{subject} needs classes, and this run has task={settings.task}. Use one that serves "
+            "every task, such as fedprior or fedavg, whose client half has `needs_classes = False`."
+        )
+    if server.layout.body:
+        return
+    if reason := client.needs_trained_body or _why_head_is_not_enough(server):
         raise UsageError(
             f"{subject} cannot have model.tune=head: {reason}. Use model.tune=lora or all."
+            if tune == "head"
+            else f"{subject} cannot have model={settings.model.name}, which is only a head: "
+            f"{reason}. Use a network with a body, such as model=mlp."
         )
 
 

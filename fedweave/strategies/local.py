@@ -50,6 +50,7 @@ class LocalClient(ClientHalf):
     patience: Count | None = None  # repeats without a lower validation loss; or else it makes none
 
     private = ("model",)
+    needs_classes = False
     trains_alone = True
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, cross_entropy
+from torch.nn.functional import cosine_similarity
 
 from fedweave.core.settings.values import NonNegative, Positive
 from fedweave.core.tensors import Bundle
@@ -22,6 +22,7 @@ class MoonClient(FedAvgClient):
 
     copies_network = True
     needs_trained_body = "its loss shapes the features, and without that it is FedAvg"
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
@@ -33,10 +34,10 @@ class MoonClient(FedAvgClient):
     def _loss(self, learner: Learner, received: Bundle, state: Bundle) -> Loss:
         anchors = learner.frozen_body(received["model"]), learner.frozen_body(state["previous"])
 
-        def loss(images: Tensor, labels: Tensor) -> Tensor:
-            features = learner.network.body(images)
-            likeness = torch.stack([cosine_similarity(features, body(images)) for body in anchors])
+        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+            features = learner.network.body(inputs)
+            likeness = torch.stack([cosine_similarity(features, body(inputs)) for body in anchors])
             contrast = -(likeness / self.temperature).log_softmax(dim=0)[0].mean()
-            return cross_entropy(learner.network.head(features), labels) + self.mu * contrast
+            return learner.task.loss(learner.network.head(features), targets) + self.mu * contrast
 
         return loss

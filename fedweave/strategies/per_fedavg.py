@@ -23,16 +23,17 @@ class PerFedAvgClient(ClientHalf):
     inner_lr: Positive = 0.01
     finetune_steps: Epochs = 1
 
+    needs_classes = False
     obstacle_to_dp_sgd = "it adapts on some examples, and takes the gradient on others"
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         weights, size = learner.parameters(learner.layout.names), learner.recipe.batch_size
 
-        def loss(images: Tensor, labels: Tensor) -> Tensor:
+        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
             """Adapt on one batch and score on the other. An epoch's last two overlap."""
-            _, slope = loss_and_gradients(learner, weights, images[:size], labels[:size])
+            _, slope = loss_and_gradients(learner, weights, inputs[:size], targets[:size])
             adapted = {name: weights[name] - self.inner_lr * slope[name] for name in weights}
-            return learner.cross_entropy(images[-size:], labels[-size:], weights=adapted)
+            return learner.loss(inputs[-size:], targets[-size:], weights=adapted)
 
         learner.load(received["model"])
         learner.fit(loss, batch_size=2 * size)

@@ -74,16 +74,17 @@ def onto_simplex(rows: Tensor) -> Tensor:
 class PFedGraphClient(ClientHalf):
     lam: NonNegative = 0.01
 
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
         direction, weights = received["direction"], learner.parameters(learner.layout.names)
 
-        def loss(images: Tensor, labels: Tensor) -> Tensor:
+        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
             product = torch.stack([(direction[name] * weights[name]).sum() for name in weights])
             square = torch.stack([each.square().sum() for each in weights.values()])
             similarity = product.sum() / square.sum().sqrt()
-            return learner.cross_entropy(images, labels) - self.lam * similarity
+            return learner.loss(inputs, targets) - self.lam * similarity
 
         learner.load(received["model"])
         learner.fit(loss)

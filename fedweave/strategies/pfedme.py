@@ -40,6 +40,7 @@ class PFedMeClient(ClientHalf):
     inner_steps: Annotated[int, Ge(1), Le(1000)] = 5
     inner_lr: NonNegative = 0.01
 
+    needs_classes = False
     obstacle_to_dp_sgd = "each batch moves a personal model, which the next gradient follows"
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:
@@ -47,9 +48,9 @@ class PFedMeClient(ClientHalf):
         local = learner.parameters(learner.layout.names)
         personal = learner.weights(local)
 
-        def envelope(images: Tensor, labels: Tensor) -> Tensor:
+        def envelope(inputs: Tensor, targets: Tensor) -> Tensor:
             for _ in range(self.inner_steps):
-                fit, gradients = loss_and_gradients(learner, personal, images, labels)
+                fit, gradients = loss_and_gradients(learner, personal, inputs, targets)
                 with torch.no_grad():
                     for name, theta in personal.items():
                         slope = gradients[name].add(theta - local[name], alpha=self.lam)

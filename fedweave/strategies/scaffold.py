@@ -55,6 +55,7 @@ class ScaffoldClient(FedAvgClient):
     max_grad_norm: Positive | None = 3.0
 
     needs_sgd = "its control variates are read off the steps"
+    needs_classes = False
     obstacle_to_dp_sgd = None
 
     def train(self, learner: Learner, received: Bundle, state: Bundle) -> tuple[Bundle, Bundle]:

@@ -34,6 +34,13 @@ class ClientHalf(ABC):
     needs_plain_head: ClassVar[bool] = False
     """Whether the method takes the scores to be `head.weight` · features + `head.bias`."""
 
+    needs_classes: ClassVar[bool] = True
+    """Whether it works only under `task=classes`.
+
+    False if it takes its loss from `learner.task`, and counts no classes. A subclass does not
+    inherit False.
+    """
+
     needs_sgd: ClassVar[str | None] = None
     """Why the method is wrong under Adam, if it is."""
 
@@ -41,7 +48,7 @@ class ClientHalf(ABC):
     """Whether it works only under `model.tune=head`."""
 
     needs_trained_body: ClassVar[str | None] = None
-    """Why the method has no point under `model.tune=head`, if it has none."""
+    """Why the method has no point under `model.tune=head` or `model=linear`, if it has none."""
 
     follow_ups: ClassVar[int] = 0
     """The most follow-ups in a round. Under masks, a client joins no more sums than that."""
@@ -63,6 +70,7 @@ class ClientHalf(ABC):
     """Whether its saved models hold single examples, so that no run with it is private."""
 
     def __init_subclass__(cls) -> None:
+        cls.needs_classes = vars(cls).get("needs_classes", True)
         if "obstacle_to_dp_sgd" not in vars(cls):
             cls.obstacle_to_dp_sgd = cls.obstacle_to_dp_sgd or UNDECLARED
 

@@ -84,7 +84,7 @@ class Clusters(ServerHalf):
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterClient(FedAvgClient):
-    """Predicts with the model that fits its images best, of those that it is sent."""
+    """Predicts with the model that fits its examples best, of those that it is sent."""
 
     def model(self, learner: Learner, received: Bundle, state: Bundle) -> Tensors:
         return best_fitting(learner, received)[1]
@@ -98,18 +98,18 @@ def best_fitting(
     learner: Learner,
     received: Bundle,
     adapt: Callable[[Tensors], Tensors] = dict,
-    images: int | None = None,
+    most: int | None = None,
 ) -> tuple[Tensor, Tensors]:
     """Return the cluster whose model, once adapted, has the least training loss, and that model.
 
-    The loss is taken on `images` random images, or on all. Chance decides between equal losses.
+    The loss is taken on `most` random examples, or on all. Chance decides between equal losses.
     Nothing waits for the device.
     """
     if len(received) == 1:
         return torch.zeros((), dtype=torch.int64, device=learner.device), received["model"]
     models, losses = [received[part_of(each)] for each in range(len(received))], []
     examples = learner.data.train
-    examples = examples.select(learner.random.permutation(len(examples))[:images])
+    examples = examples.select(learner.random.permutation(len(examples))[:most])
     for model in models:
         learner.load(adapt(model))
         losses.append(learner.tally(examples)["loss"])

@@ -8,10 +8,10 @@ from fedweave.training.learner import Learner
 
 
 def loss_and_gradients(
-    learner: Learner, weights: Tensors, images: Tensor, labels: Tensor
+    learner: Learner, weights: Tensors, inputs: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensors]:
-    """Return the cross-entropy at `weights` and its gradients, as constants to any outer loss."""
+    """Return the loss at `weights` and its gradients, as constants to any outer loss."""
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in weights.items()}
-    loss = learner.cross_entropy(images, labels, weights=leaves)
+    loss = learner.loss(inputs, targets, weights=leaves)
     gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
     return loss.detach(), dict(zip(leaves, gradients, strict=True))
