@@ -29,6 +29,8 @@ Takes the keys of `fedweave run`, and:
   baseline=NAME              for the paired differences; the first strategy by default
   target=0.8                 the accuracy that time and bytes are counted to; or target=baseline
   jobs=N                     runs at a time; one per core by default
+  hydra/launcher=submitit_slurm hydra.launcher.timeout_min=60    a cluster's job for each run
+  keep=metrics               delete each run's models and state when it has finished
 """
 DISPLAY_HELP = """\
   metric=macro_f1            what ranks: also balanced_accuracy, loss, global_accuracy and more

@@ -29,8 +29,10 @@ def main(options: Namespace) -> None:
 
 
 def _sweep(overrides: list[str], show_only: bool) -> None:
+    from fedweave.comparisons.execution import Execution
     from fedweave.comparisons.grid import expand_multirun  # which imports scipy
 
+    execution, overrides = Execution.take_from(overrides)
     given = separate_text(overrides)[1].get("out")
     if show_only:
         runs = expand_multirun(overrides, Path(given or default_out("multirun")))
@@ -38,12 +40,13 @@ def _sweep(overrides: list[str], show_only: bool) -> None:
         return
     with claiming_out(given, "multirun") as out:
         runs = expand_multirun(overrides, out)
-        _warm_up(runs[0][1])
+        if not execution.launcher:
+            _warm_up(runs[0][1])
         with importing_torch():
-            from fedweave.comparisons.multirun import run_in_turn
+            from fedweave.comparisons.multirun import run_all
 
         try:
-            run_in_turn(runs, out)
+            run_all(runs, out, execution)
         except KeyboardInterrupt:
             where = "" if given else f", with {shlex.quote(f'out={out}')},"
             raise KeyboardInterrupt(f"The same command{where} carries on from here.") from None

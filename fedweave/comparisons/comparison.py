@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedweave.comparisons.execution import Execution
 from fedweave.comparisons.folder import check_own, holding, in_first_free
 from fedweave.comparisons.grid import Cell, expand_grid, expand_trials, parse_grid
 from fedweave.comparisons.growth import carry_on
@@ -52,11 +53,14 @@ class PlacedCell(NamedTuple):
 def compare(overrides: Sequence[str]) -> Path:
     """Run the comparison that the overrides describe, and return its folder."""
     options, for_runs = parse_grid(overrides)
+    execution, for_runs = Execution.take_from(for_runs)
+    if execution.launcher and options.jobs:
+        raise UsageError(f"jobs is for runs on this machine, and these go to {execution.launcher}.")
     if given := separate_text(for_runs)[1].get("out"):
-        return _compare(options, for_runs, [], given)
+        return _compare(options, execution, for_runs, [], given)
     # The same command with other rounds, or with its data elsewhere, has another folder.
     others = sorted(runs.parent for runs in Path(RUNS).absolute().glob("compare-*/runs"))
-    work = partial(_compare, options, for_runs, others)
+    work = partial(_compare, options, execution, for_runs, others)
     return in_first_free(_default_folders(options, for_runs), work)
 
 
@@ -77,7 +81,11 @@ def _digest(value: object) -> str:
 
 
 def _compare(
-    options: GridOptions, for_runs: list[str], others: list[Path], folder: str | Path
+    options: GridOptions,
+    execution: Execution,
+    for_runs: list[str],
+    others: list[Path],
+    folder: str | Path,
 ) -> Path:
     """Run the comparison in `folder`. `others` are further ones, whose runs may be copied."""
     for_runs, asked = [*for_runs, f"out={folder}"], options
@@ -88,7 +96,7 @@ def _compare(
     _check_tuning(cells, composed)
     out = Path(composed[0].out)
     check_own(out, MANIFEST)
-    placer = Placer(out, others)
+    placer = Placer(out, others, trains_here=not execution.launcher)
     requests = placer.defaults.apply(
         [
             Request.of(_grouped(each, out), cell.overrides)
@@ -119,7 +127,7 @@ def _compare(
     with holding(out, "comparison"):
         manifest.save(out)
         placer.catalogue.save()
-        failures, count = _run_all(trials, in_full, out, options.jobs)
+        failures, count = _run_all(trials, in_full, out, options.jobs, execution)
         _with_errors(manifest, failures).save(out)
         print()
         scenarios = make_scenarios(manifest := Manifest.load(out))
@@ -183,16 +191,21 @@ def _with_errors(manifest: Manifest, failures: dict[str, str]) -> Manifest:
 
 
 def _run_all(
-    trials: list[PlacedCell], runs: list[PlacedCell], out: Path, jobs: int | None
+    trials: list[PlacedCell],
+    runs: list[PlacedCell],
+    out: Path,
+    jobs: int | None,
+    execution: Execution,
 ) -> tuple[dict[str, str], int]:
     """Run the trials and then the choices. Return the errors by folder, and the number of runs."""
     failures = {}
     if trials:
         # Until the trials have ended, some candidate stands in for each choice.
         later = [run.place.settings for run in _chosen(runs, out)]
-        failures = run_side_by_side(_start(trials), jobs, "trials", later)
+        failures = run_side_by_side(_start(trials), jobs, "trials", later, execution)
         runs = _chosen(runs, out)
-    return failures | run_side_by_side(_start(runs), jobs), len(trials) + len(runs)
+    failures |= run_side_by_side(_start(runs), jobs, execution=execution)
+    return failures, len(trials) + len(runs)
 
 
 def _chosen(runs: list[PlacedCell], out: Path) -> list[PlacedCell]:

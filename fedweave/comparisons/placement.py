@@ -42,9 +42,9 @@ class Place(NamedTuple):
 class Placer:
     """Places the runs of one command in the folder `out`."""
 
-    def __init__(self, out: Path, others: Sequence[Path] = ()) -> None:
+    def __init__(self, out: Path, others: Sequence[Path] = (), trains_here: bool = True) -> None:
         """Read the stored runs. Those of the comparisons in `others` may be copied."""
-        self.catalogue = Catalogue(out)
+        self.catalogue, self._trains_here = Catalogue(out), trains_here
         self._elsewhere: list[ListedRun] = []
         for other in others:
             with suppress(UsageError):  # which its own command reports
@@ -56,6 +56,9 @@ class Placer:
 
         `validated_for` names what needs validation data, if anything does.
         """
+        _check_is_simulated(request.settings)
+        if self._trains_here:  # a login node has no GPU
+            check_engine(request.settings)
         plan, partition = _make_plan(request.settings, validated_for)
         plan, digests = self._with_kept_split(plan, plan.digests(partition))
         parent, usable, not_reused = self.catalogue.out / subfolder, [], ""
@@ -123,13 +126,15 @@ class Placer:
         return next(each for each in numbered(parent / name) if not RunFolder(each).config.exists())
 
 
-def _make_plan(settings: Settings, validated_for: str) -> tuple[Plan, Partition]:
+def _check_is_simulated(settings: Settings) -> None:
     if settings.connection:
         raise UsageError(
             "A comparison is simulated. On devices, use `fedweave run --multirun` and then "
             "`fedweave report`."
         )
-    check_engine(settings)
+
+
+def _make_plan(settings: Settings, validated_for: str) -> tuple[Plan, Partition]:
     plan = make_plan(settings)
     partition = plan.make_partition()
     if validated_for and not any(map(len, partition.validation)):

@@ -2,17 +2,20 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
 from contextlib import closing, redirect_stdout, suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedweave.comparisons.catalogue import Digests
+from fedweave.comparisons.execution import Execution
 from fedweave.comparisons.forecast import Forecast, workload
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.loading import listing_once
-from fedweave.engines.launch import execute
+from fedweave.engines.launch import check_engine, execute
 from fedweave.engines.process_pool import ProcessPool, Worker
 from fedweave.engines.resources import check_sharing, room_for_workers, visible_gpus
 from fedweave.errors import FedweaveError, UsageError, system_fault
@@ -22,6 +25,7 @@ from fedweave.store.digests import first_change
 from fedweave.store.run_folder import RunFolder
 
 LOOK_SECONDS = 2
+HERE = Execution()
 
 
 class Job(NamedTuple):
@@ -33,9 +37,13 @@ class Job(NamedTuple):
 
 
 def run_side_by_side(
-    sweep: Sequence[Job], jobs: int | None, kind: str = "runs", later: Sequence[Settings] = ()
+    sweep: Sequence[Job],
+    jobs: int | None,
+    kind: str = "runs",
+    later: Sequence[Settings] = (),
+    execution: Execution = HERE,
 ) -> dict[str, str]:
-    """Start or resume each unfinished run, whole in one worker. Return the errors, by folder.
+    """Start or resume each unfinished run, whole in one worker or job. Return errors by folder.
 
     It shows no test accuracy, since some runs are candidates. The time that it foretells includes
     the runs that come `later`.
@@ -47,24 +55,44 @@ def run_side_by_side(
         print(f"{len(sweep)} {kind}, of which {len(to_do)} are to do.", flush=True)
     if not to_do:
         return failures
-    runs = [job.settings for job in to_do.values()]
+    tell = telling_of_ends({out: job.label for out, job in to_do.items()})
+    if not execution.launcher:
+        return failures | _run_in_workers(to_do, jobs, later, execution, tell)
+    work = {out: partial(_run_in_job, job, execution) for out, job in to_do.items()}
+    return failures | execution.launcher.run(work, tell)
+
+
+def telling_of_ends(labels: dict[str, str]) -> Callable[..., None]:
+    """Make a function that prints a numbered line for the run that has ended in some folder."""
+
+    def tell(out: str, error: str | None, time_left: str = "") -> None:
+        outcome = f"failed: {error}" if error else "done" + (time_left and f", {time_left} left")
+        print(f"[{next(numbers)}/{len(labels)}] {labels[out]}: {outcome}", flush=True)
+
+    numbers = count(1)
+    return tell
+
+
+def _run_in_workers(
+    to_do: dict[str, Job],
+    jobs: int | None,
+    later: Sequence[Settings],
+    execution: Execution,
+    tell: Callable[..., None],
+) -> dict[str, str]:
+    runs, failures = [job.settings for job in to_do.values()], {}
     pool, at_a_time, cores = _start_pool(runs, jobs)
     forecast = Forecast([*later, *runs], at_a_time)
     with closing(pool):
         started = {
-            pool.submit(
-                _run_on, pool, job._replace(settings=_with_workers(job.settings, cores))
-            ): job
-            for job in (to_do[run.out] for run in _each_workload_first(runs))
+            pool.submit(_run_on, pool, _on_cores(to_do[run.out], cores), execution): run.out
+            for run in _each_workload_first(runs)
         }
-        for number, future in enumerate(_foretelling(started, forecast), start=1):
-            error, job = future.result(), started[future]
-            forecast.note_end(job.settings.out)
-            outcome = f"failed: {error}" if error else "done"
-            if not error and (left := forecast.time_left()):
-                outcome += f", {left} left"
-            print(f"[{number}/{len(to_do)}] {job.label}: {outcome}", flush=True)
-            failures |= {job.settings.out: error} if error else {}
+        for future in _foretelling(started, forecast):
+            error, out = future.result(), started[future]
+            forecast.note_end(out)
+            tell(out, error, forecast.time_left())
+            failures |= {out: error} if error else {}
     return failures
 
 
@@ -100,19 +128,18 @@ def _start_pool(runs: list[Settings], jobs: int | None) -> tuple[ProcessPool, in
     return ProcessPool(jobs, gpus if jobs >= len(gpus) else []), jobs, room // jobs
 
 
-def _with_workers(settings: Settings, cores: int) -> Settings:
+def _on_cores(job: Job, cores: int) -> Job:
     """Give a run its share of the cores. With one, it needs a process only for a deadline."""
-    if settings.engine.workers is not None:
-        return settings
+    if (settings := job.settings).engine.workers is not None:
+        return job
     needs_process = settings.real_deadline or settings.engine.name == "flower"
     workers = cores if cores > 1 else int(bool(needs_process))
-    return settings.model_copy(
-        update={"engine": settings.engine.model_copy(update={"workers": workers})}
-    )
+    engine = settings.engine.model_copy(update={"workers": workers})
+    return job._replace(settings=settings.model_copy(update={"engine": engine}))
 
 
-def _run_on(worker: Worker, pool: ProcessPool, job: Job) -> str | None:
-    error = worker.call(_start_or_resume, job)
+def _run_on(worker: Worker, pool: ProcessPool, job: Job, execution: Execution) -> str | None:
+    error = worker.call(_run_quietly, job, execution)
     if error is None and not pool.closed:
         error = _record_failure(job.settings, "its process died; is memory short?")
     if error:  # a CUDA error would fail every later run of this process
@@ -120,13 +147,29 @@ def _run_on(worker: Worker, pool: ProcessPool, job: Job) -> str | None:
     return error
 
 
-def _start_or_resume(job: Job) -> str:
-    """Bring one run to its end in a worker, and return its error or nothing."""
-    logging.getLogger("fedweave").handlers = [logging.NullHandler()]  # keeps the screen quiet
+def _run_quietly(job: Job, execution: Execution) -> str:
+    logging.getLogger("fedweave").handlers = [logging.NullHandler()]
+    return _start_or_resume(job, execution)
+
+
+def _run_in_job(job: Job, execution: Execution) -> str:
+    """Train on the cores and GPUs that a launcher's job has got."""
+    if is_finished(job.settings):  # by a job of an earlier command
+        return ""
+    try:
+        check_engine(job.settings)
+    except UsageError as error:
+        return str(error)
+    return _start_or_resume(job, execution)
+
+
+def _start_or_resume(job: Job, execution: Execution) -> str:
+    """Bring one run to its end, and return its error or nothing."""
     try:
         plan = _open_run(job)
         with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
             execute(plan)
+        execution.tidy(job.settings)
     except Exception as error:
         reason = str(error) if isinstance(error, FedweaveError) else system_fault(error)
         return _record_failure(job.settings, reason or repr(error))

@@ -21,6 +21,7 @@ from fedweave.errors import UsageError
 
 CONFIG_DIR = Path(__file__).parent
 NAMED_MODEL = "model=_named"
+OF_SWEEPS = ("keep", "hydra/launcher")
 # Without one of these, own data goes by its sites, or else is divided evenly.
 CHOOSE_PARTITION = frozenset({"partition", "partition.alpha", "partition.balance", "experiment"})
 
@@ -117,7 +118,11 @@ def _typed(value: object) -> str:
 
 def _for_one_run(override: str) -> str:
     """Refuse an override that does not suit a single run, and spell it as Hydra takes it."""
-    if (key := key_of(override)).startswith("hydra.") and key != "hydra.searchpath":
+    if (key := key_of(override)) in OF_SWEEPS or key.startswith("hydra.launcher."):
+        raise UsageError(f"{key} is for `fedweave compare` and `--multirun`.")
+    if key.startswith("hydra/"):
+        raise UsageError(f"{key} has no effect here.")
+    if key.startswith("hydra.") and key != "hydra.searchpath":
         raise UsageError(f"{key} has no effect here. Choose the folder with out=...")
     if count_choices(override) > 1:
         raise UsageError(f"{override} gives several values. Add --multirun to run each.")

@@ -39,11 +39,25 @@ def compose_config(config: Path, overrides: list[str]) -> dict[str, Any]:
     if all(map(PLAIN_OVERRIDE.fullmatch, overrides)):
         with suppress(*REFUSALS):  # Hydra says below what is wrong
             return _update_remembered(config, overrides)
+    with _explaining_refusals(overrides), own_hydra(config.parent):
+        return _values(compose(config.stem, overrides))
+
+
+def compose_launcher(config: Path, overrides: list[str]) -> dict[str, Any]:
+    """Compose the keys of Hydra's launcher. Those that refer to others are left unresolved."""
+    with _explaining_refusals(overrides), own_hydra(config.parent):
+        launcher = compose(config.stem, overrides, return_hydra_config=True).hydra.launcher
+        return dict(launcher.items_ex(resolve=False))
+
+
+@contextmanager
+def _explaining_refusals(overrides: list[str]) -> Iterator[None]:
     try:
-        with _own_hydra(config.parent):
-            return _values(compose(config.stem, overrides))
+        yield
     except MissingConfigException as error:
         group, _, choice = str(error.missing_cfg_file).partition("/")
+        if group == "hydra":
+            group, _, choice = str(error.missing_cfg_file).rpartition("/")
         options = error.options or []
         raise UsageError(
             f"{group}={choice} is not known.{suggest(choice, options)} "
@@ -70,7 +84,7 @@ def _update_remembered(config: Path, overrides: list[str]) -> dict[str, Any]:
 
 @lru_cache
 def _merge_files(config: Path, choices: tuple[str, ...]) -> DictConfig:
-    with _own_hydra(config.parent):
+    with own_hydra(config.parent):
         return compose(config.stem, list(choices))
 
 
@@ -80,7 +94,7 @@ def _values(config: DictConfig) -> dict[str, Any]:
 
 
 @contextmanager
-def _own_hydra(config_dir: Path) -> Iterator[None]:
+def own_hydra(config_dir: Path) -> Iterator[Any]:
     """Initialize Hydra for the block, with the caller's own Hydra singletons set aside."""
     with _one_at_a_time:
         Plugins.instance()  # on first use they store their configs, which the caller needs too
@@ -93,7 +107,7 @@ def _own_hydra(config_dir: Path) -> Iterator[None]:
                 k: v for k, v in stored.items() if k in HYDRAS_OWN_CONFIGS
             }
             with initialize_config_dir(str(config_dir), version_base="1.3"):
-                yield
+                yield GlobalHydra.instance().hydra
         finally:
             for kind, instance in theirs.items():
                 Singleton._instances.pop(kind, None)

@@ -28,7 +28,7 @@ def prepare_new(settings: Settings) -> Plan:
     return create_run(settings)
 
 
-def prepare_resume(path: Path, changes: dict[str, Any]) -> Plan:
+def prepare_resume(path: Path, changes: dict[str, Any], trains: bool = True) -> Plan:
     """Check that a run can go on, and store `changes` to its top-level settings."""
     folder = RunFolder.open(path)
     with folder.locked():
@@ -53,7 +53,8 @@ def prepare_resume(path: Path, changes: dict[str, Any]) -> Plan:
                 "For a new schedule, start a run with init=%s.",
                 *(settings.train.schedule, settings.train.schedule_rounds, folder.path),
             )
-        check_engine(settings)
+        if trains:
+            check_engine(settings)
         check_resumable(plan := reopen_run(settings))
         if plan.source:
             keep_split(folder, plan.source, settings)

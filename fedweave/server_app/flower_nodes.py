@@ -10,6 +10,8 @@ from fedweave.errors import UsageError
 from fedweave.federation.discovery import count_nodes
 from fedweave.federation.registry import wait_for_nodes
 from fedweave.federation.shared_nodes import SharedNodesGrid
+from fedweave.federation.transports.simulated import ray_cluster
+from fedweave.training.accelerators import resolve_device
 
 FLOWERS_DEFAULT_NODES = 2
 GPU_REMEDY = 'Add --federation-config "client-resources-num-gpus=0.25".'
@@ -29,6 +31,8 @@ def grid_for(settings: Settings, grid: Grid) -> Grid:
     if not (nodes := count_nodes(grid)):
         raise UsageError("These nodes are devices with their own data. Add dataset='devices'.")
     _check_gpu_is_given(settings.device)
+    if not ray_cluster(settings):
+        resolve_device(settings.device)  # which refuses one that this machine lacks
     if nodes >= settings.clients:
         return grid
     return SharedNodesGrid(grid, wait_for_nodes(grid, nodes), settings.clients)

@@ -6,6 +6,7 @@ from fedweave.core.settings.values import suggest
 from fedweave.datasets.description import MOST_NAMES
 from fedweave.datasets.names import name_key, some_of
 from fedweave.errors import UsageError
+from fedweave.store.pruning import check_not_pruned
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.served_round import ServedRound, served_round
 
@@ -29,6 +30,7 @@ def model_of(served: ServedRound, client: int | None) -> Path:
     if has_global and (client is None or not clients):
         file = served.global_model
     elif not clients:
+        check_not_pruned(folder)
         raise UsageError(
             f"{folder.path} is neither a model file nor a folder with models/ in it. "
             "A run saves its models when it finishes."

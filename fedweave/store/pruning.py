@@ -136,9 +136,8 @@ class ServerPruner:
         for run in agreed.freed:
             with RunFolder(run).locked():
                 if files := self.plan().freed.get(run):
-                    write_text(run / PRUNED_FILE, "`fedweave deploy prune` deleted its tensors.\n")
                     self._abandon.discard(run)
-                    _delete(files)
+                    _prune(run, files, "`fedweave deploy prune`")
 
     def _runs(self) -> list[RunFolder]:
         """List the server's runs. A folder that now holds something else is not among them."""
@@ -157,7 +156,19 @@ def is_pruned(run: RunFolder) -> bool:
 
 def check_not_pruned(run: RunFolder) -> None:
     if is_pruned(run):
-        raise UsageError(f"`fedweave deploy prune` has deleted the models and state of {run.path}.")
+        cause = (run.path / PRUNED_FILE).read_text("utf-8", "replace").strip()
+        raise UsageError(f"{cause} has deleted the models and state of {run.path}.")
+
+
+def keep_only_metrics(run: RunFolder) -> None:
+    """Delete the tensors of a finished simulation. A report needs none of them."""
+    with run.locked():
+        _prune(run.path, _tensor_files(run.path), "keep=metrics")
+
+
+def _prune(run: Path, files: Iterable[Path], cause: str) -> None:
+    write_text(run / PRUNED_FILE, f"{cause}\n")
+    _delete(files)
 
 
 def _check_unfinished(abandoned: Iterable[object], unfinished: Collection[object]) -> None:

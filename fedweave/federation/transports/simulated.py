@@ -53,9 +53,10 @@ class SimulatedTransport:
         settings = self._settings
         if ray_cluster(settings):  # its machines are not this one
             return
-        device = resolve_device(settings.device)
+        # A missing GPU is for the engine to refuse, since a login node plans runs too.
         warn_of_unused_gpu(settings.device)
-        if settings.train.native and device.type == "cpu":
+        may_be_cpu = settings.train.native and settings.device in ("cpu", "auto")
+        if may_be_cpu and resolve_device(settings.device).type == "cpu":
             warn_if_unbuildable()
 
     def discover(self, grid: Grid, is_masked: bool) -> Settings:

@@ -1,0 +1,12 @@
+# The Hydra app whose launcher takes the runs of a sweep. Each job gets the name of one run.
+defaults:
+  - _self_
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+run: null
+
+hydra:
+  output_subdir: null
+  sweep:
+    subdir: .
