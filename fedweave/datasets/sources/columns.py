@@ -101,6 +101,14 @@ def find_columns(
     return columns
 
 
+def label_columns(
+    header: Sequence[str], found: str, settings: DatasetSettings, table: object
+) -> list[str]:
+    """Return all the label columns, given the one that `find_columns` found."""
+    others = (settings.model_copy(update={"label_column": n}) for n in settings.label_columns[1:])
+    return [found, *(find_columns(header, each, table, "test")["label"] for each in others)]
+
+
 def may_have_role(name: str, first_cell: str = "") -> bool:
     """Tell whether an unused column is worth keeping in memory for the functions below."""
     return bool(_role_by_name(name)) or is_split(first_cell)
@@ -125,7 +133,7 @@ def report_columns(
     settings: DatasetSettings,
 ) -> None:
     used = ", ".join(f"{role} from {name!r}" for role, name in columns.items())
-    taken = {*columns.values(), *subject_columns(header, settings)}
+    taken = {*columns.values(), *settings.label_columns, *subject_columns(header, settings)}
     unused = [name for name in header if name and name not in taken]
     rest = f" It does not use {some_of(unused, MOST_NAMED_COLUMNS)}." if unused else ""
     note(f"In {table}, fedweave takes the {used}.{rest}")
@@ -192,6 +200,8 @@ def client_named(cell: str, split: str | None, where: str, settings: DatasetSett
 
 
 def _chosen(role: str, settings: DatasetSettings) -> str | None:
+    if role == "label":  # the first stands for several
+        return next(iter(settings.label_columns), None)
     chosen: str | None = getattr(settings, f"{role}_column")
     return chosen
 

@@ -14,10 +14,16 @@ from fedweave.datasets.listing import Entry, Listing, NamedImages, Source
 from fedweave.datasets.names import SPLIT_NAMES, split_named
 from fedweave.datasets.notes import warn
 from fedweave.datasets.sources.arrays import numbered_classes
-from fedweave.datasets.sources.columns import find_columns, is_usual, may_have_role, report_columns
-from fedweave.datasets.sources.several_labels import doubt_several_labels
+from fedweave.datasets.sources.columns import (
+    find_columns,
+    is_usual,
+    label_columns,
+    may_have_role,
+    report_columns,
+)
 from fedweave.datasets.sources.subjects import no_subject_column, subject_columns, with_subjects
 from fedweave.datasets.sources.walking import walk
+from fedweave.datasets.tables.table import Targets
 from fedweave.errors import UsageError
 
 ROWS_AT_A_TIME = 64
@@ -85,16 +91,20 @@ def _first_column(file: Any, candidates: tuple[str, ...], shard: Path) -> str:
 
 
 def _list_any_columns(shards: list[Path], path: Path, settings: DatasetSettings) -> Listing:
+    from fedweave.datasets.sources.image_targets import relabelled
+
     entries: list[Entry] = []
     image_columns: dict[Path, str] = {}
     declared: dict[str, None] = {}  # an ordered set
     cells: dict[str, list[str]] = defaultdict(list)
     subjects: dict[str, dict[int, str]] = defaultdict(dict)  # by column and row
     paths: list[str] = []
-    for shard, split in _with_splits(shards, path):
+    labelled, targets = _find_targets(_with_splits(shards, path), settings)
+    for shard, split in labelled:
         with _opened(shard) as file:
             columns = _columns(file, settings, shard, split)
-            if found := _entries(file, columns, None if settings.split_column else split, shard):
+            own_split = None if settings.split_column else split
+            if found := _entries(file, columns, own_split, shard, has_classes=not targets):
                 for name, texts in _cells_with_a_role(file, columns).items():
                     cells[name] += texts
                 header, used = file.schema_arrow.names, columns
@@ -104,15 +114,49 @@ def _list_any_columns(shards: list[Path], path: Path, settings: DatasetSettings)
                 entries += found
                 declared |= dict.fromkeys(_class_names(file, columns["label"]))
                 image_columns[shard] = columns["image"]
+    if targets:
+        entries, targets = relabelled(entries, targets)
     if entries:
         whole = {name: texts for name, texts in cells.items() if len(texts) == len(entries)}
         report_columns(path.name, header, used, whole, settings)
-        doubt_several_labels(entries, settings)
         rows = range(len(entries))
         filled = {name: [given.get(row, "") for row in rows] for name, given in subjects.items()}
         entries = with_subjects(entries, filled, paths, settings)
     is_declared = {entry.label for entry in entries} <= declared.keys()
-    return Listing(entries, partial(_images, image_columns), tuple(declared) if is_declared else ())
+    classes = tuple(declared) if is_declared else ()
+    return Listing(entries, partial(_images, image_columns), classes, targets=targets)
+
+
+def _find_targets(
+    shards: list[tuple[Path, str | None]], settings: DatasetSettings
+) -> tuple[list[tuple[Path, str | None]], Targets | None]:
+    """Return the shards to list, and their targets unless those are one column of classes."""
+    import pyarrow as pa
+
+    from fedweave.datasets.sources.image_targets import find_targets
+    from fedweave.datasets.tables.typed import sheet_of
+
+    sheets = {}
+    for shard, split in shards:
+        with _opened(shard) as file:
+            first = _columns(file, settings, shard, split)["label"]
+            table = file.read(label_columns(file.schema_arrow.names, first, settings, shard))
+            if listed := _class_names(file, first, in_lists=True):
+                rows = (
+                    None if row is None else [listed[n] for n in row if 0 <= n < len(listed)]
+                    for row in table[0].to_pylist()
+                )
+                table = table.set_column(0, first, pa.array(rows, pa.list_(pa.string())))
+            elif _class_names(file, first) and table.num_columns == 1 and not settings.task:
+                return shards, None
+        is_unanswered = all(column.null_count == len(column) for column in table.columns)
+        if len(table) and not (is_unanswered and split in ("validation", "test")):
+            sheets[shard, split] = sheet_of(table, str(shard))
+    if not sheets or not (targets := find_targets(list(sheets.values()), settings)):
+        return shards, None
+    for shard, _ in (each for each in shards if each not in sheets):
+        warn(f"{shard} has no labels, and is left out.")
+    return list(sheets), targets
 
 
 def _with_splits(shards: list[Path], path: Path) -> list[tuple[Path, str | None]]:
@@ -153,10 +197,12 @@ def _opened(shard: Path) -> Iterator[Any]:
         raise UsageError(f"{shard} is not a readable Parquet file: {error}") from error
 
 
-def _class_names(file: Any, column: str) -> tuple[str, ...]:
+def _class_names(file: Any, column: str, in_lists: bool = False) -> tuple[str, ...]:
     try:
         features = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
-        return tuple(map(str, features[column]["names"]))
+        return tuple(
+            map(str, (features[column]["feature"] if in_lists else features[column])["names"])
+        )
     except (KeyError, TypeError, ValueError):
         return ()
 
@@ -213,8 +259,12 @@ def _cells_with_a_role(file: Any, columns: dict[str, str]) -> dict[str, list[str
     return {name: list(map(str, cells)) for name, cells in file.read(names).to_pydict().items()}
 
 
-def _entries(file: Any, columns: dict[str, str], split: str | None, shard: Path) -> list[Entry]:
-    labels = _texts(file, columns["label"], shard)
+def _entries(
+    file: Any, columns: dict[str, str], split: str | None, shard: Path, has_classes: bool
+) -> list[Entry]:
+    labels = (
+        _texts(file, columns["label"], shard) if has_classes else ["-"] * file.metadata.num_rows
+    )
     if split in ("validation", "test") and not any(labels):  # published without its answers
         warn(f"{shard} has no labels, and is left out.")
         return []

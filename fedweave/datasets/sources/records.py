@@ -12,10 +12,12 @@ from fedweave.datasets.listing import Entry
 from fedweave.datasets.names import NO_VALUE, some_of, split_named
 from fedweave.datasets.notes import note
 from fedweave.datasets.sources.columns import (
+    USUAL_NAMES,
     Cells,
     client_named,
     find_columns,
     find_split_by_cells,
+    label_columns,
     matching,
     may_have_role,
     report_columns,
@@ -34,6 +36,7 @@ class Record(NamedTuple):
     image: str  # as it is written
     entry: Entry
     subjects: dict[str, str]  # its cells in the columns that may name its subject
+    labels: dict[str, str]  # and those in its label columns
 
     @property
     def where(self) -> str:
@@ -45,8 +48,13 @@ def read_records(path: Path, settings: DatasetSettings, split: str = "train") ->
     header, rows = read_table(path, settings)
     rows = _checked(header, rows, path)
     if not (settings.label_column or matching(header, "label", settings)):
-        header, rows = _with_one_hot_label(header, list(rows), path)
+        rows = iter(listed := list(rows))
+        if several := _several_labels(header, listed, settings):
+            settings = settings.model_copy(update={"label_column": several})
+        else:
+            header, rows = _with_one_hot_label(header, listed, path)
     columns = find_columns(header, settings, path, split)
+    of_label = label_columns(header, columns["label"], settings, path)
     of_subject = subject_columns(header, settings)
     if settings.group_column and not of_subject and split == "train":
         raise no_subject_column(path, header, settings.group_column)
@@ -55,7 +63,7 @@ def read_records(path: Path, settings: DatasetSettings, split: str = "train") ->
     kept = [
         name
         for name, cell in zip(header, first[1], strict=True)
-        if name in (*columns.values(), *of_subject) or may_have_role(name, cell)
+        if name in (*columns.values(), *of_label, *of_subject) or may_have_role(name, cell)
     ]
     lines, cells = _by_column(header, chain([first], rows), kept)
     columns = find_split_by_cells(columns, cells, settings)
@@ -65,8 +73,19 @@ def read_records(path: Path, settings: DatasetSettings, split: str = "train") ->
         given = {"split": split} | {role: cells[name][row] for role, name in columns.items()}
         entry = _entry(given, f"Line {line} of {path}", settings)
         subjects = {name: cells[name][row] for name in of_subject}
-        records.append(Record(path, line, given["image"], entry, subjects))
+        labels = {name: cells[name][row] for name in of_label}
+        records.append(Record(path, line, given["image"], entry, subjects, labels))
     return records
+
+
+def check_class(record: Record, settings: DatasetSettings) -> None:
+    if not (label := str(record.entry.label)):
+        raise UsageError(f"{record.where} has no label. Fill it in, or remove the line.")
+    if NO_VALUE.fullmatch(label) and not settings.exact_names:
+        raise UsageError(
+            f"{record.where} has the label {label!r}, which looks like a missing value. "
+            "Correct it, or add dataset.exact_names=true if it is a class."
+        )
 
 
 def _checked(header: list[str], rows: Iterator[Row], path: Path) -> Iterator[Row]:
@@ -89,6 +108,18 @@ def _swallows_rows(cell: str) -> bool:
     return bool(rest) and any(suffix in rest for suffix in IMAGE_SUFFIXES)
 
 
+def _several_labels(header: list[str], rows: list[Row], settings: DatasetSettings) -> list[str]:
+    """Return the columns of 0 and 1, if they are labels that an image may have several of."""
+    roles = {at for role in USUAL_NAMES for at in matching(header, role, settings)}
+    taken = {*subject_columns(header, settings), *(settings.ignore or ())}
+    free = [at for at, name in enumerate(header) if at not in roles and name not in taken]
+    bits = [at for at in free if all(_is_bit(row[at]) for _, row in rows)]
+    is_one_hot = _most(sum(bool(ONE.fullmatch(row[at])) for at in bits) == 1 for _, row in rows)
+    # Beside other columns, a 0 or 1 may as well be the patient's sex.
+    are_labels = len(bits) == len(free) > 1 and not is_one_hot
+    return [header[at] for at in bits] if are_labels or settings.task == "labels" else []
+
+
 def _with_one_hot_label(
     header: list[str], rows: list[Row], path: Path
 ) -> tuple[list[str], Iterator[Row]]:
@@ -102,7 +133,7 @@ def _with_one_hot_label(
             raise UsageError(
                 f"Line {line} of {path} should have one 1 and otherwise 0 in the columns "
                 f"{some_of([header[at] for at in classes])}. Correct it, or, if those are not the "
-                "classes, set dataset.label_column."
+                "classes, set dataset.label_column. If an image can have several, add task=labels."
             )
     note(f"{path.name} has a column for each class: {some_of([header[at] for at in classes])}.")
     others = [at for at in range(len(header)) if at not in classes]
@@ -132,16 +163,11 @@ def _by_column(header: list[str], rows: Iterator[Row], kept: list[str]) -> tuple
 
 def _entry(given: dict[str, str], where: str, settings: DatasetSettings) -> Entry:
     split = split_named(given["split"])
-    for role in ("image", "label", "split", *(() if split == "test" else ("client",))):
+    for role in ("image", "split", *(() if split == "test" else ("client",))):
         if given.get(role) == "":
             raise UsageError(f"{where} has no {role}. Fill it in, or remove the line.")
     if not split:
         raise UsageError(f"{where} has the split {given['split']!r}, not train, val or test.")
-    if NO_VALUE.fullmatch(given["label"]) and not settings.exact_names:
-        raise UsageError(
-            f"{where} has the label {given['label']!r}, which looks like a missing value. "
-            "Correct it, or add dataset.exact_names=true if it is a class."
-        )
     return Entry(
         given["label"], split, client_named(given.get("client", ""), split, where, settings)
     )

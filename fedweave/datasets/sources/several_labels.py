@@ -4,10 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from fedweave.core.settings.inputs import DatasetSettings
-from fedweave.datasets.listing import Entry
 from fedweave.datasets.names import folded
-from fedweave.datasets.notes import doubt
 
 LIST_MARKS = ("|", ";")
 # These also occur within one name, as in `maillot, tank suit` or `hot dog`.
@@ -16,18 +13,23 @@ BRACKETS = " []{}()'\""
 LIST = re.compile(r"\[.*\]|\{.*\}")
 
 
-def doubt_several_labels(entries: Iterable[Entry], settings: DatasetSettings) -> None:
-    if settings.exact_names:
-        return
-    labels = sorted({str(entry.label) for entry in entries})
+def find_separator(labels: Iterable[str]) -> tuple[str, str] | None:
+    """Return the mark with which some labels list several classes, and one such label."""
+    distinct = sorted(set(labels))
     for mark in (*LIST_MARKS, *OTHER_MARKS):
-        if found := _combinations(labels, mark):
-            doubt(
-                f"The label {found[0]!r} lists several classes, separated by {mark!r}, and an "
-                "image can have only one. Give each image one label, or add "
-                "dataset.exact_names=true if each combination is a class of its own."
-            )
-            return
+        if found := _combinations(distinct, mark):
+            return mark, found[0]
+    return None
+
+
+def is_plain_list(label: str, mark: str) -> bool:
+    """Tell whether a label with this mark can hardly be the name of one class."""
+    return mark in LIST_MARKS or bool(LIST.fullmatch(label))
+
+
+def parts_of(label: str, mark: str) -> list[str]:
+    inner = label[1:-1] if LIST.fullmatch(label) else label
+    return [name for part in inner.split(mark) if (name := part.strip(" '\""))]
 
 
 def _combinations(labels: list[str], mark: str) -> list[str]:
@@ -42,10 +44,7 @@ def _combinations(labels: list[str], mark: str) -> list[str]:
         label
         for label, each in parts.items()
         if len(each) > 1
-        and (
-            each <= alone
-            or ((mark in LIST_MARKS or LIST.fullmatch(label)) and any(uses[p] > 1 for p in each))
-        )
+        and (each <= alone or (is_plain_list(label, mark) and any(uses[p] > 1 for p in each)))
     ]
     # One `pine apple` beside `pine` and `apple` is chance.
     return found if mark != " " or len(found) > 1 else []

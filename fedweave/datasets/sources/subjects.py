@@ -63,6 +63,7 @@ def with_subjects(
     cells: Mapping[str, Sequence[str]],
     paths: Sequence[str],
     settings: DatasetSettings,
+    noun: str = "images",
 ) -> list[Entry]:
     """Give each entry its subject.
 
@@ -77,13 +78,13 @@ def with_subjects(
         origin = " or else ".join(f"the column {name!r}" for name in columns)
         named = ([name + ":" + each if each else "" for each in columns[name]] for name in columns)
         subjects = [next(filter(None, row), "") for row in zip(*named, strict=True)]
-        _doubt_blank_cells(widest := next(iter(columns)), cells[widest], entries, settings)
+        _doubt_blank_cells(widest := next(iter(columns)), cells[widest], entries, settings, noun)
     else:
         subjects = _in_paths(entries, paths, settings)
         origin = "words such as patient12 in the paths (dataset.ignore=subjects_in_paths)"
     if not any(subjects):
         return list(entries)
-    unknown = f" {subjects.count('')} images have none." if "" in subjects else ""
+    unknown = f" {subjects.count('')} {noun} have none." if "" in subjects else ""
     note(f"The {len(set(subjects) - {''})} subjects are from {origin}.{unknown}")
     return [entry._replace(subject=each) for entry, each in zip(entries, subjects, strict=True)]
 
@@ -100,7 +101,7 @@ def _telling_columns(
 
 
 def _doubt_blank_cells(
-    name: str, column: Sequence[str], entries: Sequence[Entry], settings: DatasetSettings
+    name: str, column: Sequence[str], entries: Sequence[Entry], settings: DatasetSettings, noun: str
 ) -> None:
     """Doubt a column that names a subject only on its first row, as merged cells are saved."""
     cells = ["" if cell.strip().casefold() in AS_ABOVE else cell for cell in column]
@@ -117,9 +118,9 @@ def _doubt_blank_cells(
     )
     if (are_named_once or (are_blocks and rows[0][0])) and not ignored("blank_subjects", settings):
         doubt(
-            f"The column {name!r} names no subject for {blanks} of {len(rows)} images, and looks "
+            f"The column {name!r} names no subject for {blanks} of {len(rows)} {noun}, and looks "
             "as if only a subject's first row had its name, as merged cells are saved. One subject "
-            "would be both trained and tested on. Write the name in every row. If those images "
+            "would be both trained and tested on. Write the name in every row. If those {noun} "
             f"are all of different subjects, add {how_to_ignore('blank_subjects', settings)}."
         )
 

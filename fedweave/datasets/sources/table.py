@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from itertools import groupby
 from pathlib import Path
 
 from fedweave.core.settings.inputs import DatasetSettings
@@ -12,8 +13,7 @@ from fedweave.datasets.notes import doubt, how_to_ignore, ignored, note, warn
 from fedweave.datasets.sources.label_files import find_label_files, has_telling_name
 from fedweave.datasets.sources.layout import sounds_like_site
 from fedweave.datasets.sources.locating import locate
-from fedweave.datasets.sources.records import Record, read_records
-from fedweave.datasets.sources.several_labels import doubt_several_labels
+from fedweave.datasets.sources.records import Record, check_class, read_records
 from fedweave.datasets.sources.subject_tables import (
     doubt_unread_columns,
     doubt_unread_subjects,
@@ -22,6 +22,7 @@ from fedweave.datasets.sources.subject_tables import (
 )
 from fedweave.datasets.sources.subjects import with_subjects
 from fedweave.datasets.sources.walking import visible
+from fedweave.datasets.tables.table import Targets
 from fedweave.errors import UsageError
 
 SPLIT_WORD = re.compile("|".join(sorted(SPLIT_NAMES, key=len, reverse=True)), re.IGNORECASE)
@@ -36,9 +37,8 @@ def find(path: Path, settings: DatasetSettings) -> Source[Listing]:
     records = [
         each for table, split in tables.items() for each in read_records(table, settings, split)
     ]
+    entries, targets = _labelled(records, settings)
     files = _files_of(records, path.parent / (settings.root or ""), settings)
-    entries = [record.entry for record in records]
-    doubt_several_labels(entries, settings)
     paths = _below_common_folder(list(files))
     if all(entry.split == "train" for entry in entries) and not settings.split_column:
         entries = _split_by_folders(entries, paths, path, settings)
@@ -62,7 +62,27 @@ def find(path: Path, settings: DatasetSettings) -> Source[Listing]:
             (f"{file} (line {each.line} of {each.table})", file) for file, each in files.items()
         )
 
-    return Source([*tables, *used, *files], lambda: Listing(entries, images))
+    return Source([*tables, *used, *files], lambda: Listing(entries, images, targets=targets))
+
+
+def _labelled(
+    records: list[Record], settings: DatasetSettings
+) -> tuple[list[Entry], Targets | None]:
+    from fedweave.datasets.sources import image_targets  # other sources need no Arrow
+
+    tables = (list(own) for _, own in groupby(records, lambda record: record.table))
+    sheets = [
+        image_targets.sheet_of_labels(
+            str(own[0].table), [each.line for each in own], [each.labels for each in own]
+        )
+        for own in tables
+    ]
+    entries = [record.entry for record in records]
+    if targets := image_targets.find_targets(sheets, settings):
+        return image_targets.relabelled(entries, targets)
+    for record in records:
+        check_class(record, settings)
+    return entries, None
 
 
 def _matching_tables(pattern: Path) -> dict[Path, str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -42,7 +42,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Targets:
-    """What is to be predicted: int64 [n] for classes, and float32 [n, k] for the other tasks."""
+    """What is to be predicted: int64 [n] classes, float32 [n, k] labels, or float64 [n, k]."""
 
     task: Literal["classes", "labels", "regression"]
     names: tuple[str, ...]  # of the classes, the labels or the numeric targets
@@ -59,6 +59,10 @@ class Table:
     splits: NDArray[np.str_]  # train, validation or test; all train if the data names none
     sites: Column | None = None  # only a test row may lack its site
     subjects: Column | None = None
+    date_orders: dict[str, str] = field(default_factory=dict)  # as `dataset.types` would say them
+    absent: tuple[str, ...] = ()  # the features that were asked for, and that no file has
+    files: Column | None = None  # each row's file
+    lines: NDArray[np.int64] | None = None  # and its number there, as a spreadsheet shows it
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -74,6 +78,10 @@ class Table:
             self.splits[rows],
             self.sites and self.sites.take(rows),
             self.subjects and self.subjects.take(rows),
+            self.date_orders,
+            self.absent,
+            self.files and self.files.take(rows),
+            None if self.lines is None else self.lines[rows],
         )
 
 
