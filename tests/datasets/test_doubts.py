@@ -52,17 +52,15 @@ def test_separators_still_count_in_the_order_of_classes():
 @pytest.mark.parametrize(
     "labels",
     [
-        ["Mass", "Nodule", "Mass|Nodule"],
-        ["a; b", "a; c", "d"],
         ["cat", "dog", "cat, dog"],
-        ["['a', 'b']", "['a', 'c']"],
         ["haze", "road", "water", "haze road", "road water"],
     ],
 )
-def test_several_labels_in_a_cell_are_a_doubt(labels):
+def test_what_may_be_several_labels_or_one_name_is_a_doubt(labels):
     data = load(labelled(labels))
     assert "lists several classes" in doubts(data)
     assert not doubts(load(labelled(labels), exact_names=True))
+    assert not doubts(load(labelled(labels), task="classes"))
 
 
 @pytest.mark.parametrize(
