@@ -213,7 +213,7 @@ def make_learner(
 
 def trains_on_features(model: Model, half: ClientHalf) -> bool:
     """Tell whether stored features can stand in for the images. A user's half may need those."""
-    return model.settings.tune == "head" and _is_ours(half)
+    return model.settings.tune == "head" and model.inputs.kind == "image" and _is_ours(half)
 
 
 def _scoring_batch(model: Model) -> int:

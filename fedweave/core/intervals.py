@@ -22,11 +22,15 @@ def wilson_interval(share: float, images: float) -> tuple[float, float]:
     return max(0, (centre - reach) / (1 + weight)), min(1, (centre + reach) / (1 + weight))
 
 
-def describe_luck(accuracy: float, subject_sizes: Sequence[int]) -> str:
+def describe_size(subject_sizes: Sequence[int], noun: str) -> str:
+    """Word the size of a test set, whose examples `noun` names in the plural."""
+    examples, subjects = sum(subject_sizes), len(subject_sizes)
+    size = f"{examples} test {noun if examples > 1 else noun.removesuffix('s')}"
+    return size + (f" of {subjects} subject{'s' * (subjects > 1)}" if subjects < examples else "")
+
+
+def describe_luck(accuracy: float, subject_sizes: Sequence[int], noun: str = "images") -> str:
     """Word the size of a test set, and the interval that it leaves for the accuracy."""
-    images, subjects = sum(subject_sizes), len(subject_sizes)
-    size = f"{images} test image{'s' * (images > 1)}"
-    if subjects < images:
-        size += f" of {subjects} subject{'s' * (subjects > 1)}"
+    size = describe_size(subject_sizes, noun)
     low, high = wilson_interval(accuracy, effective_size(subject_sizes))
     return f"{size}, so its {CONFIDENCE:.0%} interval is {100 * low:.1f}–{high:.1%}"

@@ -63,6 +63,7 @@ class TaskMetrics:
     task: TaskName
     names: tuple[str, ...]  # the main one first; a run may lack any other
     selects_by: tuple[str, ...]  # a round counts as the worst of these that it has, or by its loss
+    beside: tuple[str, ...]  # those that a run's closing lines give beside the main one
     baseline: str
     output: str  # what one of the network's outputs stands for
 
@@ -82,6 +83,7 @@ TASKS: dict[str, TaskMetrics] = {
                 *("auroc", "within_auroc"),
             ),
             ("accuracy", "auroc"),
+            ("auroc",),
             "naming each client's commonest class",
             "class",
         ),
@@ -89,6 +91,7 @@ TASKS: dict[str, TaskMetrics] = {
             "labels",
             ("auroc", "within_auroc", "macro_f1", "loss"),
             ("auroc",),
+            ("macro_f1", "within_auroc"),
             "predicting how common each label is at each client",
             "label",
         ),
@@ -97,6 +100,7 @@ TASKS: dict[str, TaskMetrics] = {
             "regression",
             ("rmse", "mae", "r2", "loss"),
             ("loss",),
+            ("mae", "r2"),
             "predicting each client's training mean",
             "target",
         ),
@@ -106,7 +110,13 @@ TASKS: dict[str, TaskMetrics] = {
 
 def task_in(record: Mapping[str, Any]) -> TaskMetrics | None:
     """Find the task of a round's record or of a summary, or None if it holds no scores."""
-    return next((each for each in TASKS.values() if f"validation_{each.names[0]}" in record), None)
+    found = (
+        task
+        for task in TASKS.values()
+        for prefix in ("", "validation_")
+        if prefix + task.names[0] in record
+    )
+    return next(found, None)
 
 
 def metric_of(key: str) -> Metric | None:

@@ -82,7 +82,7 @@ class Quantizer(Section):
     narrow: tuple[str, ...] = ()  # the tensors that take one word, each as "part/name"
     weighting: dict[str, Weighting] = Field(default_factory=dict)  # by part; or else "examples"
     largest_loss: float | None = None
-    is_unbounded: bool = False  # every finite float32 fits, at five words each
+    is_unbounded: bool = False  # the others hold every finite float32, at five words each
 
     def encode(self, contribution: Contribution) -> Integers:
         """Return the contribution's words, or raise `OutOfRangeError`."""
@@ -100,11 +100,10 @@ class Quantizer(Section):
 
     def formats(self, schema: Values) -> Iterator[tuple[str, str, Format]]:
         """Yield each tensor's part, name and format, in the order of their words."""
-        narrow = set(self.narrow)
+        narrow, usual = set(self.narrow), UNBOUNDED if self.is_unbounded else WIDE
         for part in sorted(schema):
             for name in sorted(schema[part]):
-                bounded = NARROW if f"{part}/{name}" in narrow else WIDE
-                yield part, name, UNBOUNDED if self.is_unbounded else bounded
+                yield part, name, NARROW if f"{part}/{name}" in narrow else usual
 
     def scales(self, form: Format) -> list[float]:
         """Return the power of two by which each word exceeds the value that it stands for."""

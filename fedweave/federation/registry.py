@@ -16,7 +16,9 @@ from fedweave.errors import RunError
 from fedweave.federation import protocol
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.replies import Introduction, read_client
+from fedweave.federation.score_sheet import ScoreSheet
 from fedweave.federation.summation import Contribution, Summation, Total, quantizer_for
+from fedweave.training.tasks import Sums
 
 NODE_PATIENCE_SECONDS = 120
 NO_NODE = -1
@@ -35,7 +37,7 @@ class ClientInfo:
     device: str = "cpu"
     hardware: str = "CPU"  # in words, with the kernels that it trains with
     name: str = ""  # that a device gives itself
-    baseline: int | None = None  # its test images of its commonest training class, if it told
+    baseline: Sums | None = None  # of the trivial baseline on its test examples, if it told
     shares_scores: bool = True
     is_revoked: bool = False  # before it joined, so the run does not expect it
 
@@ -49,8 +51,8 @@ class DuplicateClientError(RunError):
 
 
 class ClientRegistry:
-    def __init__(self, clients: int, statistics_schema: Bundle) -> None:
-        self._statistics_schema = statistics_schema
+    def __init__(self, clients: int, statistics_schema: Bundle, sheet: ScoreSheet) -> None:
+        self._statistics_schema, self._sheet = statistics_schema, sheet
         self._client_at: dict[int, int] = {}  # by node
         # By client id. A client that has not joined has no node and no examples.
         self.clients = [ClientInfo(NO_NODE, 0, 0, 0, statistics_schema)] * clients
@@ -93,7 +95,8 @@ class ClientRegistry:
         """Take in a node's reply to the handshake. A spare node is left out."""
         if (client := read_client(protocol.check_answered(reply))) >= len(self.clients):
             return
-        told = Introduction.read(reply, {} if self.is_masked else self._statistics_schema)
+        schema = {} if self.is_masked else self._statistics_schema
+        told = Introduction.read(reply, schema, self._sheet)
         statistics, node = told.statistics or self._statistics_schema, reply.metadata.src_node_id
         sizes, holder = (told.train, told.validation, told.test), self.clients[client].node
         info = ClientInfo(node, *sizes, statistics, told.device, told.hardware, name)

@@ -19,8 +19,10 @@ from fedweave.federation.privacy import sample_in_secret
 from fedweave.federation.registry import ClientRegistry
 from fedweave.federation.requests import Handshake, RunOptions, StateVersions
 from fedweave.federation.ring_sizes import SizeRecord
+from fedweave.federation.score_sheet import ScoreSheet
 from fedweave.federation.strategy import Strategy
 from fedweave.federation.traffic import Traffic
+from fedweave.training.tasks import Classes, Task
 
 # A training loss above this has exploded. It may yet stay finite for many rounds.
 LARGEST_LOSS = 1e6
@@ -53,11 +55,14 @@ class RunState:
         options: RunOptions,
         scratch: Path | None = None,
         shelf: Shelf | None = None,
+        task: Task | None = None,  # by default, classes
     ) -> None:
         self.strategy, self.options = strategy, options
         self.extra_config: Mapping[str, ConfigRecordValues] = {}  # another app's, for its clients
         self.scratch = scratch  # a folder for the uploads that memory has no room for
-        self.registry = ClientRegistry(strategy.clients, strategy.statistics_form())
+        self.task = task or Classes(strategy.layout.classes)
+        sheet = ScoreSheet.of(self.task, options)
+        self.registry = ClientRegistry(strategy.clients, strategy.statistics_form(), sheet)
         self.versions = [0] * strategy.clients  # the round of each client's state; 0 for none
         self.committed_versions = [0] * strategy.clients  # as the last checkpoint has them
         self.inherited_versions = [0] * strategy.clients  # in the run that `init` names
@@ -79,7 +84,7 @@ class RunState:
         return StateVersions(current, committed, inherited, kept)
 
     def untrained(self) -> list[int]:
-        """List the clients that have joined without training images, and are no newcomers."""
+        """List the clients that have joined without training examples, and are no newcomers."""
         joined = self.registry.joined.items()
         return [each for each, info in joined if not info.train and each not in self.newcomers]
 

@@ -1,13 +1,15 @@
 """Finds the round that validation selects, and counts the evaluations since."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from fedweave.core.metrics import METRICS, task_in
 from fedweave.federation.exchanges.scores import SCORED_IMAGES
 from fedweave.federation.replies import NOT_FINITE
-from fedweave.server_app.common_clients import compare_on_common, have_same_clients
+from fedweave.server_app.common_clients import Result, compare_on_common, have_same_clients
 from fedweave.store.run_folder import RoundRecord
 
 # Marks the record of a round that was evaluated only for being the last.
@@ -23,7 +25,7 @@ class Selection:
     ties: str  # `eval.ties`
     record: RoundRecord = field(default_factory=dict)  # of the selected round
     previous: int = 0  # the round that was selected before it
-    evaluations_since: int = 0  # the accuracy last rose
+    evaluations_since: int = 0  # the score last improved
     latest: int = 0  # the last round that was considered
     results: Counter[str] = field(default_factory=Counter)  # of comparisons on common clients
     open_since: int = 0  # the comparisons on end that the totals could not decide
@@ -51,7 +53,7 @@ class Selection:
         """
         if not (self.record and _may_be_selected(record)) or have_same_clients(record, self.record):
             return {}
-        result, clients = compare_on_common(record, self.record)
+        result, clients = compare_on_common(record, self.record, _criteria(record, self.record))
         return {COMPARED: {"with_round": self.round, "common_clients": clients, "result": result}}
 
     def consider(self, record: RoundRecord) -> None:
@@ -62,8 +64,7 @@ class Selection:
             self.results[result := record[COMPARED]["result"]] += 1
             wins_tie = self.ties == "loss"  # the losses are of other clients, and tend to fall
         else:
-            score, best = record["validation_accuracy"], self.record.get("validation_accuracy", -1)
-            result = "better" if score > best else "equal" if score == best else "worse"
+            result = _compare(record, self.record) if self.record else "better"
             wins_tie = self._wins_tie(record)
         self.open_since = self.open_since + 1 if result == "open" else 0
         # The best round keeps its place for as many open comparisons as it has withstood others.
@@ -92,9 +93,28 @@ class Selection:
         return patience is not None and self.evaluations_since >= patience
 
 
+def _criteria(*records: RoundRecord) -> list[str]:
+    """List the metrics that their task selects by, as far as all these rounds have them."""
+    names = task.selects_by if (task := task_in(records[0])) else ()
+    return [n for n in names if all(each.get(f"validation_{n}") is not None for each in records)]
+
+
+def _compare(later: RoundRecord, best: RoundRecord) -> Result:
+    """Judge two rounds of the same clients, each by the worst of its criteria."""
+
+    def standing(record: RoundRecord, name: str) -> float:
+        score = record.get(f"validation_{name}")
+        return -math.inf if score is None else METRICS[name].sign * float(score)
+
+    names = _criteria(later, best) or ["loss"]
+    ours, theirs = (min(standing(each, name) for name in names) for each in (later, best))
+    return "better" if ours > theirs else "equal" if ours == theirs else "worse"
+
+
 def _may_be_selected(record: RoundRecord) -> bool:
+    is_validated = _criteria(record) or record.get("validation_loss") is not None
     # Exact counts are outside a private run's ε, and so must not choose its model.
-    if record.get("validation_accuracy") is None or "epsilon" in record:
+    if not is_validated or "epsilon" in record:
         return False
     if any(NOT_FINITE in reason for reason in record.get("unscored", {}).values()):
         return False  # that client's model of this round is of no use

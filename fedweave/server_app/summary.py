@@ -5,26 +5,23 @@ import os
 import platform
 from collections import Counter
 from importlib.metadata import version
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
 
 from fedweave import __version__
+from fedweave.core.metrics import AUROC_MARGIN, TASKS, TaskMetrics, metric_of, task_in
 from fedweave.datasets.images import SPLITS
-from fedweave.datasets.partitions.partitioners import newcomers_of
 from fedweave.federation.absences import corrupt_clients
 from fedweave.federation.registry import NO_NODE
 from fedweave.server_app.accountant import PrivacyAccountant
+from fedweave.server_app.baseline import baseline_scores
 from fedweave.server_app.costs import total_costs
 from fedweave.server_app.pacing.tally import tally_pacing
 from fedweave.server_app.plan import Plan
 from fedweave.server_app.selection import Selection
 from fedweave.server_app.uploads import describe_uploads
 from fedweave.store.run_folder import RoundRecord
-
-# What the names of the pooled metrics end with.
-POOLED = ("accuracy", "loss", "macro_f1", "calibration_error", "_copies", "attack_success")
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +34,11 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
         rounds, seconds = record["round"], seconds + record["seconds"]
         sampled += record["sampled"]
         lost.update(map(int, record.get("failures", ())))
-        if "accuracy" in record:
+        if task_in(record):
             last = record
     selection = Selection.among(plan.folder.read_metrics(), plan.settings.eval.ties)
-    selected = _pooled(selection.record)
+    task = TASKS[plan.model.task]
+    scores, selected = _pooled(last, task), _pooled(selection.record, task)
     accountant = PrivacyAccountant.of(plan.settings)
     plan.folder.write_summary(
         {
@@ -59,8 +57,10 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             "client_images": _client_images(plan),
             **({} if plan.strategy.is_federated else {"federated": False}),
             "scored": plan.scored,
-            **_pooled(last),
-            "baseline_accuracy": _baseline_accuracy(plan, selection.record or last),
+            "task": task.task,
+            "metric": task.main.name,
+            **scores,
+            **baseline_scores(plan, selection.record or last),
             **_unscored(selection.record, last),
             **({"attackers": sorted(bad)} if (bad := corrupt_clients(plan.settings)) else {}),
             "requested_updates": sampled,
@@ -69,7 +69,7 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
             **tally_pacing(plan.settings, plan.folder.read_metrics()),
             "selected_round": selection.record.get("round"),
             **selection.summary(),
-            **{f"selected_{key}": selected.get(key) for key in _pooled(last)},
+            **{f"selected_{key}": selected.get(key) for key in scores},
             **(
                 {"stopped": reason}
                 if (reason := _why_stopped(plan, status, rounds, selection))
@@ -87,13 +87,14 @@ def write_summary(plan: Plan, status: str, error: str | None = None) -> None:
     )
 
 
-def _pooled(record: RoundRecord) -> dict[str, Any]:
+def _pooled(record: RoundRecord, task: TaskMetrics) -> dict[str, Any]:
     """Return a round's metrics over all clients. The main ones are None where it lacks them."""
-    main = ("accuracy", "validation_accuracy", "calibration_error", "validation_calibration_error")
-    return dict.fromkeys(main) | {
+    main = [task.main.name, *{"calibration_error"}.intersection(task.names)]
+    return dict.fromkeys(prefix + name for name in main for prefix in ("", "validation_")) | {
         key: value
         for key, value in record.items()
-        if key.endswith(POOLED) and not key.startswith(("client_", "train_", "baseline_"))
+        if (metric_of(key) or key.endswith(("test_copies", "label_f1", AUROC_MARGIN)))
+        and not key.startswith(("client_", "train_", "baseline_"))
     }
 
 
@@ -102,29 +103,6 @@ def _unscored(selected: RoundRecord, last: RoundRecord) -> dict[str, Any]:
     reasons = selected.get("unscored", {}) | last.get("unscored", {})
     clients = sorted({*map(int, reasons), *last.get("scores_withheld", ())})
     return {"unscored_clients": clients} | ({"unscored_reasons": reasons} if reasons else {})
-
-
-def _baseline_accuracy(plan: Plan, record: RoundRecord) -> float | None:
-    """Score each client's commonest training class, on the test images of the round's accuracy."""
-    if "baseline_accuracy" in record:  # masked devices send it as a sum
-        return cast(float | None, record["baseline_accuracy"])
-    members, accuracies = plan.strategy.members, record.get("client_accuracy", ())
-    scored = [client for client, each in enumerate(accuracies[: len(members)]) if each is not None]
-    untold = [client for client in scored if members[client].baseline is None]
-    if not scored or any(members[client].train or not plan.data for client in untold):
-        return None
-    right = sum(members[client].baseline or 0 for client in scored)
-    right += _score_commonest_of_all(plan, untold) if untold else 0
-    return right / sum(members[client].test for client in scored)
-
-
-def _score_commonest_of_all(plan: Plan, clients: list[int]) -> int:
-    """Count these clients' test images of the class that the federation trains on most."""
-    assert plan.data
-    data, partition, newcomers = plan.data, plan.partition, newcomers_of(plan.settings)
-    trained = [rows for client, rows in enumerate(partition.train) if client not in newcomers]
-    commonest = np.bincount(data.train.labels[np.concatenate(trained)]).argmax()
-    return sum(int((data.test.labels[partition.test[c]] == commonest).sum()) for c in clients)
 
 
 def _why_stopped(plan: Plan, status: str, rounds: int, selection: Selection) -> str | None:

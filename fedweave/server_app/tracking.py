@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from fedweave.core.files import write_text
+from fedweave.core.metrics import TASKS, WITHOUT_COPIES
 from fedweave.core.settings.run import Settings, WandbSettings
 from fedweave.errors import UsageError
 from fedweave.federation.traffic import Traffic
@@ -16,14 +17,13 @@ from fedweave.server_app.shareable import shareable_settings, shareable_table
 from fedweave.store.run_folder import RoundRecord, RunFolder
 
 PATIENCE_SECONDS = 20
-SCORES = (
-    "accuracy",
-    "loss",
-    "balanced_accuracy",
-    "macro_f1",
-    "calibration_error",
-    "accuracy_without_copies",
-)
+# The keys whose models are those that a record's "scored" names.
+SCORES = {
+    form.format(name)
+    for task in TASKS.values()
+    for name in task.names
+    for form in ("{}", "validation_{}", "{}" + WITHOUT_COPIES)
+}
 # By default wandb sends the command line, the working folder, the host and more.
 NOTHING_OF_THIS_MACHINE: dict[str, Any] = {
     "console": "off",
@@ -54,9 +54,8 @@ class Tracker:
         if self._run is None:
             return
         numbers = {key: value for key, value in record.items() if type(value) in (int, float)}
-        for key in (prefix + name for prefix in ("", "validation_") for name in SCORES):
-            if key in numbers:  # global and personal accuracy must not share a chart
-                numbers[f"{record['scored']}/{key}"] = numbers.pop(key)
+        for key in numbers.keys() & SCORES:  # global and personal scores must not share a chart
+            numbers[f"{record['scored']}/{key}"] = numbers.pop(key)
         for key in numbers.keys() & {"wire_up", "wire_down"}:
             if self._totals[key] is not None:
                 numbers[f"total/{key}"] = self._totals[key] = self._totals[key] + numbers[key]

@@ -37,7 +37,9 @@ def settings(content: Content, file: Path) -> Content:
 
 
 def summary(content: Content, file: Path) -> Content:
-    return with_costs(content) if "versions" in content else content  # or else it has not begun
+    if "versions" not in content:  # it has not begun
+        return content
+    return with_costs(content) | {"task": "classes", "metric": "accuracy"}
 
 
 def with_costs(content: Content) -> Content:

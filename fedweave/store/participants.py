@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from fedweave.core.metrics import clients_that_told, task_in
 from fedweave.store.fleet_records import FleetRecords
 from fedweave.store.run_folder import RoundRecord, RunFolder
 
@@ -15,8 +16,7 @@ def participants(run: RunFolder) -> set[int]:
     found = {client for each in sizes for client, size in enumerate(each) if size}
     for record in run.read_metrics():
         found.update(map(int, record.get("failures", ())))
-        for key in ("client_accuracy", "client_validation_accuracy"):
-            found.update(c for c, each in enumerate(record.get(key, ())) if each is not None)
+        found.update(clients_that_told(record), clients_that_told(record, "validation_"))
         images = record.get("client_validation_images", ())
         found.update(client for client, size in enumerate(images) if size)
     return found
@@ -24,7 +24,7 @@ def participants(run: RunFolder) -> set[int]:
 
 def was_scored(record: RoundRecord, client: int) -> bool:
     """Tell whether a round was scored, and does not list this client as missing from it."""
-    return "accuracy" in record and str(client) not in record.get("unscored", ())
+    return bool(task_in(record)) and str(client) not in record.get("unscored", ())
 
 
 def of_unknown_size(images: Mapping[str, Sequence[int]]) -> list[int]:

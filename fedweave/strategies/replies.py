@@ -1,16 +1,14 @@
 """Answers each of the server's requests with a client half."""
 
-import math
 from contextlib import nullcontext
 from dataclasses import replace
 
-import numpy as np
 import torch
 from flwr.app import Message
 
 from fedweave.core.seeding import random_stream
 from fedweave.core.tensors import Bundle
-from fedweave.core.transfers import HOST, move_bundles
+from fedweave.core.transfers import move_bundles
 from fedweave.datasets.batches.examples import ClientData
 from fedweave.errors import UsageError
 from fedweave.federation import protocol
@@ -19,17 +17,7 @@ from fedweave.federation.codecs.grids import Rounded
 from fedweave.federation.codecs.receiving import receive
 from fedweave.federation.codecs.shelf import Shelf
 from fedweave.federation.codecs.uploads import MEMORY, Packed, Uplink
-from fedweave.federation.replies import (
-    GLOBAL_MODEL,
-    OWN_MODEL,
-    TRAINED_MODEL,
-    Introduction,
-    Reply,
-    Saved,
-    Scored,
-    SplitScore,
-    Trained,
-)
+from fedweave.federation.replies import Introduction, Reply, Saved, Scored, Trained
 from fedweave.federation.requests import (
     ClientRequest,
     Evaluate,
@@ -39,6 +27,7 @@ from fedweave.federation.requests import (
     Train,
     read_client_request,
 )
+from fedweave.federation.score_sheet import GLOBAL_MODEL, OWN_MODEL, TRAINED_MODEL, ScoreSheet
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.private_training import (
     NOISED,
@@ -47,13 +36,13 @@ from fedweave.strategies.private_training import (
     train_alone,
     train_with_noise,
 )
+from fedweave.strategies.scoring import score, score_baseline
+from fedweave.strategies.scoring import to_host as to_host
 from fedweave.training.learner import Learner
 from fedweave.training.mechanisms import Release
 from fedweave.training.predictors import Predictor
-from fedweave.training.streams import wait_for_stream
 
 TRAINED = "after-training"  # a part of the state that no half sees, for `eval.after_training`
-WITHOUT_COPIES, TRIGGERED = "without copies", "triggered"
 METRICS = "metrics"  # no part of an upload, since a reply has a record of that name
 
 
@@ -115,10 +104,11 @@ class Responder:
         sizes = len(data.train), len(data.validation), len(data.test)
         with learner.sealed() if request.run.privacy.per_record else nullcontext():
             statistics = to_host(self.half.describe(learner))
-        # It shows how skewed the labels are, which only a simulation's server knows anyway.
+        # It shows how the targets are spread, which only a simulation's server knows anyway.
         may_tell = self.shares_scores and not request.run.is_masked
         is_asked = request.run.simulation or (request.run.per_class and may_tell)
-        baseline = self._score_commonest_class() if is_asked else None
+        sheet = ScoreSheet.of(learner.task, request.run)
+        baseline = score_baseline(data, sheet) if is_asked else None
         device, hardware = learner.device.type, learner.hardware()
         return Introduction(
             self.client, *sizes, statistics, device, hardware, baseline, self.shares_scores
@@ -169,9 +159,8 @@ class Responder:
             self.half.is_federated and len(self.data.train)
         ):  # it never trains on its own
             others[TRAINED_MODEL] = predictor.as_tensors()
-        scored = self._score(predictor, others, request.run.per_class)
-        if request.run.per_class and request.run.is_masked and not request.run.simulation:
-            scored = replace(scored, baseline=self._score_commonest_class())
+        sheet = ScoreSheet.of(self.learner.task, request.run, [OWN_MODEL, *others])
+        scored = score(self.learner, self.data, sheet, predictor, others)
         return replace(scored, is_private=not (self.shares_scores and request.own_scores))
 
     def build_predictor(
@@ -194,12 +183,12 @@ class Responder:
     def save_model(self, request: SaveModel, received: Bundle) -> Saved:
         raise UsageError("it has no folder to save its model in")
 
-    def begin(self, request: ClientRequest, received: Bundle, task: str) -> list[Bundle]:
+    def begin(self, request: ClientRequest, received: Bundle, job: str) -> list[Bundle]:
         """Reset the learner, and return what was received and the half's state, on its device.
 
-        `task` picks the random streams.
+        `job` picks the random streams.
         """
-        self.learner.begin(self.data, self.client, request.run.seed, request.server_round, task)
+        self.learner.begin(self.data, self.client, request.run.seed, request.server_round, job)
         hidden = (TRAINED, NOISED, *(part for part in self.state if part.startswith(MEMORY)))
         own = {part: each for part, each in self.state.items() if part not in hidden}
         return move_bundles([received, own], self.learner.device)
@@ -229,50 +218,3 @@ class Responder:
         if is_masked:  # it adds what the server would have decoded
             return Packed(uplink.unpack(packed, upload, self.received), {}), memory
         return packed, memory
-
-    def _score_commonest_class(self) -> int | None:
-        """Count the test images of the commonest training class, the first among equals."""
-        learner, data = self.learner, self.data
-        if not len(data.test):
-            return 0
-        if not len(data.train):  # its model comes from the others' data, whose classes it lacks
-            return None
-        return int(learner.class_counts(data.test)[learner.class_counts(data.train).argmax()])
-
-    def _score(self, own: Predictor, others: Bundle, per_class: bool) -> Scored:
-        learner, splits = self.learner, {"test": self.data.test, "validation": self.data.validation}
-        predictors = {OWN_MODEL: own} | {name: own.with_tensors(t) for name, t in others.items()}
-        tallies: Bundle = {}
-        seen = self.data.seen
-        copies = 0 if seen is None else int(seen.sum())
-        for model, predictor in predictors.items():
-            learner.load(learner.initial | predictor.weights)
-            for split, examples in splits.items():
-                tallies[f"{model}/{split}"] = learner.tally(examples, predictor.rule)
-            if model == OWN_MODEL and seen is not None and copies:
-                unseen = self.data.test.select(np.flatnonzero(~seen))
-                tallies[WITHOUT_COPIES] = learner.tally(unseen, predictor.rule)
-            if model == OWN_MODEL and (triggered := self.data.triggered):
-                tallies[TRIGGERED] = learner.tally(triggered, predictor.rule)
-        tallies = to_host(tallies)
-
-        def score_of(split: str) -> SplitScore:
-            tally = tallies[f"{OWN_MODEL}/{split}"]
-            correct = {model: int(tallies[f"{model}/{split}"]["correct"]) for model in predictors}
-            # These show something of the labels, and a bin may hold a single image.
-            by_class = tally["classes"].flatten().tolist() if per_class else []
-            bins = tally["overconfidence"].tolist() if per_class else []
-            return SplitScore(len(splits[split]), float(tally["loss"]), correct, by_class, bins)
-
-        scores = {split: score_of(split) for split in splits}
-        served = (f"{m}/{split}" for m in predictors if m != TRAINED_MODEL for split in splits)
-        has_diverged = any(math.isnan(tallies[each]["loss"]) for each in served)
-        right = int(tallies[WITHOUT_COPIES]["correct"]) if copies else 0
-        fooled = int(tallies[TRIGGERED]["correct"]) if TRIGGERED in tallies else 0
-        attacked = len(self.data.triggered or ()), fooled
-        return Scored(scores, copies, right, has_diverged, triggered=attacked)
-
-
-def to_host(bundle: Bundle) -> Bundle:
-    wait_for_stream()
-    return move_bundles([bundle], HOST)[0]

@@ -73,8 +73,8 @@ def test_devices_send_their_class_counts_only_if_the_run_asks(asks, masks):
     [
         ("test-loss", "its reply has no test-loss"),
         ("global-test-correct", "its reply has no global-test-correct"),
-        ("test-classes", "its counts for each class cannot be"),
-        ("test-bins", "its sums for the calibration cannot be"),
+        ("test-classes", "its reply has no test-classes"),
+        ("test-bins", "its reply has no test-bins"),
     ],
 )
 def test_a_reply_that_lacks_a_score_is_refused(key, reason):

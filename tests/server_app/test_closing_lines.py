@@ -10,12 +10,15 @@ import pytest
 from fedweave import load_model
 from fedweave.cli.main import main
 from fedweave.errors import UsageError
-from fedweave.federation.replies import OWN_MODEL, TALLIES, Scored, SplitScore
+from fedweave.federation.exchanges.scores import pool_scores
+from fedweave.federation.score_sheet import BASELINE, SPLITS, ScoreSheet
+from fedweave.federation.scored import TALLIES, Scored
 from fedweave.server_app.progress import show_result
 from fedweave.serving.shared_parts import SharedParts
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.served_round import served_round
 from fedweave.store.tensor_files import load_tensors
+from fedweave.training.tasks import Classes
 from tests.support.fleet import Fleet, deploy, model_on
 from tests.support.runs import metrics, refusal, run, summary
 from tests.support.sites import in_simulation, write_sites
@@ -189,15 +192,18 @@ def test_a_device_that_only_tests_leaves_the_baseline_unknown():
     assert told["baseline_accuracy"] is None
 
 
-@pytest.mark.parametrize(("baseline", "images", "pooled"), [(None, 4, None), (1, 4, 4), (0, 0, 3)])
+@pytest.mark.parametrize(
+    ("baseline", "images", "pooled"), [(None, 4, None), (1, 4, 4 / 9), (0, 0, 3 / 5)]
+)
 def test_a_sum_has_a_baseline_only_if_it_covers_all_test_images(baseline, images, pooled):
-    def tallies(baseline, images):
-        score = SplitScore(images, 0.0, {OWN_MODEL: 0}, [], [])
-        scored = Scored({"test": score, "validation": score}, baseline=baseline)
-        return scored.contribution().tensors[TALLIES]
+    def tallies(right, images):
+        rows = dict.fromkeys(SPLITS, sheet.rows["test"] | {"examples": images})
+        rows |= {} if right is None else {BASELINE: {"examples": images, "correct": right}}
+        return Scored(sheet, rows).contribution().tensors[TALLIES]["scores"]
 
-    ours, theirs = tallies(3, 5), tallies(baseline, images)
-    assert Scored.of_sums({key: ours[key] + theirs[key] for key in ours}, 0).baseline == pooled
+    sheet = ScoreSheet(Classes(3), is_detailed=False, sums_baseline=True)
+    total = sheet.rows_of(tallies(3, 5) + tallies(baseline, images), {})
+    assert pool_scores(sheet, total, {}, 2).get("baseline_accuracy") == pooled
 
 
 def test_a_device_with_only_test_images_gets_the_same_model():

@@ -21,6 +21,7 @@ def test_a_stored_summary_gains_its_selected_round_and_its_datas_digest(release)
     assert summary["selected_validation_accuracy"] == selected["validation_accuracy"]
     assert summary["selected_loss"] == selected.get("loss")
     assert summary["selected_calibration_error"] is summary["baseline_accuracy"] is None
+    assert (summary["task"], summary["metric"]) == ("classes", "accuracy")
     data = load_dataset(RunFolder("runs/fedapa").read_settings().dataset)
     assert summary["data_digest"] == data.digest
 

@@ -63,6 +63,9 @@ def _purged_summary(summary: dict[str, Any], client: int) -> dict[str, Any]:
     for sizes in summary.get("client_images", {}).values():
         if client < len(sizes):
             sizes[client] = 0
+    for key, scores in summary.items():
+        if key.startswith("client_baseline_") and client < len(scores):
+            scores[client] = None
     _hide_reason(summary.get("unscored_reasons", {}), client)
     return summary
 

@@ -1,9 +1,11 @@
 """Has every client score the model that it predicts with, or save it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import cast
 
+import numpy as np
+import torch
 from flwr.app import Message, MetricRecord
 
 from fedweave.core.tensors import Bundle, Tensors, same_parts
@@ -11,19 +13,14 @@ from fedweave.federation import protocol
 from fedweave.federation.exchanges.base import Exchange, Outcome
 from fedweave.federation.exchanges.scores import pool_newcomers, pool_scores
 from fedweave.federation.exchanges.summing import SummingExchange
-from fedweave.federation.replies import (
-    GLOBAL_MODEL,
-    OWN_MODEL,
-    TALLIES,
-    TRAINED_MODEL,
-    OwnScores,
-    Saved,
-    Scored,
-)
+from fedweave.federation.replies import Saved
 from fedweave.federation.requests import BestRounds, Evaluate, SaveModel
+from fedweave.federation.score_sheet import GLOBAL_MODEL, OWN_MODEL, TRAINED_MODEL, ScoreSheet
+from fedweave.federation.scored import HISTOGRAMS, TALLIES, OwnScores, Scored
 from fedweave.federation.state import RunState
 from fedweave.federation.summation import Quantizer, Total, quantizer_for
 from fedweave.federation.untrained import hands_out_whole_model
+from fedweave.training.tasks.ranking import Floats, Histogram
 
 
 class _WithPredictors(Exchange[Outcome]):
@@ -49,10 +46,13 @@ class Evaluation(_WithPredictors[MetricRecord], SummingExchange[MetricRecord]):
         super().__init__(run, server_round, run.registry.expected)
         self.contributors = [client for client in self._clients if client not in run.newcomers]
         self._best_rounds = best_rounds
-        self._classes = run.strategy.layout.classes if run.options.per_class else 0
+        # By row, without masks. A small client fills few bins, and a `Summation` adds them all.
+        self._histograms: dict[str, Floats] = {}
 
     def schema(self) -> Bundle:
-        return cast(Bundle, Scored.nothing(self._classes).contribution().tensors)
+        sheet = self._sheet
+        nothing = Scored(sheet, sheet.rows).contribution(with_histograms=bool(self.unmask)).tensors
+        return {part: {n: torch.as_tensor(t) for n, t in nothing[part].items()} for part in nothing}
 
     def _requests(self) -> Iterator[Message]:
         self._strategy.server_round = self.server_round
@@ -75,7 +75,7 @@ class Evaluation(_WithPredictors[MetricRecord], SummingExchange[MetricRecord]):
             )
 
     def _alike_bundles(self) -> Iterator[tuple[int, Bundle, bool]]:
-        """Give all contributors also what a site without training images gets, if that differs.
+        """Give all contributors also what a site without training examples gets, if that differs.
 
         Masks cancel only among clients that were sent the same.
         """
@@ -91,45 +91,63 @@ class Evaluation(_WithPredictors[MetricRecord], SummingExchange[MetricRecord]):
             yield client, bundle if both is None or client in apart else both, is_new
 
     def _outcome(self, told: dict[int, OwnScores], total: Total | None) -> MetricRecord:
-        """Return the metrics pooled over the clients, and the accuracies of those that tell."""
-        pooled = Scored.of_sums((total.sums if total else self.schema())[TALLIES], self._classes)
+        """Return the metrics pooled over the clients, and the scores of those that tell."""
+        sums = total.sums if total else self.schema()
+        counts = {row: each.numpy() for row, each in sums.get(HISTOGRAMS, {}).items()}
+        histograms = {row: Histogram.of_dense(c) for row, c in (counts | self._histograms).items()}
+        pooled = self._sheet.rows_of(sums[TALLIES]["scores"].tolist(), histograms)
         newcomers, clients = self._run.newcomers, self._strategy.clients
         apart = {client: told.pop(client) for client in sorted(newcomers) if client in told}
-        metrics = pool_scores(pooled, told, clients, self._models)
+        metrics = pool_scores(self._sheet, pooled, told, clients)
         if withheld := [client for client, own in told.items() if not self._is_summed(own)]:
             metrics["scores_withheld"] = withheld
         if newcomers:
-            metrics.update(pool_newcomers(apart, clients))
+            metrics.update(pool_newcomers(self._sheet, apart, clients))
         return metrics
 
     def _make_quantizer(self) -> Quantizer:
         members = map(self._member, self.contributors)
         sizes = [info.test + info.validation for info in members]
-        return quantizer_for(sizes, weighting={TALLIES: "none"})
+        quantizer = quantizer_for(sizes, weighting={TALLIES: "none", HISTOGRAMS: "none"})
+        # A count is at most the number of examples, so one word holds it exactly.
+        narrow = tuple(f"{HISTOGRAMS}/{row}" for row, _ in self._sheet.histograms({}))
+        return quantizer.model_copy(update={"narrow": narrow})
 
     def _weight_of(self, told: OwnScores) -> int:
         return sum(told.examples.values()) if self._is_summed(told) else 0
 
     def _is_summed(self, told: OwnScores) -> bool:
         """Tell whether a client is in the total. Only masks can hide a private site in it."""
-        return bool(self.unmask or told.correct)
+        return bool(self.unmask or told.rows)
 
     def _read(self, client: int, reply: Message) -> OwnScores:
         info = self._member(client)
         sizes = {"test": info.test, "validation": info.validation}
+        sheet = self._sheet
         if client in self._run.newcomers:
-            return Scored.read(reply, sizes, [OWN_MODEL], self._classes).in_clear()
+            return OwnScores(
+                sizes, Scored.read(reply, sizes, replace(sheet, models=[OWN_MODEL])).rows
+            )
         if self.unmask or OwnScores.are_withheld(reply):
-            return OwnScores.read(reply, sizes, self._models)
-        scored = Scored.read(reply, sizes, self._models, self._classes)
-        self._add(client, scored.contribution())
+            return OwnScores.read(reply, sizes, sheet)
+        scored = Scored.read(reply, sizes, sheet)
+        self._add(client, scored.contribution(with_histograms=False))
+        for row, histogram in sheet.histograms(scored.summed_rows()):
+            if row not in self._histograms:
+                self._histograms[row] = np.zeros(histogram.size)
+            histogram.add_to(self._histograms[row])
         return scored.in_clear()
 
+    def _forget_replies(self) -> None:
+        super()._forget_replies()
+        self._histograms = {}
+
     @cached_property
-    def _models(self) -> list[str]:
-        """List the models that each client scores."""
-        models = [OWN_MODEL, TRAINED_MODEL] if self._run.options.after_training else [OWN_MODEL]
-        return models if self._global_model() is None else [*models, GLOBAL_MODEL]
+    def _sheet(self) -> ScoreSheet:
+        options = self._run.options
+        models = [OWN_MODEL, TRAINED_MODEL] if options.after_training else [OWN_MODEL]
+        models += [] if self._global_model() is None else [GLOBAL_MODEL]
+        return ScoreSheet.of(self._run.task, options, models)
 
     def _global_model(self) -> Tensors | None:
         """Return the global model if the clients have personal ones beside it."""

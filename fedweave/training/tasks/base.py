@@ -22,6 +22,8 @@ Sums = dict[str, Any]
 Scores = dict[str, Any]
 """Metrics by name, and lists of them for each label or target. NaN where there is no such data."""
 
+OF_EACH_CLIENT = ("accuracy", "auroc", "rmse", "loss")
+
 
 @dataclass(frozen=True)
 class Task(ABC):
@@ -95,6 +97,15 @@ class Task(ABC):
     def shared(self, sums: Sums) -> Sums:
         """Keep the sums that models beside a client's own have too."""
         return {name: each for name, each in sums.items() if name not in self.own_only}
+
+    def brief(self, sums: Sums) -> Sums:
+        """Keep the sums that a client may tell of itself."""
+        return {name: sums[name] for name in ("examples", *self.told) if name in sums}
+
+    def own_metrics(self, sums: Sums) -> Scores:
+        """Work out the metrics that are recorded for each client."""
+        scores = self.metrics(self.brief(sums))
+        return {name: scores[name] for name in OF_EACH_CLIENT if name in scores}
 
     def baseline(self, train: Tensor, test: Tensor, is_detailed: bool = True) -> Sums:
         """Score the trivial baseline of the `train` targets on the `test` targets."""

@@ -36,9 +36,11 @@ class Histogram:
         return cls(len(counts), cells, counts[cells].astype(np.int64))
 
     def dense(self) -> Floats:
-        counts = np.zeros(self.size)
-        counts[self.cells] = self.counts
+        self.add_to(counts := np.zeros(self.size))
         return counts
+
+    def add_to(self, dense: Floats) -> None:
+        dense[self.cells] += self.counts
 
 
 @dataclass(frozen=True)
