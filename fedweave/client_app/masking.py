@@ -8,6 +8,7 @@ from flwr.app import Message
 from fedweave.client_app.state import storing
 from fedweave.errors import RefusalError
 from fedweave.federation import protocol
+from fedweave.federation.exchanges.agreement import Answered
 from fedweave.federation.mask_messages import (
     HANDSHAKE_SLOT,
     WORDS,
@@ -15,6 +16,7 @@ from fedweave.federation.mask_messages import (
     Masked,
     MaskOrder,
     StepReply,
+    agreement_slot,
     ask_in,
     context_of,
     digest_of,
@@ -34,7 +36,7 @@ from fedweave.federation.masking import (
 from fedweave.federation.masking.client import RefusedError
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.replies import Introduction, Reply, Scored, Trained
-from fedweave.federation.requests import ClientRequest, Evaluate, Handshake, MaskStep, Train
+from fedweave.federation.requests import Agree, ClientRequest, Evaluate, Handshake, MaskStep, Train
 from fedweave.federation.state import LARGEST_LOSS
 from fedweave.strategies.replies import Responder
 
@@ -59,7 +61,7 @@ class Masker:
             return self._upload(order, request, message, responder())
         if (
             request.run.is_masked
-            and isinstance(request, Train | Evaluate)
+            and isinstance(request, Train | Evaluate | Agree)
             and not self.is_simulated
         ):
             raise RefusalError("it is asked for a reply without masks, in a run that has them")
@@ -92,7 +94,7 @@ class Masker:
         context = context_of(request, sent, quantizer, ring, self.recipe())
         responder.least_survivors = order.ask.setup.needed(len(identity.roster))
         reply = responder.answer(request, message)
-        assert isinstance(reply, Introduction | Trained | Scored)
+        assert isinstance(reply, Introduction | Trained | Scored | Answered)
         try:
             contribution = reply.contribution()
             if ring and isinstance(reply, Trained):
@@ -120,6 +122,8 @@ def _slot_of(request: ClientRequest, asked: Slot, follow_ups: int) -> Slot:
     match request:
         case Handshake():
             return HANDSHAKE_SLOT
+        case Agree():
+            return agreement_slot(request.step)
         case Evaluate():
             return scores_slot(request.server_round)
         case Train():

@@ -19,6 +19,8 @@ from fedweave.core.settings.run import Settings
 from fedweave.core.tensors import Bundle
 from fedweave.datasets.batches.examples import ClientData, Examples
 from fedweave.datasets.batches.resident import ResidentData
+from fedweave.datasets.encoded import encoded
+from fedweave.datasets.encoding.stored import read_encoding
 from fedweave.datasets.partitions.partition import Partition
 from fedweave.datasets.partitions.partition_file import read_partition_file
 from fedweave.datasets.partitions.partitioners import newcomers_of
@@ -45,9 +47,10 @@ class Simulation:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.corrupt = settings, corrupt_clients(settings)
         self._device = device = prepare_device(settings.device, settings.train)
-        folder, images = RunFolder(settings.out), load_partitioned(settings)
+        folder = RunFolder(settings.out)
+        images = encoded(load_partitioned(settings), encoding := read_encoding(folder))
         half = build_client_half(settings.strategy)
-        model = starting_model(settings, images.metadata)
+        model = starting_model(settings, images.metadata.with_encoding(encoding))
         check_servers_inputs(settings, model, images.metadata.digest)
         partition = Partition(**read_partition_file(folder.partition))
         data = ResidentData(images, partition, settings, (model.mean, model.std), device)

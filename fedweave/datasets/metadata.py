@@ -6,7 +6,11 @@ from typing import Self
 from fedweave.core.settings.inputs import DEVICE_SIDE, DatasetSettings, PixelRange, TaskName
 from fedweave.datasets.encoding.encoding import Encoding
 from fedweave.datasets.inputs import Inputs, Shape, inputs_of
+from fedweave.datasets.tables.table import Kind
 from fedweave.errors import UsageError
+
+TRIAL_COLUMNS: dict[str, Kind] = {"first": "number"}
+TRIAL_SIGNAL = (1, 128)
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,18 @@ class DataMetadata:
     @classmethod
     def declared(cls, settings: DatasetSettings) -> Self:
         """Return what the keys of `dataset=devices` say of the devices' data."""
-        if not settings.channels:
+        classes, task = tuple(settings.classes or ()), settings.task or "classes"
+        # Until the devices have told their shape, the settings are checked at a usual one.
+        shape: Shape
+        if settings.kind == "table":
+            shape = (len(settings.columns or TRIAL_COLUMNS),)
+        elif settings.kind == "signal":
+            shape = tuple(settings.shape or TRIAL_SIGNAL)
+        elif settings.channels:
+            shape = (*(settings.height_and_width or (DEVICE_SIDE, DEVICE_SIDE)), settings.channels)
+        else:
             raise UsageError("dataset=devices needs dataset.channels.")
-        # Until the devices have agreed on a size, the settings are checked at a usual one.
-        size = settings.height_and_width or (DEVICE_SIDE, DEVICE_SIDE)
-        shape = (*size, settings.channels)
-        return cls(tuple(settings.classes or ()), shape, pixel_range=settings.pixel_range)
+        return cls(classes, shape, pixel_range=settings.pixel_range, task=task)
 
     @property
     def inputs(self) -> Inputs:

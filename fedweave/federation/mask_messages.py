@@ -48,6 +48,10 @@ SIMULATED_RUN = "simulation"  # in place of the name that a run has on devices
 HANDSHAKE_SLOT = Slot(purpose="handshake", round=0)
 
 
+def agreement_slot(step: int) -> Slot:
+    return Slot(purpose=f"agree-{step}", round=0)
+
+
 def training_slot(server_round: int, step: int = 0) -> Slot:
     return Slot(purpose=f"follow-up-{step}" if step else "train", round=server_round)
 

@@ -7,6 +7,7 @@ one ArrayRecord for each part of their bundle.
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
+from annotated_types import Ge, Lt
 from flwr.app import ConfigRecord, ConfigRecordValues, Message, RecordDict
 from pydantic import StringConstraints, ValidationError
 
@@ -20,6 +21,9 @@ from fedweave.core.settings.run import (
     Transfer,
 )
 from fedweave.core.settings.values import BelowOne, Positive, Section, explain
+from fedweave.datasets.encoding.agreement import MOST_QUESTIONS
+from fedweave.datasets.encoding.encoding import Encoding
+from fedweave.datasets.encoding.questions import Question, Schema
 from fedweave.errors import RefusalError
 from fedweave.federation import protocol
 from fedweave.federation.version import KEY_PREFIX, Release, sender_mismatch
@@ -146,6 +150,16 @@ class Conclude(RoundRequest):
     kind = "query.conclude"
 
 
+class Agree(ClientRequest):
+    """Asks a device about its training rows, so that the run can scale and encode them."""
+
+    kind = "query.agree"
+    server_round: int = 0
+    step: Annotated[int, Ge(0), Lt(MOST_QUESTIONS)]  # each has a masked sum of its own
+    of: Schema
+    question: Question
+
+
 class MaskStep(ClientRequest):
     """Asks a client for a step of a masked sum, other than the upload. See `mask_messages`."""
 
@@ -153,7 +167,7 @@ class MaskStep(ClientRequest):
 
 
 CLIENT_REQUESTS: dict[str, type[ClientRequest]] = {
-    each.kind: each for each in (Handshake, Train, Evaluate, SaveModel, Conclude, MaskStep)
+    each.kind: each for each in (Handshake, Train, Evaluate, SaveModel, Conclude, Agree, MaskStep)
 }
 
 
@@ -181,6 +195,7 @@ class Assignment(Section):
     model: ModelSettings
     start: str | None  # the digest of the starting weights' manifest, unless the seed draws them
     dataset: DatasetSettings  # for the classes and the shape
+    encoding: Encoding | None = None
     train: Recipe
     validation: BelowOne
     seed: int

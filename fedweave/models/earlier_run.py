@@ -126,7 +126,7 @@ class EarlierRun:
         folder = self.folder
         yield from (folder.config, folder.summary, folder.metrics, folder.digests)
         yield from (folder.partition, folder.holdings, folder.name_on_devices, folder.checkpoint)
-        yield from (folder.frozen_weights, folder.privacy, *self._models())
+        yield from (folder.frozen_weights, folder.privacy, folder.encoding, *self._models())
         if checkpoint := self.served.checkpoint:
             yield checkpoint
             for client, version in enumerate(load_metadata(checkpoint)["versions"]):

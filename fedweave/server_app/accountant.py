@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from fedweave.core.settings.run import Settings
+from fedweave.datasets.encoding.stored import read_encoding
 from fedweave.errors import RunError
 from fedweave.federation.accounting import Spending, epsilon_of, least_noise
 from fedweave.federation.privacy import UNPAID
@@ -26,6 +27,7 @@ from fedweave.training.mechanisms import Release
 OUTSIDE = ("scores", "sizes", "personal models")  # what no ε covers
 MOST_NOISE_RISE = 2.0  # over that of an unbroken run; more would undo what the model has learnt
 SPENT = 0.99  # the share of its budget with which a run has nothing left worth a round
+ENCODING_SHARE = 0.15  # of the run's μ², for the first question on scales
 ONCE = np.ones(1, np.int64)
 
 Cost = tuple[Release, Times]
@@ -67,7 +69,11 @@ class PrivacyAccountant:
         return self.epsilon >= SPENT * (self._privacy.epsilon or math.inf)
 
     def is_behind(self) -> bool:
-        """Tell whether the run has logged more noised rounds than the ledger knows of."""
+        """Tell whether the run has made more noised releases than the ledger knows of."""
+        is_own = not (self._settings.init or self._settings.model.pretrained)
+        encoding = read_encoding(self._folder)
+        if is_own and encoding and encoding.has_scales and not self._ledger.encoding:
+            return True
         return self.releases < sum(map(self._is_noised, self._folder.read_metrics()))
 
     def summary(self) -> dict[str, Any]:
@@ -81,6 +87,28 @@ class PrivacyAccountant:
             "outside_epsilon": list(OUTSIDE),
             **({"unpaid_rounds": unpaid} if unpaid else {}),
         }
+
+    def encoding_noise(self) -> float:
+        """Return the noise at which a question on scales costs its share of the whole run."""
+        privacy, settings = self._privacy, self._settings
+        if not (budget := privacy.epsilon):
+            assert privacy.noise_multiplier
+            each = self._round(privacy.noise_multiplier, float(np.max(settings.participation)))
+            whole = [*self._inherited, (each, ONCE * settings.rounds)]
+            budget = epsilon_of(whole, privacy.delta)
+        noise = least_noise(lambda n: [*self._inherited, (Release(n), ONCE)], budget, privacy.delta)
+        return noise / math.sqrt(ENCODING_SHARE)
+
+    def spend_on_encoding(self, noise: float) -> None:
+        """Record a question that all clients answer, before it is asked."""
+        if not self._fits((Release(noise), ONCE)):
+            raise RunError(
+                f"privacy.epsilon={self._privacy.epsilon:g} is spent on scales, since a question "
+                "that is asked again counts again. Start a new run in which fewer clients fail."
+            )
+        self._ledger.add(Release(noise), ONCE)
+        self._ledger.encoding.append(noise)
+        self._ledger.write(self._folder.privacy)
 
     def payers(self, run: RunState, cohort: Cohort, clients: list[int]) -> list[int] | None:
         """Return those of these clients that the budget has room for, or None if it is spent."""
@@ -142,11 +170,17 @@ class PrivacyAccountant:
         if run.strategy.release_share():
             return MOST_NOISE_RISE * self._noise_of_one_release
         whole = self._rounds_from(run, 1)
-        return MOST_NOISE_RISE * self._least_noise(lambda noise: [*self._inherited, whole(noise)])
+        return MOST_NOISE_RISE * self._least_noise(
+            lambda noise: [*self._before_rounds, whole(noise)]
+        )
 
     @cached_property
     def _noise_of_one_release(self) -> float:
-        return self._least_noise(lambda noise: [*self._inherited, (Release(noise), ONCE)])
+        return self._least_noise(lambda noise: [*self._before_rounds, (Release(noise), ONCE)])
+
+    @property
+    def _before_rounds(self) -> list[Cost]:
+        return [*self._inherited, *((Release(noise), ONCE) for noise in self._ledger.encoding)]
 
     def _rounds_from(self, run: RunState, first: int) -> Callable[[float], Cost]:
         """Return the cost of all rounds from `first` on, for any noise."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import Context
@@ -14,12 +15,20 @@ from fedweave.datasets.loading import listing_once
 from fedweave.errors import DamagedFileError, FedweaveError, RunError, system_fault
 from fedweave.federation.discovery import count_nodes
 from fedweave.federation.transports.base import transport_for
+from fedweave.server_app.agreeing import agree_on_encoding
 from fedweave.server_app.checkpoint import check_resumable
 from fedweave.server_app.console import LogFileHandler, also_warning, show_warnings
 from fedweave.server_app.flower_log import reported_in_one_line
 from fedweave.server_app.flower_nodes import chosen_nodes, grid_for
 from fedweave.server_app.loop import RoundLoop
-from fedweave.server_app.plan import Plan, create_run, make_plan, record_holdings, reopen_run
+from fedweave.server_app.plan import (
+    Plan,
+    create_run,
+    make_plan,
+    record_holdings,
+    reopen_run,
+    validate,
+)
 from fedweave.server_app.progress import show_result
 from fedweave.server_app.summary import write_summary
 from fedweave.store.pruning import check_not_pruned
@@ -75,6 +84,7 @@ def serve(grid: Grid, folder: RunFolder, plan: Plan | None = None) -> None:
         else:
             plan.transport.check()  # again, so that its warnings reach the log
         check_resumable(plan)
+        plan = _complete_encoding(grid, plan)
         with _recording_the_end(plan):
             record_holdings(plan)
             RoundLoop(plan).run(grid)
@@ -101,17 +111,36 @@ def _recording_the_end(plan: Plan) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def _recording_a_false_start(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except FedweaveError as error:
+        folder.write_summary({"status": "failed", "error": str(error), "rounds": 0})
+        raise
+
+
 def _complete_settings(grid: Grid, folder: RunFolder, plan: Plan | None) -> Settings:
     """Ask the clients for what the settings leave to them, once, and store it."""
     stored = folder.read_settings()
     if not stored.awaits_devices:
         return stored
-    try:
+    with _recording_a_false_start(folder):
         settings = transport_for(stored).discover(grid, (plan or make_plan(stored)).is_masked)
-    except RunError as error:
-        folder.write_summary({"status": "failed", "error": str(error), "rounds": 0})
-        raise
     if settings != stored:
         folder.partition.unlink(missing_ok=True)  # it is written again, for these clients
         folder.write_settings(settings)
     return settings
+
+
+def _complete_encoding(grid: Grid, plan: Plan) -> Plan:
+    """Agree on the encoding if that is still open, and check the model that follows from it."""
+    is_late = plan.draft and (plan.settings.privacy.is_on or not plan.data)
+    if not is_late or plan.folder.checkpoint.exists():
+        return plan
+    with _recording_a_false_start(plan.folder):
+        if plan.awaits_agreement:
+            agree_on_encoding(grid, plan)
+            plan = replace(reopen_run(plan.settings), traffic=plan.traffic)
+        validate(plan)
+    return plan

@@ -22,6 +22,9 @@ class Ledger:
     spent: dict[Release, Times] = field(default_factory=dict)
     exchanges: int = 0  # that have been charged
     is_draw_biased: bool = False  # the next cohort replaces one that failed
+    encoding: list[float] = field(
+        default_factory=list
+    )  # the noise of each question; also in `spent`
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -32,6 +35,7 @@ class Ledger:
             if content["checksum"] != checksum_of_json(account := content["account"]):
                 raise ValueError("its content does not match its checksum")
             ledger = cls({}, account["exchanges"], account["is_draw_biased"])
+            ledger.encoding = account.get("encoding", [])
             for *release, times in account["spent"]:
                 ledger.add(Release(*release), np.array(times))
         except (ValueError, KeyError, TypeError) as error:
@@ -46,6 +50,7 @@ class Ledger:
             "spent": [[*release, times.tolist()] for release, times in self.spent.items()],
             "exchanges": self.exchanges,
             "is_draw_biased": self.is_draw_biased,
+            **({"encoding": self.encoding} if self.encoding else {}),
         }
         content = PRIVACY.stamp({"account": account, "checksum": checksum_of_json(account)})
         write_text(file, json.dumps(content) + "\n")

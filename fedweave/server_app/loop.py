@@ -9,7 +9,6 @@ from flwr.serverapp import Grid
 from fedweave.federation.codecs.folder_shelf import FolderShelf
 from fedweave.federation.exchanges.statistics import Statistics
 from fedweave.federation.pacing.in_flight import InFlight
-from fedweave.federation.requests import RunOptions
 from fedweave.federation.state import RunState
 from fedweave.federation.strategy import SummingStrategy
 from fedweave.federation.transports.masks import MaskedSums
@@ -38,7 +37,7 @@ class RoundLoop:
         self._plan, self._folder, self._settings = plan, plan.folder, plan.settings
         self._transport = plan.transport
         scratch, shelf = plan.folder.checkpoint.parent, FolderShelf(plan.folder)
-        self._run = RunState(plan.strategy, _options_of(plan), scratch, shelf)
+        self._run = RunState(plan.strategy, plan.options, scratch, shelf)
         self._in_flight = InFlight(plan.folder.in_flight, self._run)
         self._checkpoints = Checkpoints(plan, self._run, self._in_flight)
         self._run.accountant = self._accountant = PrivacyAccountant.of(plan.settings)
@@ -169,17 +168,3 @@ class RoundLoop:
         if self._checkpoints.committed == server_round:
             self._models.note_commit()
         return record
-
-
-def _options_of(plan: Plan) -> RunOptions:
-    return RunOptions(
-        seed=plan.strategy.seed,
-        transfer=plan.strategy.transfer,
-        coarseness=plan.settings.coarseness,
-        exact_parts=plan.strategy.exact_parts,
-        privacy=plan.strategy.privacy,
-        is_masked=plan.is_masked,
-        after_training=plan.settings.eval.after_training,
-        per_class=plan.settings.counts_each_class,
-        frozen=plan.model.frozen,
-    )

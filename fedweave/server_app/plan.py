@@ -3,31 +3,31 @@
 import hashlib
 import io
 import logging
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-
-import numpy as np
+from functools import cache, cached_property, partial
 
 from fedweave.attacks.loading import check_attack
 from fedweave.core.files import write_text
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.description import describe_run, log_warnings
-from fedweave.datasets.identities import subjects_of
+from fedweave.datasets.encoding.samples import kinds_of
+from fedweave.datasets.encoding.stored import write_encoding
 from fedweave.datasets.metadata import DataMetadata
 from fedweave.datasets.notes import refuse_doubts
-from fedweave.datasets.partitions.class_counts import count_classes
 from fedweave.datasets.partitions.merging import merged
 from fedweave.datasets.partitions.partition import Partition
 from fedweave.datasets.partitions.partition_file import read_partition_file
-from fedweave.datasets.partitions.partitioners import client_names, make_partition, newcomers_of
-from fedweave.datasets.partitions.run_split import load_split, marked, store_split
+from fedweave.datasets.partitions.partitioners import client_names
+from fedweave.datasets.partitions.run_split import load_split, store_split
+from fedweave.datasets.partitions.trainers import trainers_of
 from fedweave.errors import UsageError, require_extra
-from fedweave.federation.clock.fleet import make_fleet
+from fedweave.federation.clock.fleet import check_present, make_fleet
 from fedweave.federation.clock.profile import Profile
 from fedweave.federation.masking import threshold
 from fedweave.federation.registry import ClientInfo, client_label
+from fedweave.federation.requests import RunOptions
 from fedweave.federation.traffic import Traffic
 from fedweave.federation.transports.base import Transport, transport_for
 from fedweave.federation.untrained import check_serves_untrained
@@ -36,6 +36,9 @@ from fedweave.models.model import Model
 from fedweave.models.network import Layout
 from fedweave.models.start import keep_init, starting_model
 from fedweave.server_app.console import also_warning
+from fedweave.server_app.dealing import deal, subjects_digest, write_holdings
+from fedweave.server_app.dealing import dealing as dealing
+from fedweave.server_app.encoding import Draft, declared_kinds, warn_of_unused, with_stand_in
 from fedweave.server_app.inheritance import (
     Inheritance,
     check_held_out,
@@ -50,8 +53,7 @@ from fedweave.server_app.private_run import (
 )
 from fedweave.server_app.trial import try_network
 from fedweave.server_app.uploads import check_enough_to_mask, is_masked
-from fedweave.store.digests import SUBJECTS, choice_digests, fleet_digest
-from fedweave.store.locations import without_paths
+from fedweave.store.digests import choice_digests, fleet_digest
 from fedweave.store.run_folder import RunFolder
 from fedweave.strategies.base.server import ServerHalf, validate_strategy
 from fedweave.strategies.loading import (
@@ -64,24 +66,24 @@ from fedweave.training.threads import using_threads
 
 # Until devices have named their classes, the settings are checked on a model with these.
 TRIAL_CLASSES = ("first", "second")
-# With the data and any partition file, these decide which client holds which rows.
-DEALING = ("dataset", "partition", "clients", "validation", "init", "folds", "fold", "seed")
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Holds what a run is made of. Its server has images only if the clients are simulated."""
+    """Holds what a run is made of. Its server has data only if the clients are simulated."""
 
     settings: Settings
     metadata: DataMetadata
-    source: CachedSet | None  # the images as they were read
-    data: CachedSet | None  # the images as the partition indexes them
+    source: CachedSet | None  # the examples as they were read
+    data: CachedSet | None  # as the partition indexes them, and not yet encoded
     model: Model
     strategy: ServerHalf
     transport: Transport
-    split_of: RunFolder | None = None  # a stored run on this data, which it is to be paired with
+    split_of: RunFolder | None  # a stored run on this data, which it is to be paired with
+    make_partition: Callable[[], Partition]  # which deals only once
+    draft: Draft | None  # of the encoding, if the data needs one
     traffic: Traffic = field(default_factory=Traffic)
 
     @cached_property
@@ -97,15 +99,24 @@ class Plan:
     def is_masked(self) -> bool:
         return is_masked(self.settings, self.strategy)
 
-    def make_partition(self) -> Partition:
-        if self.data is None:
-            return Partition.empty(self.settings.clients)
-        other = self.split_of
-        is_drawn = self.settings.partition.name != "file"
-        if other and is_drawn and dealing(other.read_settings()) == dealing(self.settings):
-            return Partition(**read_partition_file(other.partition))
-        assert self.source
-        return marked(make_partition(self.data, self.settings), self.source, self.settings)
+    @property
+    def options(self) -> RunOptions:
+        return RunOptions(
+            seed=self.strategy.seed,
+            transfer=self.strategy.transfer,
+            coarseness=self.settings.coarseness,
+            exact_parts=self.strategy.exact_parts,
+            privacy=self.strategy.privacy,
+            is_masked=self.is_masked,
+            after_training=self.settings.eval.after_training,
+            per_class=self.settings.counts_each_class,
+            frozen=self.model.frozen,
+        )
+
+    @property
+    def awaits_agreement(self) -> bool:
+        """Whether its encoding, and so its model, is provisional until the clients are asked."""
+        return bool(self.draft and self.draft.schema)
 
     def client_names(self, partition: Partition | None = None) -> list[str]:
         """List the names that the data gives the clients, if it names all."""
@@ -122,8 +133,10 @@ class Plan:
 
     @cached_property
     def fleet(self) -> list[Profile]:
-        """The simulated clients' profiles, as the run has stored them."""
-        return [Profile(**each) for each in self.folder.read_fleet()]
+        """The simulated clients' profiles, as the run has stored them if it has begun."""
+        if self.folder.partition.exists():
+            return [Profile(**each) for each in self.folder.read_fleet()]
+        return make_fleet(self.settings, self.client_names(self.make_partition()))
 
     @cached_property
     def inputs(self) -> dict[str, str]:
@@ -133,25 +146,8 @@ class Plan:
     def digests(self, partition: Partition) -> dict[str, str]:
         """Digest all that decides the run's result and is not a setting."""
         rows = hashlib.sha256(partition.to_json().encode()).hexdigest()
-        subjects = _subjects_digest(self.source) if self.source else {}
+        subjects = subjects_digest(self.source) if self.source else {}
         return self.inputs | subjects | fleet_digest(self.settings.fleet) | {"partition.json": rows}
-
-
-def _subjects_digest(data: CachedSet) -> dict[str, str]:
-    """Digest which image is of which subject, in whatever split. The data's digest omits that."""
-    known = [each.identities for each in (data.train, data.test) if each.identities is not None]
-    if not known:
-        return {}
-    rows = np.concatenate(known)
-    rows = rows[rows["subject"] != 0]
-    pairs = np.unique(np.column_stack([rows["pixels"], rows["subject"]]), axis=0)
-    return {SUBJECTS: hashlib.sha256(pairs.tobytes()).hexdigest()}
-
-
-def dealing(settings: Settings) -> dict[str, object]:
-    """Return the settings that decide a run's partition."""
-    values = without_paths(settings.deciding())
-    return {key: values[key] for key in values if key.partition(".")[0] in DEALING}
 
 
 @using_threads(1)
@@ -172,10 +168,19 @@ def make_plan(settings: Settings, split_of: RunFolder | None = None) -> Plan:
     else:
         name = settings.strategy.name
         raise UsageError(f"strategy={name} is not federated, and so runs only in a simulation.")
-    model = starting_model(settings, replace(metadata, classes=metadata.classes or TRIAL_CLASSES))
+    partition = cache(partial(deal, settings, source, data, split_of))
+    named = replace(metadata, classes=metadata.classes or TRIAL_CLASSES)
+    draft = Draft.of(settings, named, kinds_of(data) if data else declared_kinds(settings.dataset))
+    if draft and draft.schema and data and not settings.privacy.is_on:
+        draft = draft.agreed_exactly(settings, data, partition())
+    encoding = draft and draft.provisional()
+    model = starting_model(with_stand_in(settings, draft), named.with_encoding(encoding))
+    metadata = metadata.with_encoding(encoding)
     strategy = build_server_half(settings, Layout.of(model.network))
     check_halves_match(settings.strategy, strategy, client_half)
-    return Plan(settings, metadata, source, data, model, strategy, transport, split_of)
+    return Plan(
+        settings, metadata, source, data, model, strategy, transport, split_of, partition, draft
+    )
 
 
 def validate_new_run(
@@ -188,17 +193,23 @@ def validate_new_run(
     partition = plan.make_partition()
     validate(plan)
     check_private_inputs(settings, plan.data, partition)
-    _check_fleet(plan, partition)
+    trainers, least = trainers_of(partition, settings), threshold(0, settings.clients)
+    if settings.fleet:
+        if not plan.data:
+            raise UsageError(
+                "fleet is for simulations. Real devices have their own speeds and links."
+            )
+        needed = least if plan.is_masked else plan.strategy.least_cohort
+        asks_any = type(plan.strategy).wanted is not ServerHalf.wanted  # and not only the drawn
+        check_present(settings, plan.fleet, trainers, len(trainers) if asks_any else needed)
     if settings.eval.patience and not (settings.validation or any(map(len, partition.validation))):
         raise UsageError("eval.patience needs validation data. Set validation=0.1.")
     _check_sites_without_training(plan, partition)
     if plan.is_masked and plan.data:
-        trainers = {client for client, rows in enumerate(partition.train) if len(rows)}
-        trainers -= set(newcomers_of(settings))
-        check_enough_to_mask(len(trainers), threshold(0, settings.clients))
+        check_enough_to_mask(len(trainers), least)
     if settings.init and plan.data:
         check_held_out(settings, plan.data, partition)
-    if not settings.awaits_devices:
+    if not (settings.awaits_devices or plan.awaits_agreement):
         for warning in foresee_inheritance(plan, partition).warnings:
             log.warning("%s", warning)
     return plan, partition
@@ -208,26 +219,6 @@ def check_data(plan: Plan) -> None:
     """Refuse a new run on data that is probably misread."""
     if plan.source:
         refuse_doubts(plan.source.notes)
-
-
-def _check_fleet(plan: Plan, partition: Partition) -> None:
-    settings = plan.settings
-    if not settings.fleet:
-        return
-    if not plan.data:
-        raise UsageError("fleet is for simulations. Real devices have their own speeds and links.")
-    fleet = make_fleet(settings, plan.client_names(partition))
-    trainers = {client for client, rows in enumerate(partition.train) if len(rows)}
-    trainers -= set(newcomers_of(settings))
-    least = threshold(0, settings.clients) if plan.is_masked else plan.strategy.least_cohort
-    if type(plan.strategy).wanted is not ServerHalf.wanted:  # it may ask those that are not drawn
-        least = len(trainers)
-    there = sum(fleet[each].availability > 0 for each in trainers)
-    if there < min(least, len(trainers)):
-        raise UsageError(
-            f"fleet={settings.fleet} gives {there} of the clients that train an availability "
-            f"above 0, and a round needs {least}."
-        )
 
 
 def _check_sites_without_training(plan: Plan, partition: Partition) -> None:
@@ -262,6 +253,10 @@ def validate(plan: Plan) -> None:
     check_pacing(settings, half, lambda: _begun_twin(plan))
     check_private_method(settings, half)
     check_attack(settings, plan.model.data)
+    if not plan.awaits_agreement:
+        warn_of_unused(plan.metadata.encoding, settings)
+    if plan.model.settings != settings.model:  # a stand-in, so the rest is checked later
+        return
     advice = without_statistics(settings.model)
     validate_strategy(plan.strategy, plan.model.initial, advice, settings.strategy.name)
     for note in plan.model.notes:
@@ -298,23 +293,26 @@ def reopen_run(settings: Settings) -> Plan:
     plan = make_plan(settings)
     if not plan.folder.partition.exists():  # killed in the moment after the folder was made
         _record_partition(plan, plan.make_partition())
+    if plan.awaits_agreement and plan.folder.checkpoint.exists():
+        raise UsageError(f"{plan.folder.encoding} is missing. Put back a copy.")
     if settings.fleet:
         plan.folder.read_fleet()  # which refuses a damaged one before anything is written
     return plan
 
 
 def _record_partition(plan: Plan, partition: Partition) -> None:
-    _record_digests(plan, partition)
+    _record_inputs(plan, partition)
     if plan.source:
         store_split(plan.folder, plan.source, partition, plan.settings)
     if plan.settings.fleet:
-        fleet = make_fleet(plan.settings, plan.client_names(partition))
-        plan.folder.write_fleet([each._asdict() for each in fleet])
+        plan.folder.write_fleet([each._asdict() for each in plan.fleet])
     write_text(plan.folder.partition, partition.to_json())
 
 
-def _record_digests(plan: Plan, partition: Partition) -> None:
+def _record_inputs(plan: Plan, partition: Partition) -> None:
     folder = plan.folder
+    if plan.metadata.encoding and not (plan.awaits_agreement or plan.settings.awaits_devices):
+        write_encoding(folder, plan.metadata.encoding)
     now = plan.digests(partition) | choice_digests(plan.settings.deciding())
     # Once a round is committed, the record stands, though a partition file may be gone or edited.
     folder.write_digests(now | folder.read_digests() if folder.checkpoint.exists() else now)
@@ -322,12 +320,5 @@ def _record_digests(plan: Plan, partition: Partition) -> None:
 
 def record_holdings(plan: Plan) -> None:
     """Write the digests, and what each client holds, so that a report needs no data set."""
-    _record_digests(plan, plan.partition)
-    classes, rows = plan.metadata.classes, plan.partition.train
-    labels = plan.data.train.labels if plan.data else np.empty(0, np.int64)
-    counts = count_classes(labels, rows, len(classes)).T.tolist()
-    sizes = []
-    if plan.data:
-        subjects = subjects_of(plan.data.test)
-        sizes = [list(Counter(subjects[own].tolist()).values()) for own in plan.partition.test]
-    plan.folder.write_holdings(classes, counts, sizes)
+    _record_inputs(plan, plan.partition)
+    write_holdings(plan.folder, plan.metadata, plan.data, plan.partition)

@@ -45,6 +45,7 @@ class RunFolder:
         self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path raises on ~nobody)
         self.config = self.path / "config.yaml"
         self.partition = self.path / "partition.json"
+        self.encoding = self.path / "encoding.json"
         self.fleet = self.path / "fleet.json"
         self.holdings = self.path / "holdings.json"
         self.digests = self.path / "digests.json"

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fedweave.core.tensors import Bundle
 from fedweave.datasets.batches.examples import ClientData
+from fedweave.datasets.encoding.samples import number_units
 from fedweave.errors import RefusalError
 from fedweave.federation.requests import Train
 from fedweave.strategies.base.client import ClientHalf
@@ -72,8 +73,5 @@ def marked(state: Bundle) -> Bundle:
 
 
 def units_of(data: ClientData) -> NDArray[np.int64]:
-    """Number each training example's subject. An example without one is a unit of its own."""
-    if data.subjects is None:
-        return np.arange(len(data.train))
-    own = np.where(data.subjects == 0, np.arange(1, len(data.train) + 1, dtype=np.uint64), 0)
-    return np.unique(np.column_stack([data.subjects, own]), axis=0, return_inverse=True)[1].ravel()
+    """Number each training example's unit of privacy."""
+    return np.arange(len(data.train)) if data.subjects is None else number_units(data.subjects)

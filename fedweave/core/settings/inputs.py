@@ -3,8 +3,14 @@
 import re
 from typing import Annotated, Any, Final, Literal
 
-from annotated_types import Ge, Le, MinLen
-from pydantic import JsonValue, SerializerFunctionWrapHandler, field_validator, model_serializer
+from annotated_types import Ge, Le, Len, MinLen
+from pydantic import (
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+)
 
 from fedweave.core.settings.framing import LIBRARY, Framing, FramingText
 from fedweave.core.settings.values import (
@@ -40,11 +46,15 @@ OWN_SOURCES = {
     "table": (
         *("name", "path", "train_limit", "test_limit", "test_share", "exact_names", "ignore"),
         *("label_column", "client_column", "split_column", "group_column", "types", "encoding"),
+        "min_subjects",
     ),
 }
 """The sources of a user's own data, each with the keys that it reads."""
 
 KEYS_OF_DEVICES = ("name", "size", "channels", "classes", "devices")
+# These are stored only where they have a value. Devices tell them, and only `kind` is a key there.
+FOUND_LATER = ("kind", "pixel_range", "shape", "given")
+MIN_SUBJECTS: Final = 5
 DEVICE_SIDE: Final = 32
 DEVICE_CHANNELS: Final = 3
 
@@ -86,11 +96,16 @@ class DatasetSettings(Section):
     group_pattern: str | None = None
     ignore: list[str] | None = None
     types: dict[str, str] | None = None
+    min_subjects: Count = MIN_SUBJECTS
+    task: TaskName | None = None  # no key of its own: `task` if that is given or agreed on
     classes: list[str] | None = None
     devices: Clients | None = None
     encoding: str | None = None
     framing: FramingText | None = None  # no key of its own: it follows `model.framing`
-    task: TaskName | None = None  # likewise: `task` if the user gave it, or the targets decide
+    # These have no keys either. They are for a run on devices.
+    given: list[str] | None = None  # the overrides, until devices have said what data they hold
+    columns: dict[str, Literal["number", "date", "category", "code"]] | None = None
+    shape: Annotated[list[Count], Len(2, 2)] | None = None
 
     @property
     def is_on_devices(self) -> bool:
@@ -136,12 +151,13 @@ class DatasetSettings(Section):
 
     @field_validator("classes", mode="before")
     @classmethod
-    def _check_classes(cls, value: Any) -> Any:
+    def _check_classes(cls, value: Any, others: ValidationInfo) -> Any:
         if value is None:
             return None
         is_list = isinstance(value, list) and all(type(name) in (str, int) for name in value)
         names = list(map(str, value)) if is_list else []
-        if not 2 <= len(names) == len(set(names)):
+        fewest = 2 if others.data.get("task") in (None, "classes") else 1
+        if not fewest <= len(names) == len(set(names)):
             raise ValueError("should list two or more different names, as in [cat,dog,'true']")
         return names
 
@@ -191,9 +207,8 @@ class DatasetSettings(Section):
     def _without_foreign_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Leave out the keys that only other sources read."""
         keys = KEYS_OF_DEVICES if self.is_on_devices else OWN_SOURCES.get(self.name, KEYS_OF_ALL)
-        keys = (*keys, *(key for key in ("framing", "task") if getattr(self, key)))
-        if self.is_on_devices and self.pixel_range:  # no key there: the devices agreed on it
-            keys = (*keys, "pixel_range")
+        later = ("framing", "task", "columns", *(FOUND_LATER if self.is_on_devices else ()))
+        keys = (*keys, *(key for key in later if getattr(self, key)))
         return {key: value for key, value in dump(self).items() if key in keys}
 
 

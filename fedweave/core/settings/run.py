@@ -224,9 +224,10 @@ class Settings(Section):
 
     @property
     def awaits_devices(self) -> bool:
-        """Whether devices have yet to say how many they are, their classes or their size."""
+        """Whether devices have yet to say how many they are, their classes or their inputs."""
         dataset = self.dataset
-        return dataset.is_on_devices and not (dataset.classes and dataset.devices and dataset.size)
+        inputs = dataset.size or dataset.columns or dataset.shape
+        return dataset.is_on_devices and not (dataset.classes and dataset.devices and inputs)
 
     @property
     def counts_each_class(self) -> bool:
@@ -261,4 +262,5 @@ def deciding(values: Mapping[str, Any]) -> dict[str, Any]:
             parts = value.items() if isinstance(value, dict) else [(None, value)]
             flat |= {f"{key}.{name}" if name else key: part for name, part in parts}
     flat.pop("dataset.path", None)
+    flat.pop("dataset.given", None)
     return flat

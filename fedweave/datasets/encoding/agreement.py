@@ -1,6 +1,5 @@
 """Works out an encoding from the sums of the sites' answers, and from nothing else."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
@@ -19,7 +18,6 @@ from fedweave.datasets.encoding.questions import (
     Sums,
     Survey,
 )
-from fedweave.datasets.names import some_of
 from fedweave.errors import RunError, UsageError
 
 MOST_QUESTIONS = 8
@@ -29,7 +27,15 @@ FIRST_CELLS, SPARE_CELLS, GROWTH = 256, 32, 4  # most votes repeat, so a table s
 CLOSER_LOOKS, CLOSER_NOISE = 4, 3.0  # so each costs a ninth of the first question
 WORTH_A_LOOK = 20  # values for each deviation of the noise, since they will spread over bins
 
-log = logging.getLogger(__name__)
+# Why something cannot be encoded, and the remedy.
+WHY_EXACT = (
+    f"a scale needs {numbers.FEWEST_VALUES} training values, and a category needs "
+    "dataset.min_subjects subjects at one site. Add rows, or lower that key"
+)
+WHY_NOISED = (
+    "the noise hides the size of the values. Allow a larger ε, or add data: rows under "
+    "privacy.unit=record, and clients under privacy.unit=client"
+)
 
 
 def agree(schema: Schema, ask: Callable[[Question], Sums]) -> Encoding:
@@ -68,11 +74,7 @@ def agree(schema: Schema, ask: Callable[[Question], Sums]) -> Encoding:
         )
         for name in sorted(schema.kinds)
     ]
-    why = (
-        f"a scale needs {numbers.FEWEST_VALUES} training values, and a category needs "
-        "dataset.min_subjects subjects at one site. Add rows, or lower that key"
-    )
-    return _assemble(schema, features, scales, why)
+    return _assemble(schema, features, scales, WHY_EXACT)
 
 
 def agree_privately(
@@ -109,17 +111,15 @@ def agree_privately(
         )
         for name in sorted(schema.kinds)
     ]
-    remedy = "add clients, or use privacy.unit=record" if unit == "client" else "add rows"
-    why = f"the noise hides the size of the values. Allow a larger ε, or {remedy}"
     if of_column and not any(of_column.values()):
-        raise UsageError(f"No numeric column can be scaled: {why}.")
-    return _assemble(schema, features, scales, why)
+        raise UsageError(f"No numeric column can be scaled: {WHY_NOISED}.")
+    return _assemble(schema, features, scales, WHY_NOISED)
 
 
 def _assemble(
     schema: Schema, features: Sequence[Feature], scales: Sequence[Scale | None], why: str
 ) -> Encoding:
-    """Refuse what a network could not learn from, and warn of columns that it will not see."""
+    """Put the encoding together, unless a network could not learn from it."""
     rest = scales[len(schema.numeric) :]
     parts: Mapping[str, Sequence[Scale | None]] = {
         "channel": rest[: schema.channels],
@@ -128,10 +128,8 @@ def _assemble(
     for noun, own in parts.items():
         if None in own:
             raise UsageError(f"The {noun} at position {own.index(None)} cannot be scaled: {why}.")
-    unused = [each.name for each in features if each.width == each.flags_missing]
-    if unused and len(unused) == len(features):
-        raise UsageError(f"No column can be used: {why}.")
-    if unused:
-        log.warning("The model does not see the values of %s: %s.", some_of(unused), why)
     channels, targets = (tuple(filter(None, own)) for own in parts.values())
-    return Encoding(features=tuple(features), channels=channels, targets=targets)
+    encoding = Encoding(features=tuple(features), channels=channels, targets=targets)
+    if features and len(encoding.unused) == len(features):
+        raise UsageError(f"No column can be used: {why}.")
+    return encoding

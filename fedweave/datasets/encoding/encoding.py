@@ -79,6 +79,15 @@ class Encoding(Section):
     def kinds(self) -> dict[str, Kind]:
         return {feature.name: feature.kind for feature in self.features}
 
+    @property
+    def has_scales(self) -> bool:
+        return any((*self.channels, *self.targets, *(each.scale for each in self.features)))
+
+    @property
+    def unused(self) -> list[str]:
+        """The columns of whose values a network sees nothing."""
+        return [each.name for each in self.features if each.width == each.flags_missing]
+
     def encode(self, columns: Mapping[str, Column], rows: int) -> Floats:
         """Return rows × width inputs. Columns go by name, and an absent one is all missing."""
         inputs, start = np.zeros((rows, self.width), np.float32), 0

@@ -11,6 +11,7 @@ from annotated_types import Ge, Le, Lt, MultipleOf
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedweave.core.settings.inputs import MIN_SUBJECTS
 from fedweave.core.settings.values import Positive, Section
 from fedweave.datasets.encoding import numbers, votes
 from fedweave.datasets.tables.table import Column, Kind
@@ -27,7 +28,7 @@ MOST_CELLS = 2**20
 class Schema(Section):
     """Says what there is to encode. Its series are the numeric columns, channels and targets."""
 
-    kinds: dict[str, Kind] = Field(default_factory=dict)  # of a table's columns, sorted by name
+    kinds: dict[str, Kind] = Field(default_factory=dict)  # of a table's columns
     channels: int = 0
     targets: int = 0  # of a regression
 
@@ -56,7 +57,7 @@ class Sample:
     columns: Mapping[str, Column]  # all that the schema names
     signals: NDArray[Any] | None = None  # rows × channels × length
     targets: NDArray[Any] | None = None  # rows × targets
-    min_subjects: int = 5  # that a category needs here to be named
+    min_subjects: int = MIN_SUBJECTS  # that a category needs here to be named
 
     @cached_property
     def votes(self) -> votes.Votes:

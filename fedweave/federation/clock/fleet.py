@@ -7,6 +7,7 @@ import numpy as np
 
 from fedweave.core.seeding import random_stream
 from fedweave.core.settings.run import Settings
+from fedweave.errors import UsageError
 from fedweave.federation.clock.fleet_file import read_fleet_file
 from fedweave.federation.clock.profile import Profile
 
@@ -24,6 +25,18 @@ def make_fleet(settings: Settings, names: Sequence[str] = ()) -> list[Profile]:
     if settings.fleet == "phones":
         return _draw_phones(settings.clients, settings.seed)
     return read_fleet_file(Path(settings.fleet), settings.clients, names)
+
+
+def check_present(
+    settings: Settings, fleet: Sequence[Profile], trainers: Sequence[int], least: int
+) -> None:
+    """Refuse a fleet in which fewer clients than a round needs can ever be there."""
+    there = sum(fleet[each].availability > 0 for each in trainers)
+    if there < min(least, len(trainers)):
+        raise UsageError(
+            f"fleet={settings.fleet} gives {there} of the clients that train an availability "
+            f"above 0, and a round needs {least}."
+        )
 
 
 def _draw_phones(clients: int, seed: int) -> list[Profile]:

@@ -12,6 +12,7 @@ from typing import Any, Generic
 from fedweave.core.settings.run import Recipe
 from fedweave.errors import RunError
 from fedweave.federation import protocol
+from fedweave.federation.exchanges.agreement import Agreement
 from fedweave.federation.exchanges.base import NoQuorumError, Outcome, ShortfallError
 from fedweave.federation.exchanges.compressed_sum import CompressedSum, UnfitSumError
 from fedweave.federation.exchanges.evaluation import Evaluation
@@ -19,7 +20,12 @@ from fedweave.federation.exchanges.masked import Attempt, Leg, MaskedUploads, St
 from fedweave.federation.exchanges.statistics import Statistics
 from fedweave.federation.exchanges.summing import SummingExchange
 from fedweave.federation.exchanges.training import Training
-from fedweave.federation.mask_messages import HANDSHAKE_SLOT, scores_slot, training_slot
+from fedweave.federation.mask_messages import (
+    HANDSHAKE_SLOT,
+    agreement_slot,
+    scores_slot,
+    training_slot,
+)
 from fedweave.federation.masking import Ask, Roster, Setup, Slot, TooFewError, threshold
 from fedweave.federation.registry import needed_for
 from fedweave.federation.replies import SPLITS
@@ -292,7 +298,7 @@ class MaskedSums:
     def _pass_over(self, exchange: SummingExchange[Any], why: str) -> None:
         """Do without a sum that can never be opened, unless the next would differ by a client."""
         text = f"Round {exchange.server_round} cannot be played again: {why}."
-        if isinstance(exchange, Statistics) or (
+        if isinstance(exchange, Statistics | Agreement) or (
             isinstance(exchange, Training) and self._run.strategy.planned_rounds
         ):
             raise RunError(f"{text} Resume the run with all its devices, or start a new one.")
@@ -315,6 +321,8 @@ def _not_yet(clients: list[int]) -> Total:
 def _slot_of(exchange: SummingExchange[Any]) -> Slot:
     if isinstance(exchange, Training):
         return training_slot(exchange.server_round, exchange.cohort.step)
+    if isinstance(exchange, Agreement):
+        return agreement_slot(exchange.request.step)
     return (
         HANDSHAKE_SLOT if isinstance(exchange, Statistics) else scores_slot(exchange.server_round)
     )
