@@ -30,6 +30,7 @@ from fedweave.server_app.summary import warn_of_other_hardware, write_summary
 from fedweave.server_app.tracking import Tracker
 from fedweave.server_app.uploads import check_enough_to_mask
 from fedweave.store.run_folder import RoundRecord
+from fedweave.training.tasks import task_of
 
 
 class RoundLoop:
@@ -37,7 +38,7 @@ class RoundLoop:
         self._plan, self._folder, self._settings = plan, plan.folder, plan.settings
         self._transport = plan.transport
         scratch, shelf = plan.folder.checkpoint.parent, FolderShelf(plan.folder)
-        self._run = RunState(plan.strategy, plan.options, scratch, shelf)
+        self._run = RunState(plan.strategy, plan.options, scratch, shelf, task_of(plan.model.data))
         self._in_flight = InFlight(plan.folder.in_flight, self._run)
         self._checkpoints = Checkpoints(plan, self._run, self._in_flight)
         self._run.accountant = self._accountant = PrivacyAccountant.of(plan.settings)
