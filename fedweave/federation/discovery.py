@@ -5,6 +5,7 @@ from flwr.serverapp import Grid
 
 from fedweave.errors import RunError
 from fedweave.federation import protocol
+from fedweave.federation.refusals import worker_failure
 from fedweave.federation.registry import NODE_PATIENCE_SECONDS, wait_for_nodes
 from fedweave.federation.replies import Identity, OtherProtocolError
 from fedweave.federation.requests import Identify
@@ -22,7 +23,8 @@ def count_nodes(grid: Grid) -> int:
     except OtherProtocolError:  # only a device has code of its own, and the run turns it away
         return 0
     except protocol.BadReplyError as error:
+        # Ray's reasons are long, and name the cause at their start.
         raise RunError(
-            f"The first node did not start: {error}. "
+            f"The first node did not start: {(reply and worker_failure(reply)) or error}. "
             "In a simulation, does this machine have what client-resources asks for?"
         ) from error

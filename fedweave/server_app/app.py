@@ -71,7 +71,14 @@ def _start(grid: Grid, asked: RunConfig) -> None:
 
 def _resume(grid: Grid, asked: RunConfig) -> None:
     folder = RunFolder.open(asked.resume)
-    serve(grid_for(folder.read_settings(), grid), folder)
+    try:
+        grid = grid_for(folder.read_settings(), grid)
+    except FedweaveError as error:
+        # `engine=flower` waits for the summary to tell how the run ended.
+        if folder.summary.exists() and (summary := folder.read_summary())["status"] == "starting":
+            folder.write_summary(summary | {"status": "failed", "error": str(error)})
+        raise
+    serve(grid, folder)
 
 
 def serve(grid: Grid, folder: RunFolder, plan: Plan | None = None) -> None:

@@ -147,6 +147,16 @@ def test_a_ray_actor_that_dies_fails_the_run_and_loses_no_client(launch, flower_
     assert [record["failed"] for record in metrics("run")] == [0]
 
 
+@pytest.mark.exhaustive
+def test_a_first_actor_that_ray_ends_for_memory_is_the_runs_error(launch, monkeypatch):
+    monkeypatch.setenv("RAY_memory_usage_threshold", "0.001")
+    monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "50")
+    code, errors = launch(*ONE_ACTOR, "out=run")
+    assert code == 1
+    assert re.search("The first node did not start: .*low on memory", errors)
+    assert summary("run")["status"] == "failed"
+
+
 @pytest.mark.parametrize("stop", mostly_exhaustive([signal.SIGINT, signal.SIGKILL], signal.SIGINT))
 @pytest.mark.exhaustive
 def test_a_stopped_launcher_leaves_no_process_and_a_run_that_resumes(flower_env, stop):
