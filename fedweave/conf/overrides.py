@@ -26,6 +26,7 @@ TEXT_KEYS = (
     *(f"dataset.{key}" for key in ("layout", "root", "repo", "revision", "subset", *COLUMN_KEYS)),
     *(f"wandb.{key}" for key in ("project", "entity", "group", "name")),
     "dataset.encoding",
+    "dataset.types",
     "dataset.group_pattern",
     "model.head",
     "engine.connection",

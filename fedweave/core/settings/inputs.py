@@ -34,6 +34,13 @@ Shift = Literal["turn_invert", "turn", "colour", "graded"]
 InputKind = Literal["image", "table", "signal"]
 TaskName = Literal["classes", "labels", "regression"]
 
+COLUMN_TYPES = {
+    **{kind: kind for kind in ("number", "date", "category", "code")},
+    **dict.fromkeys(("decimal_point", "decimal_comma"), "number"),
+    **dict.fromkeys(("day_first", "month_first"), "date"),
+}
+"""What `dataset.types` may say of a column, each with the kind that it implies."""
+
 KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels")
 KEYS_OF_OWN = (*KEYS_OF_ALL, "test_share", "skip_corrupt", "exact_names", "pixel_range", "ignore")
 COLUMN_KEYS = ("image_column", "label_column", "client_column", "split_column", "group_column")
@@ -172,6 +179,22 @@ class DatasetSettings(Section):
             value = [str(name) if type(name) is int else name for name in value]
             if not all(type(name) is str for name in value) or not 0 < len(value) == len({*value}):
                 raise ValueError("should name a column, or list different ones, as in [a,b]")
+        return value
+
+    @field_validator("types", mode="before")
+    @classmethod
+    def _check_types(cls, value: Any) -> Any:
+        # The key is taken as typed, since a heading may hold any character.
+        if isinstance(value, str):
+            text = value.strip().removeprefix("{").removesuffix("}")
+            pair = r"""\s*["']?(.+?)["']?\s*:\s*["']?(\w+)["']?\s*(?:,|$)"""
+            value = value if re.sub(pair, "", text) else dict(re.findall(pair, text))
+        if value is not None and not (
+            isinstance(value, dict) and all(each in COLUMN_TYPES for each in value.values())
+        ):
+            raise ValueError(
+                f"should give columns one of {', '.join(COLUMN_TYPES)}, as in {{zip:category}}"
+            )
         return value
 
     @field_validator("ignore", mode="before")

@@ -8,13 +8,13 @@ from typing import cast
 
 import numpy as np
 
-from fedweave.core.settings.inputs import DatasetSettings
+from fedweave.core.settings.inputs import COLUMN_TYPES, DatasetSettings
 from fedweave.datasets.names import bare, some_of, spelling_key
 from fedweave.datasets.notes import how_to_ignore, note, warn
 from fedweave.datasets.tables.cells import MISSING, Floats, Mask, Stack, matches, spread
 from fedweave.datasets.tables.dates import Dates
 from fedweave.datasets.tables.limits import MOST_CATEGORIES
-from fedweave.datasets.tables.notation import NOTATIONS, Readings, declared_type, how_to_declare
+from fedweave.datasets.tables.notation import Readings, declared_type, how_to_declare
 from fedweave.datasets.tables.numbers import Numbers
 from fedweave.datasets.tables.table import Column, Kind
 from fedweave.errors import UsageError
@@ -37,7 +37,7 @@ class RawColumn:
         self.stack, self.settings = stack, settings
         self.name = stack[0].name
         declared = declared_type(self.name, settings)
-        self.declared = cast(Kind | None, NOTATIONS.get(declared or "", declared))
+        self.declared = cast(Kind | None, COLUMN_TYPES.get(declared or ""))
 
     @cached_property
     def numbers(self) -> list[Numbers]:

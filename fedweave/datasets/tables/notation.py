@@ -12,12 +12,6 @@ from fedweave.datasets.tables.cells import Cells, Floats, Mask
 from fedweave.datasets.tables.table import column_key
 from fedweave.errors import UsageError
 
-TYPES = ("number", "date", "category", "code")
-NOTATIONS = {
-    **dict.fromkeys(("decimal_point", "decimal_comma"), "number"),
-    **dict.fromkeys(("day_first", "month_first"), "date"),
-}
-
 
 def declared_type(name: str, settings: DatasetSettings) -> str | None:
     """Return what `dataset.types` says of a column."""
@@ -28,7 +22,7 @@ def declared_type(name: str, settings: DatasetSettings) -> str | None:
 def how_to_declare(name: str, value: str, settings: DatasetSettings) -> str:
     """Return the key that declares this as well, ready for a shell."""
     types = {**(settings.types or {}), name: value}
-    listed = ",".join(f"{column_key(each)}:{value}" for each, value in types.items())
+    listed = ",".join(f"{each}:{value}" for each, value in types.items())
     return shlex.quote(f"dataset.types={{{listed}}}")
 
 

@@ -18,7 +18,6 @@ from fedweave.datasets.tables.delimited import IsWanted
 from fedweave.datasets.tables.features import choose_features, sounds_like_identifier
 from fedweave.datasets.tables.files import Origin, origins, read_sheet, table_files
 from fedweave.datasets.tables.limits import check_size
-from fedweave.datasets.tables.notation import NOTATIONS, TYPES
 from fedweave.datasets.tables.roles import TARGET_NAMES, Roles
 from fedweave.datasets.tables.table import Column, Kind, Table, column_key
 from fedweave.datasets.tables.targets import read_targets
@@ -52,7 +51,7 @@ def read_table(
     roles = Roles(sheets, settings)
     names = roles.target_names()
     if kinds is None:
-        _check_types(roles)
+        roles.check_keys()
     for sheet, place in zip(sheets, places, strict=True):
         if not any(name in sheet for name in names) and place.split != "test":
             raise UsageError(
@@ -127,13 +126,6 @@ def _read_files(
 def _is_among(names: Iterable[str]) -> IsWanted:
     keys = set(map(column_key, names))
     return lambda text: column_key(text.removeprefix("# ")) in keys
-
-
-def _check_types(roles: Roles) -> None:
-    for name, value in (roles.settings.types or {}).items():
-        roles.named(name, "types")
-        if value not in (known := (*TYPES, *NOTATIONS)):
-            raise UsageError(f"dataset.types has {value!r} for {name}. Use {', '.join(known)}.")
 
 
 def _with_targets(sheets: Sequence[Sheet], is_given: Any) -> list[Sheet]:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.datasets.listing import Entry
 from fedweave.datasets.names import bare, is_split, some_of, split_named
-from fedweave.datasets.notes import note
+from fedweave.datasets.notes import note, warn
 from fedweave.datasets.sources.columns import SITE_NAME, USUAL_NAMES
 from fedweave.datasets.sources.subjects import subject_columns, with_subjects
 from fedweave.datasets.tables.cells import MISSING, Cells, Sheet, number_texts, spread
@@ -59,6 +61,20 @@ class Roles:
             )
         return self.headings[column_key(name)]
 
+    def check_keys(self) -> None:
+        """Refuse a misspelt column in a key. One that this site merely lacks is no error."""
+        for key in ("types", "ignore"):
+            names = getattr(self.settings, key) or ()
+            for name in self.absent(names):
+                if Path(name).suffix[1:].isalpha() or name == "blank_subjects":
+                    continue  # a file, or a doubt
+                if close := get_close_matches(name, self._guessable, n=1, cutoff=0.8):
+                    raise UsageError(
+                        f"dataset.{key} names {name!r}, and there is no such column. "
+                        f"Did you mean {close[0]!r}?"
+                    )
+                warn(f"dataset.{key} names {name!r}, and there is no such column.")
+
     def take(self, name: str) -> RawColumn:
         self.taken.add(column_key(name))
         return self.column(name)
@@ -68,8 +84,6 @@ class Roles:
         for name in names:
             if column_key(name) in self.taken:
                 raise UsageError(f"The target {name!r} is named by another key too. Change one.")
-            if f"{name} (2)" in self.headings.values():
-                raise UsageError(f"{self.sheets[0].name} has two columns {name!r}. Rename one.")
         names = names or [name for name in self.free if bare(name) in TARGET_NAMES]
         if not self.settings.label_columns and len(names) != 1:
             names = [name for name in names if bare(name) in TARGET_NAMES[:3]]
@@ -78,6 +92,8 @@ class Roles:
                     f"Name the column to predict with dataset.label_column. {self.sheets[0].name} "
                     f"has {some_of([repr(each[:40]) for each in self.free], LISTED)}."
                 )
+        for name in (name for name in names if not self.absent([f"{name} (2)"])):
+            raise UsageError(f"{self.sheets[0].name} has two columns {name!r}. Rename one.")
         self.taken |= set(map(column_key, names))
         return names
 

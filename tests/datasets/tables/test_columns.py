@@ -1,0 +1,230 @@
+"""Each column is taken for what it is, or is refused by name."""
+
+from datetime import date
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from fedweave.core.settings.inputs import DatasetSettings
+from fedweave.datasets.tables.reading import read_features
+from fedweave.errors import UsageError
+from tests.support.images import advised
+from tests.support.sheets import as_text, read, read_with_notes, save, values
+
+JAN_31 = (date(2024, 1, 31) - date(1970, 1, 1)).days
+MEASURED = [f"{50 + n * 7 % 23}.5" for n in range(30)]
+
+
+def column(cells, separator=",", **keys):
+    return read(as_text(separator, x=cells), **keys).columns["x"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (
+            ["1", "?", "NA", "N/A", "#N/A", "-", "", "None", "#DIV/0!", ".", "inf"],
+            [1] + [None] * 10,
+        ),
+        (["1,234.5", "2,000", "12,34,567"], [1234.5, 2000, 1234567]),
+        (["1.234,5", "2.000", "0,5"], [1234.5, 2000, 0.5]),
+        (["1\u202f234,5", "1’234", "1 000 000"], [1234.5, 1234, 1e6]),
+        (["1.5", "2,5"], [1.5, 2.5]),
+        (["1.234", "2.345"], [1.234, 2.345]),
+        (["−3", "+4", "1E-3", "1,5E+02", ".5", "5.", "１２"], [-3, 4, 0.001, 150, 0.5, 5, 12]),
+        (["$1,200.50", "($30)", "-$2", "$(4)", "7-"], [1200.5, -30, -2, -4, -7]),
+        (["12,50 €", "3 €"], [12.5, 3]),
+        (["12%", "7.5 %", "0"], [12, 7.5, 0]),
+        (["72 kg", "80kg", "65"], [72, 80, 65]),
+        (["1 day", "3 days"], [1, 3]),
+        (["<0.5", "0.7", "1.2", "3", "> 100"], [0.5, 0.7, 1.2, 3, 100]),
+        (["Yes", "no", "TRUE", "0", "unknown"], [1, 0, 1, 0, None]),
+        (["6:30", "12:00 AM", "1:15:00 pm"], [6.5, 0, 13.25]),
+        (["01", "02", "11"], [1, 2, 11]),
+        (["120", "-999", "80"], [120, None, 80]),
+        (["120", "-999", "-80"], [120, -999, -80]),
+    ],
+)
+def test_numbers_as_people_write_them(cells, expected):
+    assert values(column(cells)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("2024-01-31", "2024/1/31", "31/01/2024", "1/31/24", "31.01.24", "31-Jan-24", "31JAN2024"),
+        *("January 31st, 2024", "Wed, 31 Jan 2024", "31. Januar 2024", "2024年1月31日"),
+        *("2024-01-31T05:30:00+05:30", "2024-01-30 19:00:00.000 -0500", "1/31/2024 12:00 AM"),
+    ],
+)
+def test_dates_as_people_write_them(text):
+    found = column([text, "NaT"])
+    assert (found.kind, values(found)) == ("date", [JAN_31, None])
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["None", "Mild", "NA", "?"], ["none", "mild", None, None]),
+        (["NA", "EU", "APAC", ""], ["na", "eu", "apac", None]),
+        (["+", "-", "++"], ["+", "-", "++"]),
+        (["Male", " male", "MALE."], ["male"] * 3),
+        (["F", "N"], ["f", "n"]),
+        (["02134", "10001"], ["2134", "10001"]),
+        (["<30", ">=30"], ["<30", ">=30"]),
+        (["2", "3", "5more"] * 3, ["2", "3", "5more"] * 3),
+        (["6 months", "1 year"] * 3, ["6 months", "1 year"] * 3),
+        (["10-19", "20-29"], ["10-19", "20-29"]),
+    ],
+)
+def test_categories_keep_their_names(cells, expected):
+    assert values(column(cells)) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "said"),
+    [
+        ([*MEASURED, "7O.5"], "Row 32 .* '7O.5' in the column 'x', which is not a number"),
+        ([*MEASURED, *["pending"] * 40], "'pending'"),
+        (["0", "1"] * 20 + ["l"], "'l'"),
+        (["1.5", "2..5", "3.5"], "'2..5'"),
+        ([f"{each} kg" for each in MEASURED] + ["150 lb"], "one unit"),
+        (["12%", "0.3"], "fractions without %"),
+        (["2024-01-31", "2024-02-01", "2024-02-30"], "not a date"),
+        (["31/01/2024", "01/31/2024"], "Write them all alike"),
+        (["31/01/34", "31/01/37"], "either century"),
+        (["AA", "Aa", "aa"], "exact_names"),
+    ],
+)
+def test_a_stray_cell_is_refused_and_makes_no_categories(cells, said):
+    with pytest.raises(UsageError, match=said):
+        column(cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator", "first", "other", "second"),
+    [
+        (["1,234", "7"], ",", 1.234, "decimal_point", 1234),
+        (["1.234", "7"], ";", 1234, "decimal_point", 1.234),
+        (["01/02/2024", "03/04/2024"], ",", JAN_31 - 29, "day_first", JAN_31 + 1),
+    ],
+)
+def test_an_ambiguous_column_is_refused_with_the_key_that_settles_it(
+    cells, separator, first, other, second
+):
+    text = as_text(separator, **{"Größe (m, ca.)": cells})
+    with pytest.raises(UsageError, match="Größe") as error:
+        read(text)
+    for types, expected in (
+        (advised(error.value)["types"], first),
+        ({"größe (m, ca.)": other}, second),
+    ):
+        assert values(*read(text, types=types).columns.values())[0] == expected
+
+
+def test_other_columns_and_like_files_settle_a_notation():
+    table = read(as_text(";", x=["1,234"], y0=["2,5"], a=["01/02/2024"], b=["31/01/2024"]))
+    assert (values(table.columns["x"]), values(table.columns["a"])) == ([1.234], [JAN_31 + 1])
+    save(as_text(x=["01/02/2024"]), "d/a.csv")
+    save(as_text(x=["31/01/2024"]), "d/b.csv")
+    save(as_text(x=["45322"]), "d/c.csv")
+    table = read(Path("d"))
+    assert values(table.columns["x"]) == [JAN_31 + 1, JAN_31, JAN_31]
+    assert table.date_orders == {"x": "day_first"}
+
+
+def test_what_only_identifies_a_row_is_no_feature():
+    rows = range(40)
+    text = as_text(
+        ID=[7 * n for n in rows],
+        visitId=[n * n for n in rows],
+        ticket=[f"T{n}" for n in rows],
+        counter=[1000 + n * 7 % 40 for n in rows],
+        account=[10**9 + n**4 for n in rows],
+        comment=[f"Seen on day {n}, and sent home" for n in rows],
+        fold=[n % 5 for n in rows],
+        income=[20_000 + n**3 for n in rows],
+        ward_id=[n % 3 for n in rows],
+        persons=[n % 5 for n in rows],
+    )
+    table, notes = read_with_notes(text)
+    assert table.kinds == {"income": "number", "ward_id": "category", "persons": "number"}
+    assert "ID, visitId, ticket, counter, account, comment, fold." in notes
+    assert "counter" in read(text, types={"counter": "number"}).columns
+
+
+@pytest.mark.parametrize("name", ["patient", "Patient ID", "user_id", "id"])
+def test_subjects_sites_and_splits_are_no_features(name):
+    subjects = {name: ["p1", "P1", "p2", "p3"]}
+    table = read(
+        as_text(hospital="aabb", part=["Train", "train", "val", "test"], x="1234", **subjects)
+    )
+    assert list(table.columns) == ["x"]
+    assert table.subjects.values.tolist() == [0, 0, 1, 2]
+    assert values(table.sites) == list("aabb")
+    assert table.splits.tolist() == ["train", "train", "validation", "test"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "keys", "said"),
+    [
+        ({"site": ["a", "", "a", "a"]}, {}, "Row 3 .* names no site"),
+        ({"split": ["train", "tset", "test", "train"]}, {}, "'tset'"),
+        ({"clinic": "aabb", "hospital": "abab"}, {}, "dataset.client_column"),
+        ({}, {"client_column": "school"}, "no column school"),
+        ({"leaky": "1234"}, {"ignore": ["leeky"]}, "leaky"),
+        ({}, {"ignore": ["x"]}, "no feature"),
+    ],
+)
+def test_unclear_roles_are_refused(columns, keys, said):
+    with pytest.raises(UsageError, match=said):
+        read(as_text(x="1234", **columns), **keys)
+
+
+@pytest.mark.parametrize(
+    ("twin", "label"),
+    [
+        ([n % 2 for n in range(30)], ["ill", "well"] * 15),
+        ([float(each) * 2.2 for each in MEASURED], MEASURED),
+    ],
+)
+def test_the_target_under_another_name_is_refused(twin, label):
+    text = as_text(x=[n % 7 for n in range(30)], twin=twin, label=label)
+    with pytest.raises(UsageError, match="'twin' is the target under another name"):
+        read(text)
+    assert list(read(text, ignore=["twin"]).columns) == ["x"]
+
+
+def test_a_model_reads_new_rows_by_the_kinds_that_it_knows():
+    kinds = {
+        "stage": "category",
+        "dose": "number",
+        "seen": "date",
+        "region": "code",
+        "bp": "number",
+    }
+    settings = DatasetSettings(name="table", types={"seen": "day_first"})
+    cells = {
+        "ID": ["007"],
+        "Region": ["NA"],
+        "seen": ["01/02/2024"],
+        "dose": ["1,5"],
+        "stage": [2.0],
+    }
+    for source in (save(as_text(";", **cells)), cells, pd.DataFrame(cells)):
+        found = read_features(source, kinds, settings)
+        assert [values(each)[0] for each in found.columns.values()] == [
+            "2",
+            1.5,
+            JAN_31 + 1,
+            "na",
+            None,
+        ]
+        assert (found.ids, found.absent) == ({"ID": ["007"]}, ("bp",))
+    assert values(read_features(save("dose\n1,5\n2,5\n"), {"dose": "number"}).columns["dose"]) == [
+        1.5,
+        2.5,
+    ]
+    with pytest.raises(UsageError, match="'high' in the column 'dose'"):
+        read_features({"dose": ["high"]}, kinds)
