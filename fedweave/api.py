@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedweave.comparisons.reports.entries import MANIFEST, Manifest
-from fedweave.comparisons.reports.formats import result_records
-from fedweave.comparisons.reports.overview import overview_records
+from fedweave.comparisons.reports.records import overview_records, result_records
 from fedweave.comparisons.reports.results import make_scenarios
 from fedweave.comparisons.reports.sites import site_records
 from fedweave.errors import require_extra
@@ -68,8 +67,7 @@ class Comparison:
     @property
     def table(self) -> "DataFrame":
         """A row for each strategy in each setting, as in `table.csv`."""
-        manifest = Manifest.load(self.path)
-        return _frame(overview_records(make_scenarios(manifest), manifest.display))
+        return _frame(overview_records(make_scenarios(Manifest.load(self.path))))
 
     @property
     def results(self) -> "DataFrame":

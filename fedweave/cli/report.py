@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedweave.comparisons.options import GridOptions
+from fedweave.comparisons.reports.asked import check_before_runs, check_logged
 from fedweave.comparisons.reports.entries import MANIFEST
 from fedweave.comparisons.reports.gathering import gather
 from fedweave.comparisons.reports.options import Display
@@ -26,13 +27,17 @@ def main(arguments: Namespace) -> None:
         raise UsageError("Name at least one run folder, or a folder of runs.")
     options, rest = GridOptions.take_from(overrides)
     found = gather(folders)
+    # A direction is that of one metric, so it does not outlast it.
+    changes = ({"better": None} if options.metric else {}) | options.display
     manifest = replace(
         found,
         baseline=options.baseline or found.baseline,
         target=options.target or found.target,
-        display=found.display.model_copy(update=options.display),
+        display=found.display.model_copy(update=changes),
     )
     scenarios = make_scenarios(manifest)
+    check_logged(options, scenarios)
+    check_before_runs(options, options.target, manifest.entries, scenarios[0].task)
     given = separate_text(rest)[1].get("out") or _own_folder(folders)
     with claiming_out(given, "report") as out:
         if not any(os.path.exists(out / name) for name in (PAGE, MANIFEST, "summary.json")):  # noqa: PTH110 (Path raises on a long name)

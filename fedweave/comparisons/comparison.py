@@ -18,9 +18,11 @@ from fedweave.comparisons.growth import carry_on
 from fedweave.comparisons.options import KEPT, GridOptions
 from fedweave.comparisons.placement import Place, Placer
 from fedweave.comparisons.reports.arrangement import arrange
+from fedweave.comparisons.reports.asked import check_before_runs, check_logged
 from fedweave.comparisons.reports.entries import MANIFEST, Entry, Manifest
-from fedweave.comparisons.reports.formats import result_records
+from fedweave.comparisons.reports.names import strategy_of, title_of
 from fedweave.comparisons.reports.options import Display
+from fedweave.comparisons.reports.records import result_records
 from fedweave.comparisons.reports.report import write_report
 from fedweave.comparisons.reports.results import make_scenarios
 from fedweave.comparisons.reports.tuning import chosen_entries
@@ -29,6 +31,7 @@ from fedweave.comparisons.sweep import Job, run_side_by_side
 from fedweave.conf.compose import compose_settings
 from fedweave.conf.default_out import RUNS, numbered
 from fedweave.conf.overrides import separate_text
+from fedweave.core.metrics import TASKS
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.description import describe, show
 from fedweave.datasets.loading import listing_once, load_dataset
@@ -116,13 +119,15 @@ def _compare(
         [run.entry for run in in_full],
         options.baseline,
         options.target,
-        Display(**options.display),
-        options.metric or "accuracy",
+        _display(options, runs),
+        options.metric,
         [run.entry for run in trials],
         options.round,
         defaults,
     )
     arrange(manifest)  # which refuses a wrong baseline or rows
+    task, *more = {TASKS.get(each.task or "") for each in composed}
+    check_before_runs(options, options.target, manifest.entries, None if more else task)
     show(_refusals(runs))
     with holding(out, "comparison"):
         manifest.save(out)
@@ -135,7 +140,15 @@ def _compare(
         write_report(scenarios, manifest, out)
     if failures:
         raise RunError(f"{len(failures)} of {count} runs failed.")
+    check_logged(options, scenarios)  # only now is it known what they log
     return out
+
+
+def _display(options: GridOptions, runs: list[PlacedCell]) -> Display:
+    """Add today's titles to the names, since a run that is reused has the one that it began with."""
+    titles = {strategy_of(cell.strategy): title_of(place.settings.strategy) for cell, place in runs}
+    names = {name: title for name, title in titles.items() if title} | (options.names or {})
+    return Display(**options.display | {"names": names or None})
 
 
 def _use_of_validation(cell: Cell, options: GridOptions) -> str:

@@ -1,5 +1,6 @@
 """Parses the keys that `fedweave compare` and `fedweave report` take beside those of a run."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -9,10 +10,10 @@ from pydantic import ValidationError, ValidatorFunctionWrapHandler, field_valida
 
 from fedweave.comparisons.reports.options import Display
 from fedweave.conf.overrides import key_of, value_of
-from fedweave.core.settings.values import PositiveShare, Rounds, Seed, Workers, explain, shorten
+from fedweave.core.settings.values import Positive, Rounds, Seed, Workers, explain, shorten
 from fedweave.errors import UsageError
 
-LISTS = ("strategies", "seeds", "tune_seeds", "rows")
+LISTS = ("strategies", "seeds", "tune_seeds", "rows", "columns", "plots")
 KEPT = ("strategies", "seeds", "round")  # whose defaults a comparison keeps
 
 
@@ -20,7 +21,7 @@ class GridOptions(Display):
     strategies: Annotated[list[str], MinLen(1)] = ["local", "fedavg", "fedapa", "fedprior"]  # noqa: RUF012
     seeds: Annotated[list[Seed], MinLen(1)] = [0, 1, 2]  # noqa: RUF012
     baseline: str | None = None
-    target: PositiveShare | Literal["baseline"] | None = None
+    target: Positive | Literal["baseline"] | None = None
     jobs: Workers | None = None
     tune_seeds: Annotated[list[Seed], MinLen(1)] | None = None
     tune_rounds: Rounds | None = None
@@ -31,7 +32,7 @@ class GridOptions(Display):
         try:
             return check(value)
         except ValidationError as error:
-            raise ValueError("should be an accuracy above 0 and at most 1, or baseline") from error
+            raise ValueError("should be a score above 0, or baseline") from error
 
     @property
     def display(self) -> dict[str, Any]:
@@ -65,9 +66,23 @@ class GridOptions(Display):
 def _parse(key: str, text: str) -> Any:
     if key in ("baseline", "caption", "label"):
         return text
+    if key in ("columns", "plots"):  # whose names are text, whatever they look like
+        return [name.strip(" '\"") for name in text.strip("[]").split(",") if name.strip()]
+    if key == "names":
+        return _parse_names(text)
     try:
         return yaml.safe_load(f"[{text}]" if key in LISTS and not text.startswith("[") else text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(
             f"{key}={shorten(text)} cannot be parsed. Write a list as [a,b]."
         ) from error
+
+
+def _parse_names(text: str) -> dict[str, str]:
+    """Parse `{topk:Top-k,fedavg@half:FedAvg, halved}`. A name is any text, and needs no quotes."""
+    inside = text[1:-1] if text.startswith("{") and text.endswith("}") else text
+    before, *parts = re.split(r"(?:^|,)\s*([\w@.-]+)\s*:", inside)
+    if before or not parts:
+        raise UsageError(f"names={shorten(text)} cannot be parsed. Write it as {{topk:Top-k}}.")
+    names = (re.sub(r"""^(['"])(.*)\1$""", r"\2", name.strip()) for name in parts[1::2])
+    return dict(zip(parts[::2], names, strict=True))

@@ -46,7 +46,7 @@ def check_halves_match(strategy: StrategySettings, server: ServerHalf, client: C
             f"Set `personal = True` in {strategy.server}."
         )
     known = {field.name for half in (server, client) for field in fields(half)} - SET_BY_THE_RUN
-    for key in sorted((strategy.model_extra or {}).keys() - known):
+    for key in sorted((strategy.model_extra or {}).keys() - known - {"title"}):
         raise UsageError(
             f"strategy.{key} is not a setting of {strategy.name}.{suggest(key, known)}"
         )

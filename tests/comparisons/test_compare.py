@@ -123,7 +123,7 @@ def test_variants_differ_in_how_they_communicate_and_a_refused_one_is_told_first
     whole, half, _ = results("out")
     assert int(whole["bytes_up"]) == pytest.approx(4 * int(half["bytes_up"]), rel=0.01)
     assert main(["report", "out", "out/runs", "out=again"]) == 0
-    assert "vs fedavg" in capsys.readouterr().out
+    assert "vs FedAvg" in Path("again/results.md").read_text(encoding="utf-8")
     assert "transfer" not in results("again")[0]
 
 
@@ -159,7 +159,13 @@ def test_axes_and_candidates_span_the_grid():
         ("fedapa.self_weight=0.5,2", "strategy.self_weight=2 is refused"),
         ("fedapa.partition.alpha=1", "could not be paired"),
         ("target=baseline validation=0", "target=baseline needs validation data"),
-        ("target=best", "at most 1, or baseline"),
+        ("target=best", "above 0, or baseline"),
+        ("target=80", "Write 80% as 0.8"),
+        ("metric=acuracy", "Did you mean accuracy?"),
+        ("columns=[rmse]", "task=classes has accuracy, balanced_accuracy"),
+        ("better=lower", "needs metric=NAME"),
+        ("names={fedper:Mine}", "names has fedper, which is not among local, fedavg"),
+        ("names=Mine", "Write it as {topk:Top-k}"),
         ("strategies=[fedavg] rows=secure", "not an axis"),
         ("fedapa.lr=0.1,1 validation=0", "needs validation data"),
     ],

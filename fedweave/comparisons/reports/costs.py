@@ -5,9 +5,11 @@ from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from fedweave.comparisons.reports.entries import REAL, SIMULATED, TOTALS, Entry
+from fedweave.comparisons.reports.entries import TOTALS, Entry
 from fedweave.comparisons.reports.findings import NOTHING
-from fedweave.comparisons.reports.results import Columns, Row, Scenario
+from fedweave.comparisons.reports.metrics import REAL, SIMULATED
+from fedweave.comparisons.reports.results import Scenario
+from fedweave.comparisons.reports.rows import Columns, Row
 from fedweave.comparisons.reports.statistics import Ratio, paired_ratio
 
 MB = 1e6
@@ -76,7 +78,7 @@ def target_columns(scenario: Scenario) -> Columns:
 
 
 def cost_columns(scenario: Scenario) -> Columns:
-    """Make the columns that the terminal has room for: to the target, or else of the whole run."""
+    """Make the columns to the target, or else those of the whole run."""
     columns = target_columns(scenario)
     if columns:
         columns["MB in all"] = partial(_total, "bytes", MB)
@@ -98,12 +100,13 @@ def cost_notes(scenario: Scenario) -> Iterator[str]:
     if not (target := scenario.target):
         yield "Times and MB are of the whole run. MB up and down are the payloads of training."
         return
-    accuracy = f"{target} on {'test' if target.key == 'accuracy' else 'validation'} data"
-    if target.is_baselines:
-        accuracy = f"the baseline's validation accuracy in the same seed, on average {target}"
+    words = target.metric.words
+    level = f"{words} {target} on {'test' if target.source == 'number' else 'validation'} data"
+    if target.source == "baseline":
+        level = f"the baseline's validation {words} in the same seed, on average {target}"
     yield (
         f"Rounds, {'time, ' if scenario.clock else ''}MB up and MB down count until an evaluation "
-        f"first reaches {accuracy}. MB are the payloads of training."
+        f"first reaches {level}. MB are the payloads of training."
     )
     rounds = filter(None, (spent(scenario, row, "round") for row in scenario.rows))
     if any(not each.is_exact for each in rounds):

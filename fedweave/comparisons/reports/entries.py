@@ -1,6 +1,7 @@
 """Reads the metrics of each run of a report, and records its place in the tables."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.comparisons.reports.metrics import METRICS, MetricName
+from fedweave.comparisons.reports.metrics import REAL, SIMULATED
 from fedweave.comparisons.reports.options import Display
 from fedweave.comparisons.reports.statistics import worst_tenth
-from fedweave.comparisons.reports.variants import VARIANT
+from fedweave.comparisons.reports.variants import row_name
 from fedweave.core.files import write_text
+from fedweave.core.metrics import TASKS, TaskMetrics, task_in
 from fedweave.core.settings.inputs import PartitionSettings
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.partitions.groups import group_of, transforms_of
@@ -24,11 +26,10 @@ from fedweave.store.run_folder import RoundRecord, RunFolder
 from fedweave.store.served_round import RoundChoice, served_round
 
 MANIFEST = "comparison.json"
-ACCURACIES = ("accuracy", "validation_accuracy")
-OF_A_ROUND = {key for metric in METRICS.values() for key in (metric.key, metric.validation)}
-SIMULATED, REAL = "simulated_seconds", "real_seconds"
 TRAFFIC = ("bytes_up", "bytes_down", "wire_up", "wire_down")
 TOTALS = ("bytes", *TRAFFIC, SIMULATED, REAL)
+OF_WHOLE_RUN = (*TOTALS, "epsilon", "seconds")  # whichever round is reported
+NO_RESULTS = ("format", "crc32")
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,7 @@ class Entry:
     @property
     def row(self) -> str:
         """The name of its row."""
-        joint = "," if VARIANT in self.strategy else VARIANT
-        return f"{self.strategy}{joint}{self.variant}" if self.variant else self.strategy
+        return row_name(self.strategy, self.variant)
 
     def at(self, round: RoundChoice) -> Self:
         return self if round == self.round else replace(self, round=round)
@@ -78,9 +78,13 @@ class Entry:
     def finished(self) -> bool:
         return bool(self.summary["status"] == "finished")
 
+    @cached_property
+    def task(self) -> TaskMetrics:
+        return task_in(self.summary) or TASKS["classes"]
+
     @property
     def has_result(self) -> bool:
-        return self.finished and self.summary["accuracy"] is not None
+        return self.finished and self.summary[self.task.main.name] is not None
 
     @property
     def is_federated(self) -> bool:
@@ -93,7 +97,7 @@ class Entry:
 
     @property
     def client_images(self) -> dict[str, list[int]]:
-        """Each client's number of images, by split."""
+        """Each client's number of examples, by split."""
         return dict(self.summary["client_images"])
 
     @cached_property
@@ -105,13 +109,13 @@ class Entry:
         return names if (is_named or not is_drawn) and self.client_images["test"] else ()
 
     @cached_property
-    def evaluations(self) -> list[RoundRecord]:
-        """The evaluated rounds, each with the `TOTALS` up to its end.
+    def rounds(self) -> list[RoundRecord]:
+        """The logged rounds, each with the `TOTALS` and the seconds up to its end.
 
         A total is None unless every round has recorded its part. Only devices have a real time,
         since that of a simulation is its host's.
         """
-        records, totals = [], dict.fromkeys((*TRAFFIC, SIMULATED, REAL), 0)
+        records, totals = [], dict.fromkeys((*TRAFFIC, SIMULATED, REAL, "seconds"), 0)
         if not self.settings.dataset.is_on_devices:
             del totals[REAL]
         if not self.is_federated:  # no clients train, so the clock says nothing
@@ -124,10 +128,16 @@ class Entry:
                 for key, total in totals.items()
                 if parts.get(key) is not None
             }
-            if record.get("accuracy") is not None:
-                both = {"bytes": totals["bytes_up"] + totals["bytes_down"]}
-                records.append(record | dict.fromkeys(TOTALS) | totals | both)
+            both = {"bytes": totals["bytes_up"] + totals["bytes_down"]}
+            scores = record.get(f"client_{self.task.main.name}", ())
+            records.append(
+                record | self._over_clients(scores) | dict.fromkeys(TOTALS) | totals | both
+            )
         return records
+
+    @cached_property
+    def evaluations(self) -> list[RoundRecord]:
+        return [each for each in self.rounds if each.get(self.task.main.name) is not None]
 
     @cached_property
     def mixing(self) -> NDArray[np.floating] | None:
@@ -142,7 +152,9 @@ class Entry:
 
     @cached_property
     def is_at_selected_round(self) -> bool:
-        return self.round == "best" and served_round(self.folder).is_best
+        """Whether it reports that round. A private run never does, even if it kept no models."""
+        is_asked = self.round == "best" and "privacy" not in self.summary
+        return is_asked and served_round(self.folder).is_best
 
     @cached_property
     def _record(self) -> RoundRecord:
@@ -151,28 +163,38 @@ class Entry:
 
     @cached_property
     def by_client(self) -> list[float | None]:
-        """Each client's test accuracy, or None if it has none."""
-        return list(self._record["client_accuracy"])
+        """Each client's main score on test data, or None if it has none."""
+        return list(self._record[f"client_{self.task.main.name}"])
 
-    def client_accuracies(self) -> list[float]:
+    @property
+    def client_scores(self) -> list[float]:
         return [value for value in self.by_client if value is not None]
 
     @cached_property
     def subject_sizes(self) -> list[list[int]]:
-        """For each client, the number of test images of each subject. Unknown ones have one."""
+        """For each client, the number of test examples of each subject. Unknown ones have one."""
         tested = self.client_images["test"] or [0] * len(self.by_client)  # a run may not record it
         return self.folder.read_subject_sizes() or [[1] * n for n in tested]
 
     @property
     def scored_subject_sizes(self) -> list[list[int]]:
         pairs = zip(self.subject_sizes, self.by_client, strict=True)
-        return [sizes for sizes, accuracy in pairs if accuracy is not None]
+        return [sizes for sizes, score in pairs if score is not None]
 
-    def _spread_over_clients(self) -> dict[str, float]:
-        clients = self.client_accuracies()
-        return (
-            {"client_mean": fmean(clients), "worst_tenth": worst_tenth(clients)} if clients else {}
-        )
+    def label_shares(self, client: int | None = None) -> list[float]:
+        """Return how common each class or label is in training, at one client or at all."""
+        which = slice(None) if client is None else slice(client, client + 1)
+        held, size = self._holdings[which], sum(self.client_images["train"][which])
+        return list(np.sum(held, axis=0) / max(1, size))
+
+    @cached_property
+    def _holdings(self) -> list[list[int]]:
+        return self.folder.read_holdings()[1]
+
+    def _over_clients(self, scores: Iterable[float | None]) -> dict[str, float]:
+        if not (told := [score for score in scores if score is not None]):
+            return {}
+        return {"client_mean": fmean(told), "worst_tenth": worst_tenth(told, self.task.main.sign)}
 
     def _sharing(self) -> dict[str, float]:
         """Measure the mixing weight on other clients, and how well it follows the true shift."""
@@ -193,24 +215,45 @@ class Entry:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """The summary with the metrics of `round`, and what follows from the run's other files."""
+        """The summary, with the numbers as they were logged by `round`, and the run's totals."""
         if not self.has_result:
             return self.summary if self.finished else {}
-        rounds, measured = self.evaluations, dict(self.summary)
-        if self.is_at_selected_round:
-            measured |= {key: self._record[key] for key in self._record if key in OF_A_ROUND}
-        validated = (each.get("validation_accuracy") for each in rounds if "unscored" not in each)
+        main, summary, last = self.task.main, self.summary, self.evaluations[-1]
+        logged = self._logged_by(self._record["round"])
+        measured = summary | logged if self.is_at_selected_round else logged | summary
+        if number := summary.get("selected_round"):
+            measured |= {
+                f"selected_{key}": value
+                for key, value in self._logged_by(number).items()
+                if key.removeprefix("validation_") in self.task.names
+            }
+        scores = (main.sign * record[main.name] for record in self.evaluations)
         derived = {
-            **self._spread_over_clients(),
             # The summary's bytes on the wire include those after the last round.
-            **{key: rounds[-1][key] and (measured.get(key) or rounds[-1][key]) for key in TOTALS},
-            "epsilon": self.summary.get("privacy", {}).get("epsilon"),
-            "best_test_accuracy": max(record["accuracy"] for record in rounds),
-            "best_validation_accuracy": max(filter(None, validated), default=None),
+            **{key: last[key] and (summary.get(key) or last[key]) for key in TOTALS},
+            "seconds": summary.get("seconds"),
+            "epsilon": summary.get("privacy", {}).get("epsilon"),
+            f"best_test_{main.name}": main.sign * max(scores),
         }
-        if self.summary["scored"] == "global":
-            derived |= {f"global_{key}": measured[key] for key in ACCURACIES}
+        if summary["scored"] == "global":
+            twins = main.name, f"validation_{main.name}"
+            derived |= {f"global_{key}": measured[key] for key in twins}
         return measured | self._sharing() | derived
+
+    def _logged_by(self, number: int) -> dict[str, float | None]:
+        """Return the latest value of each number, up to this round."""
+        items = (item for each in self.rounds if each["round"] <= number for item in each.items())
+        return {key: value for key, value in items if value is None or is_number(value)}
+
+    @property
+    def numbers(self) -> list[str]:
+        """The names that a report can show. The best test round has a key of its own."""
+        found = (key for key, value in self.metrics.items() if is_number(value))
+        return [key for key in found if key not in NO_RESULTS and not key.startswith("best_test_")]
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 @dataclass(frozen=True)
@@ -221,7 +264,7 @@ class Manifest:
     baseline: str | None = None
     target: float | Literal["baseline"] | None = None
     display: Display = field(default_factory=Display)
-    tuned_by: MetricName = "accuracy"
+    tuned_by: str | None = None  # the key `metric`, as the candidates were chosen
     trials: list[Entry] = field(default_factory=list)  # which choose among a row's candidates
     tuned_at: RoundChoice = "best"
     defaults: dict[str, Any] = field(default_factory=dict)  # of options, as it first took them
@@ -263,7 +306,7 @@ class Manifest:
                 content["baseline"],
                 content["target"],
                 Display(**content["display"]),
-                METRICS[content["tuned_by"]].key,
+                Display(metric=content["tuned_by"]).metric,
                 entries(content["trials"]),
                 Display(round=content["tuned_at"]).round,
                 dict(content["defaults"]),

@@ -18,8 +18,6 @@ class Table:
     rows: list[list[str]]
     text_columns: int = 2  # the others hold numbers
     title: str = ""
-    needs_title: bool = False  # even on the terminal, which shows no other
-    is_detail: bool = False  # which the terminal leaves to the files
 
 
 @dataclass
@@ -33,6 +31,7 @@ class Finding:
     # Only the page shows these.
     about: str = ""
     settings: Table | None = None
+    main_plots: dict[Path, str] = field(default_factory=dict)  # which stand before the tables
     plots: dict[Path, str] = field(default_factory=dict)  # PNG files, with their captions
 
 

@@ -3,13 +3,15 @@
 The folds train on much the same examples, so they are never counted as repetitions.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from fedweave.comparisons.reports.entries import ACCURACIES, TOTALS, Entry
+from fedweave.comparisons.reports.entries import Entry, is_number
+from fedweave.core.metrics import METRICS, metric_of
 from fedweave.store.run_folder import RoundRecord
 
 
@@ -26,7 +28,7 @@ class PooledFolds(Entry):
 
     @property
     def client_images(self) -> dict[str, list[int]]:
-        """Each client's test images in all folds, and its other images in an average fold."""
+        """Each client's test examples in all folds, and its other examples in an average fold."""
 
         def pool(split: str) -> list[int]:
             clients = zip(*(part.client_images[split] for part in self.parts), strict=True)
@@ -40,38 +42,46 @@ class PooledFolds(Entry):
         return [[size for sizes in folds for size in sizes] for folds in clients]
 
     @cached_property
-    def evaluations(self) -> list[RoundRecord]:
-        """The rounds that every fold evaluated."""
-        by_round = [{each["round"]: each for each in part.evaluations} for part in self.parts]
-        return [
-            {"round": number}
-            | self._pool([each[number] for each in by_round], *ACCURACIES, *TOTALS)
-            for number in sorted(set(by_round[0]).intersection(*by_round))
-        ]
+    def rounds(self) -> list[RoundRecord]:
+        """The rounds that every fold played."""
+        records = zip(*(part.rounds for part in self.parts), strict=False)
+        return [self._pool(each) | {"round": each[0]["round"]} for each in records]
 
     @cached_property
     def by_client(self) -> list[float | None]:
+        main = self.task.main.name
+
         def pool(client: int) -> float | None:
-            shares = [part.by_client[client] for part in self.parts]
-            images = [part.client_images["test"][client] for part in self.parts]
-            scored = [(s, n) for s, n in zip(shares, images, strict=True) if s is not None]
+            parts = ((p.by_client[client], p.client_images["test"][client]) for p in self.parts)
+            if not (scored := [(score, count) for score, count in parts if score is not None]):
+                return None
+            if main != "accuracy":
+                return _pooled(main, *zip(*scored, strict=True))
             # By the counts, so that two runs with as many right answers tie exactly.
             right = sum(round(share * count) for share, count in scored)
-            return right / sum(count for _, count in scored) if scored else None
+            return right / sum(count for _, count in scored)
 
         return list(map(pool, range(len(self.parts[0].by_client))))
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        of_parts = [part.metrics for part in self.parts]
-        numbers = (k for k in of_parts[0] if all(type(m.get(k)) in (int, float) for m in of_parts))
-        return self._pool(of_parts, *numbers) | self._spread_over_clients()
+        return self._pool([p.metrics for p in self.parts]) | self._over_clients(self.by_client)
 
-    def _pool(self, records: list[dict[str, Any]], *keys: str) -> dict[str, float]:
-        """Average the folds' values, weighted by the images that each was tested on."""
-        weights = [sum(map(sum, part.scored_subject_sizes)) for part in self.parts]
-        known = (key for key in keys if all(each.get(key) is not None for each in records))
-        return {key: fmean([each[key] for each in records], weights) for key in known}
+    @cached_property
+    def _weights(self) -> list[int]:
+        """The examples that each fold was tested on."""
+        return [sum(map(sum, part.scored_subject_sizes)) for part in self.parts]
+
+    def _pool(self, records: Sequence[dict[str, Any]]) -> dict[str, float]:
+        known = (key for key in records[0] if all(is_number(each.get(key)) for each in records))
+        return {key: _pooled(key, [each[key] for each in records], self._weights) for key in known}
+
+
+def _pooled(key: str, values: Sequence[float], weights: Sequence[int]) -> float:
+    """Average the folds' values. An RMSE is averaged as its square, as over all the examples."""
+    if metric_of(key) is METRICS["rmse"]:
+        return math.sqrt(fmean([value**2 for value in values], weights))
+    return fmean(values, weights)
 
 
 def results_by_seed(entries: Sequence[Entry]) -> dict[int, Entry]:

@@ -13,21 +13,7 @@ from markupsafe import Markup
 from tabulate import tabulate
 
 from fedweave import __version__
-from fedweave.comparisons.reports.costs import TO_TARGET
-from fedweave.comparisons.reports.entries import TOTALS, Entry
 from fedweave.comparisons.reports.findings import Bold, Finding, Table
-from fedweave.comparisons.reports.metrics import BASELINE, METRICS
-from fedweave.comparisons.reports.results import Scenario
-
-RUN_COLUMNS = (
-    *("validation_accuracy", "selected_round", "peer_weight", "in_group_share"),
-    *("client_mean", "worst_tenth", BASELINE, "similarity_correlation"),
-)
-SELECTED_COLUMNS = [
-    key
-    for key in (*METRICS, "validation_accuracy", "client_mean", "worst_tenth")
-    if key not in ("accuracy", "selected_accuracy")  # the summary has it
-]
 
 
 def one_line(text: str) -> str:
@@ -56,11 +42,7 @@ def render(table: Table, style: str = "plain", escape: Callable[[str], str] = on
 def as_text(findings: list[Finding]) -> str:
     blocks = []
     for finding in findings:
-        tables = (
-            f"{one_line(table.title)}\n" * table.needs_title + render(table)
-            for table in finding.tables
-            if not table.is_detail
-        )
+        tables = map(render, finding.tables)
         blocks += [finding.title, *tables, finding.notes, finding.answer]  # the end stays in view
     return "\n\n".join(filter(None, blocks))
 
@@ -100,41 +82,7 @@ def as_csv(records: list[dict[str, Any]]) -> str:
         return f"'{cell}" if risky else cell
 
     output = io.StringIO()
-    writer = csv.writer(output, lineterminator="\n")
-    writer.writerows(map(inert, line) for line in [records[0], *map(dict.values, records)])
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    lines = [keys, *(map(record.get, keys) for record in records)]
+    csv.writer(output, lineterminator="\n").writerows(map(inert, line) for line in lines)
     return output.getvalue()
-
-
-def result_records(scenarios: list[Scenario]) -> list[dict[str, Any]]:
-    """List the lines of `results.csv`. Candidates that were not chosen have none.
-
-    As in a run's summary, a metric is the last round's, and a `selected_` one the selected's.
-    """
-    has_folds = any(scenario.folds for scenario in scenarios)
-
-    def record(entry: Entry, scenario: Scenario) -> dict[str, Any]:
-        last, best = entry.at("last").metrics, entry.at("best")
-        selected = best.metrics if best.has_result and best.is_at_selected_round else {}
-        target, reached = scenario.target, scenario.at_target(entry)
-        return {
-            "strategy": entry.strategy,
-            "seed": entry.seed,
-            "accuracy": last.get("accuracy"),
-            "scored": last.get("scored"),
-            "status": entry.summary["status"],
-            **({"fold": entry.fold} if has_folds else {}),
-            **entry.axes,
-            "tuned": entry.candidate,
-            **{key: last.get(key) for key in (*METRICS, *RUN_COLUMNS)},
-            **{f"selected_{key}": selected.get(key) for key in SELECTED_COLUMNS},
-            "beat_local": scenario.better_than_alone(entry),
-            "target": target and target.levels.get(entry.seed),
-            "target_metric": target and target.key,
-            **{name: reached.get(key) for key, name in TO_TARGET.items()},
-            **{key: last.get(key) for key in (*TOTALS, "epsilon")},
-            "seconds": last.get("seconds"),
-            "error": entry.summary.get("error"),
-            "folder": entry.path,
-        }
-
-    return [record(entry, scenario) for scenario in scenarios for entry in scenario.entries]

@@ -1,18 +1,14 @@
 """Formats findings and the overview as LaTeX, in which every name stays plain text."""
 
+import textwrap
 from itertools import groupby
 
 from fedweave.comparisons.reports.findings import Bold, Finding
-from fedweave.comparisons.reports.formats import one_line, render
+from fedweave.comparisons.reports.formats import render
+from fedweave.comparisons.reports.latex_text import as_plain_latex
 from fedweave.comparisons.reports.overview import Overview
 
-ESCAPES = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
-    | {"*": "{*}", "±": r"$\pm$", "–": "--", "×": r"$\times$", "α": r"$\alpha$"}
-    | {"ε": r"$\varepsilon$", "δ": r"$\delta$"}
-)
+LONGEST_CAPTION = 1500  # characters; LaTeX first sets it on one line, whose width has a limit
 PACKAGES = r"\usepackage{booktabs,graphicx}"
 SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 # Only a class defines \section, so without one the file is being compiled on its own.
@@ -25,15 +21,15 @@ CLOSING = r"\csname fedweaveEnd\endcsname"
 
 
 def escape(text: str) -> str:
-    plain = one_line(text).translate(ESCAPES)
+    plain = as_plain_latex(text)
     return rf"\textbf{{{plain}}}" if isinstance(text, Bold) else plain
 
 
 def as_latex(findings: list[Finding]) -> str:
     lines = [f"% Needs {PACKAGES}."]
     for finding in findings:
-        caption = f"{finding.title}. {finding.notes}" if finding.title else finding.notes
-        lines += [r"\begin{table}", r"\centering\small", rf"\caption{{{escape(caption)}}}"]
+        caption, more = _caption(f"{finding.title}. " * bool(finding.title) + finding.notes)
+        lines += [r"\begin{table}", r"\centering\small", caption]
         for table in finding.tables:
             # tabulate's own booktabs style would leave |, [ and * to be read as LaTeX.
             tabular = render(table, "latex_raw", escape)
@@ -42,20 +38,30 @@ def as_latex(findings: list[Finding]) -> str:
             if table.title:
                 lines.append(escape(Bold(table.title)) + r"\par\smallskip")
             lines += [SHRINK_TO_FIT, tabular + r"}\par\medskip"]
-        lines.append(r"\end{table}")
+        lines += [*more, r"\end{table}"]
     return "\n".join(lines) + "\n"
 
 
 def overview_as_latex(overview: Overview) -> str:
-    lines = [*OPENING, r"\begin{table}", r"\centering", rf"\caption{{{escape(overview.caption)}}}"]
+    caption, more = _caption(overview.caption)
+    lines = [*OPENING, r"\begin{table}", r"\centering", caption]
     lines += [rf"\label{{{overview.label}}}", r"\smallskip", SHRINK_TO_FIT]
     lines += [rf"\begin{{tabular}}{{l{'c' * len(overview.headings)}}}", r"\toprule"]
     for level in range(1, len(overview.headings[0])):
         lines += _group_headings([heading[:level] for heading in overview.headings])
     lines.append(_row(["Strategy", *(heading[-1] for heading in overview.headings)]))
-    for block in filter(None, [overview.rows, overview.references]):
+    for block in filter(None, overview.blocks):
         lines += [r"\midrule", *map(_row, block)]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", CLOSING]) + "\n"
+    lines += [r"\bottomrule", r"\end{tabular}}", *more, r"\end{table}", CLOSING]
+    return "\n".join(lines) + "\n"
+
+
+def _caption(text: str) -> tuple[str, list[str]]:
+    """Return the caption, and the lines that go below the table if it is too long for one."""
+    first, *rest = textwrap.wrap(text, LONGEST_CAPTION, break_on_hyphens=False) or [""]
+    return rf"\caption{{{escape(first)}}}", [r"\par\smallskip"] * bool(rest) + list(
+        map(escape, rest)
+    )
 
 
 def _group_headings(groups: list[tuple[str, ...]]) -> list[str]:

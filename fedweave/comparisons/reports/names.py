@@ -1,6 +1,10 @@
 """Strategies and settings as papers write them."""
 
 import re
+from collections.abc import Mapping
+
+from fedweave.comparisons.reports.variants import UNSET
+from fedweave.core.settings.run import StrategySettings
 
 STRATEGIES = {
     name.lower(): name
@@ -32,22 +36,69 @@ VALUES = {
         "cnn4": "CNN",
         "resnet18": "ResNet18",
         "squeezenet": "SqueezeNet",
+        "mlp": "MLP",
+        "cnn1d": "1-D CNN",
     },
     "partition": {"dirichlet": "Dirichlet", "iid": "IID", "pathological": "Pathological"},
+    "faults.kind": {
+        "control": "No attack",
+        "sign_flip": "Sign flip",
+        "label_flip": "Label flip",
+        "backdoor": "Backdoor",
+        "noise": "Noise",
+        "nans": "NaNs",
+    },
 }
-PHRASES = {"partition.alpha": "α = {}", "clients": "{} clients", "rounds": "{} rounds"}
+# How a heading gives a key's value, and how a plot names the key.
+AXES = {
+    "partition.alpha": ("α = {}", "Dirichlet α"),
+    "partition.classes_per_client": ("{} classes a client", "classes of a client"),
+    "clients": ("{} clients", "clients"),
+    "rounds": ("{} rounds", "rounds"),
+    "privacy.epsilon": ("ε = {}", "privacy budget ε"),
+    "privacy.noise_multiplier": ("σ = {}", "noise multiplier σ"),
+    "faults.corrupt": ("attackers = {}", "share of attackers"),
+    "faults.dropout": ("dropout = {}", "share of lost replies"),
+    "train.lr": ("lr = {}", "learning rate"),
+    "train.epochs": ("E = {}", "local epochs E"),
+    "dataset.train_limit": ("n = {}", "training examples n"),
+}
 
 
-def strategy_name(row: str) -> str:
-    """Name a row as papers do: `fedapa@slow` is "FedAPA (slow)". Other names stay."""
-    name, *variant = re.split("[@ ]", row, maxsplit=1)
-    if name not in STRATEGIES:
+def title_of(strategy: StrategySettings) -> str:
+    return str((strategy.model_extra or {}).get("title") or "")
+
+
+def strategy_of(row: str) -> str:
+    return re.split("[@ ]", row, maxsplit=1)[0]
+
+
+def strategy_name(row: str, names: Mapping[str, str] | None = None, title: str = "") -> str:
+    """Name a row as the user or the papers do: `fedapa@slow` is "FedAPA (slow)". Others stay.
+
+    `names` are the user's for this report, and `title` is the one in the strategy's own file.
+    """
+    strategy = strategy_of(row)
+    known = STRATEGIES | ({strategy: title} if title else {}) | dict(names or {})
+    starts = (name for name in known if re.match(rf"{re.escape(name)}($|[@ ,])", row))
+    if not (name := max(starts, key=len, default="")):
         return row
-    words = re.sub(r",(?=[a-z])", ", ", "".join(variant)).replace("epsilon=", "ε = ")
-    return f"{STRATEGIES[name]} ({words})" if words else STRATEGIES[name]
+    words = re.sub(r",(?=[a-z])", ", ", row[len(name) + 1 :])
+    words = words.replace("epsilon=", "ε = ").replace("noise_multiplier=", "σ = ")
+    return f"{known[name]} ({words})" if words else known[name]
 
 
 def setting_name(key: str, value: str) -> str:
     if key in VALUES:
         return VALUES[key].get(value, value)
-    return PHRASES[key].format(value) if key in PHRASES else f"{key} = {value}"
+    if key not in AXES:
+        return f"{key} = {value}"
+    return f"no {axis_name(key)}" if value in UNSET else AXES[key][0].format(value)
+
+
+def settings_name(axes: Mapping[str, str]) -> str:
+    return ", ".join(setting_name(*axis) for axis in axes.items())
+
+
+def axis_name(key: str) -> str:
+    return AXES[key][1] if key in AXES else key

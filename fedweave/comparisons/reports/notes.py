@@ -1,16 +1,19 @@
 """Writes the notes below a scenario's tables: how to read them, and what went wrong."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
 from fedweave.comparisons.reports.costs import cost_notes
+from fedweave.comparisons.reports.departures import departures
 from fedweave.comparisons.reports.entries import Entry
-from fedweave.comparisons.reports.metrics import ACCURACY, BASELINE
+from fedweave.comparisons.reports.metrics import capitalized
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.sites import site_notes
 from fedweave.comparisons.reports.variants import COMMUNICATION, is_among
 from fedweave.core.intervals import describe_luck
+from fedweave.core.metrics import WITHOUT_COPIES
 from fedweave.datasets.names import some_of
 from fedweave.datasets.partitions.run_split import load_split
 from fedweave.errors import UsageError
@@ -22,40 +25,53 @@ MOST_WARNINGS = 3
 
 
 def notes(scenario: Scenario) -> str:
-    lines = [*_legend(scenario), *site_notes(scenario), *_differences(scenario)]
+    lines = [
+        *_legend(scenario),
+        *departures([scenario]),
+        *site_notes(scenario),
+        *_differences(scenario),
+    ]
     return "\n".join(filter(None, lines + _troubles_of_all(scenario.entries)))
+
+
+def troubles(scenarios: list[Scenario]) -> list[str]:
+    """List what went wrong in the runs, but for lost updates, which a table marks."""
+    entries = [entry for scenario in scenarios for entry in scenario.entries]
+    found = _troubles_of_all(entries, tell_axes=len(scenarios) > 1)
+    return [line for line in found if not re.search(r" lost \d+ of its \d+ updates\.$", line)]
 
 
 def _legend(scenario: Scenario) -> Iterator[str]:
     seeds = [len(row.runs) for row in scenario.rows]
-    yield f"Accuracy is of {scenario.round_words}, on the clients' test data."
+    main, noun, task = scenario.main, scenario.noun, scenario.task
+    yield f"Scores are of {scenario.round_words}, on the clients' test data."
     yield from _test_data(scenario)
-    if guess := next(filter(None, (row.estimate(BASELINE) for row in scenario.rows)), None):
-        yield f"Naming each client's commonest class scores {guess.mean:.1%}."
-    if any(row.by_seed("accuracy_without_copies") for row in scenario.rows):
-        yield "Some test images are copies of training images. The accuracy without them is listed."
+    if guess := scenario.trivial(main):
+        yield f"{capitalized(task.baseline)} scores {main.value(guess.mean)}."
+    if main.key + WITHOUT_COPIES in scenario.numbers:
+        yield f"Some test {noun} are copies of training {noun}. The score without them is listed."
     if scenario.folds:
         yield (
             f"Each seed pools {len(scenario.folds)} folds, so every example is tested once. The "
             "folds share their training data, and are not counted as repetitions. The interval of "
-            "a difference in accuracy covers the luck of the subjects; any other, only the seeds."
+            f"a difference in {main.words} covers the luck of the subjects."
         )
-        yield "Balanced accuracy, macro F1 and calibration error are means over the folds."
+        yield "Scores that are no sums over examples, such as F1, are means over the folds."
     if max(seeds) > 1:
         yield (
-            "± is half a 95% interval. That of a score covers only the seeds, and not the luck of "
-            "the test images. Differences are paired by seed."
+            f"± is {scenario.display.spread_words} over the seeds, and does not cover the luck of "
+            f"the test {noun}. Differences are paired by seed. Brackets hold a 95% interval."
         )
-    if tested := sum(each.p_holm is not None for each in scenario.contrasts(ACCURACY).values()):
+    if tested := sum(each.p_holm is not None for each in scenario.contrasts(main).values()):
         corrected = f", under Holm's correction for {tested} comparisons" if tested > 1 else ""
         yield f"* marks a difference that is significant at the 5% level{corrected}."
     if 1 in seeds:
         yield "With one seed there is no interval over seeds."
     if {"global", "personal"} <= {row.scored for row in scenario.rows}:
-        yield "A personal model gains from knowing its client's classes; a global one cannot."
+        yield "A personal model gains from knowing its client's data; a global one cannot."
     for row in scenario.rows:
         if not row.is_federated:
-            yield f"{row.strategy} is not federated: it pools all images, and is never picked."
+            yield f"{row.name} is not federated: it pools all {noun}, and is never picked."
     if any(entry.finished and "privacy" in entry.summary for entry in scenario.entries):
         yield (
             "A private run's ε covers only its own shared model. These scores, and any choice "
@@ -70,29 +86,32 @@ def _legend(scenario: Scenario) -> Iterator[str]:
 
 
 def _test_data(scenario: Scenario) -> Iterator[str]:
-    """Say whose test images the accuracy is of, and what so many can show."""
+    """Say whose test examples the scores are of, and what so many can show."""
     if not (row := scenario.picked or next(iter(scenario.scored_rows), None)):
         return
     if row.first.settings.partition.newcomers:
         yield "Newcomers are not in it."
     if withdrawn := {at for each in row.first.evaluations for at in each.get(WITHDRAWN, ())}:
         yield f"The pooled scores still include withdrawn sites: {some_of(sorted(withdrawn))}."
-        return  # since it is not known how many images there were
+        return  # since it is not known how many examples there were
     unknown = () if row.first.scheme else of_unknown_size(row.first.client_images)
     if unknown:
         yield f"These sites were withdrawn, or did not join: {some_of(unknown)}."
     tested = enumerate(zip(scenario.site_names, row.first.client_images["test"], strict=False))
     if untested := [name for at, (name, images) in tested if not images and at not in unknown]:
-        yield f"These sites have no test images, and are not in it: {some_of(untested)}."
+        yield f"These sites have no test {scenario.noun}, and are not in it: {some_of(untested)}."
     sizes = [size for client in row.first.scored_subject_sizes for size in client]
-    if sizes and (found := row.estimate(ACCURACY.key)):
-        yield f"{row.strategy}'s {found.mean:.1%} rests on {describe_luck(found.mean, sizes)}."
+    if sizes and scenario.has_classes:
+        accuracy = row.mean(scenario.main.key)
+        yield f"{row.name}'s {accuracy:.1%} rests on {describe_luck(accuracy, sizes)}."
+    elif sizes:
+        yield f"The scores rest on {sum(sizes):,} test {scenario.noun}."
 
 
 def _differences(scenario: Scenario) -> Iterator[str]:
     """Name the settings, other than the strategies' own, in which the runs of one table differ."""
     used = [
-        (row.strategy, without_paths(run.settings.deciding()))
+        (row.name, without_paths(run.settings.deciding()))
         for row in scenario.rows
         for run in row.runs.values()
     ]
@@ -109,16 +128,17 @@ def _differences(scenario: Scenario) -> Iterator[str]:
             yield f"The runs differ in {key}: {', '.join(each)}{rest}."
 
 
-def _troubles_of_all(entries: list[Entry]) -> list[str]:
+def _troubles_of_all(entries: list[Entry], tell_axes: bool = False) -> list[str]:
     """List what went wrong in each run, and only once what went wrong in all."""
-    troubles = [list(_troubles(entry)) for entry in entries]
-    first, *others = troubles
+    of_each = [list(_troubles(entry)) for entry in entries]
+    first, *others = of_each
     common = [each for each in first if others and all(each in theirs for theirs in others)]
     return [f"Every run {trouble}" for trouble in common] + [
         f"{entry.row}, seed {entry.seed}, "
+        + "".join(f"{key}={value}, " for key, value in entry.axes.items() if tell_axes)
         + ("" if entry.fold is None else f"fold {entry.fold}, ")
         + trouble
-        for entry, own in zip(entries, troubles, strict=True)
+        for entry, own in zip(entries, of_each, strict=True)
         for trouble in own
         if trouble not in common
     ]

@@ -1,84 +1,122 @@
-"""One table for a whole comparison: a row for each strategy, and a column for each setting."""
+"""One table for a whole comparison: a row for each strategy, and columns for each setting."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
-from fedweave.comparisons.reports.costs import (
-    cost_notes,
-    cost_record,
-    target_columns,
-    total_columns,
-)
+from fedweave.comparisons.reports.costs import cost_notes, target_columns, total_columns
+from fedweave.comparisons.reports.departures import departures
+from fedweave.comparisons.reports.entries import OF_WHOLE_RUN
 from fedweave.comparisons.reports.findings import NOTHING, Bold, Table
-from fedweave.comparisons.reports.metrics import ACCURACY, BASELINE, METRICS, Metric
-from fedweave.comparisons.reports.names import setting_name, strategy_name
-from fedweave.comparisons.reports.options import Display
-from fedweave.comparisons.reports.results import Columns, Row, Scenario
-from fedweave.comparisons.reports.statistics import Estimate, deviation, never_zero
+from fedweave.comparisons.reports.metrics import capitalized
+from fedweave.comparisons.reports.names import setting_name
+from fedweave.comparisons.reports.results import Scenario
+from fedweave.comparisons.reports.rows import Columns, Row
+from fedweave.comparisons.reports.statistics import never_zero
 from fedweave.core.settings.inputs import OWN_SOURCES
 
-BEST_TEST = "best_test_accuracy"
+TRIVIAL = "Trivial baseline"
+LOST, UNSCORED = "†", "‡"
+
+
+class Column(NamedTuple):
+    setting: tuple[str, ...]  # from its outermost group inwards
+    heading: str
+    cells: dict[str, str]  # by the row's key in `Overview.names`
 
 
 @dataclass(frozen=True)
 class Overview:
-    headings: list[tuple[str, ...]]  # of each column, from its outermost group inwards
-    rows: list[list[str]]  # each a name and then the cells
-    references: list[list[str]]  # likewise, of what is not federated
+    columns: list[Column]
+    names: dict[str, str]  # to show, by row
+    apart: set[str]  # the rows that are only for reference
     caption: str
     label: str
 
+    @property
+    def headings(self) -> list[tuple[str, ...]]:
+        """Each column's headings, from the outermost. The caption names a lone metric."""
+        is_alone = self.columns[0].setting and len({each.heading for each in self.columns}) == 1
+        return [
+            each.setting if is_alone else (*each.setting, each.heading) for each in self.columns
+        ]
+
+    @property
+    def blocks(self) -> list[list[list[str]]]:
+        """The lines of the strategies, and then those for reference. Each starts with a name."""
+        return [
+            [
+                [name, *(column.cells.get(row, NOTHING) for column in self.columns)]
+                for row, name in self.names.items()
+                if (row in self.apart) == is_apart
+            ]
+            for is_apart in (False, True)
+        ]
+
     def flat(self) -> Table:
         header = ["Strategy", *(", ".join(heading) for heading in self.headings)]
-        return Table(header, self.rows + self.references, text_columns=1)
+        return Table(header, [line for block in self.blocks for line in block], text_columns=1)
+
+    def long(self) -> Table:
+        """Lay it out with the settings one below the other."""
+        headings = list(dict.fromkeys(column.heading for column in self.columns))
+        lines = []
+        for setting in dict.fromkeys(column.setting for column in self.columns):
+            own = {each.heading: each.cells for each in self.columns if each.setting == setting}
+            rows = [row for row in self.names if any(row in cells for cells in own.values())]
+            for row in sorted(rows, key=self.apart.__contains__):
+                cells = (own.get(heading, {}).get(row, NOTHING) for heading in headings)
+                lines.append([", ".join(setting), self.names[row], *cells])
+        return Table(["Setting", "Strategy", *headings], lines)
 
 
-def overview(scenarios: list[Scenario], display: Display, marks: bool, costs: bool) -> Overview:
-    """Build the table. `marks` stars significant differences, and `costs` adds time and bytes."""
-    metric, scenarios = scenarios[0].metric, _grouped(scenarios)
+def overview(scenarios: list[Scenario], marks: bool) -> Overview:
+    """Build the table. `marks` stars the significant differences from the baseline."""
+    scenarios, display = _grouped(scenarios), scenarios[0].display
     rows = {row.strategy: row for scenario in scenarios for row in scenario.rows}
     order = list(rows)
     if display.metric:
         order.sort(key=lambda name: _mean_rank(name, scenarios))
-    headings, columns = [], []
+    has_costs = any(each.target and each.target.is_asked for each in scenarios) or (
+        display.columns is None and any(each.varies_communication for each in scenarios)
+    )
+    columns = []
     for scenario in scenarios:
         setting = tuple(setting_name(*axis) for axis in scenario.axes.items())
-        is_alone = setting and not (display.best_test_round or costs)
-        headings.append(setting if is_alone else (*setting, metric.heading))
-        columns.append(
-            {row.strategy: _cell(row, scenario, display, marks) for row in scenario.rows}
-        )
-        if display.best_test_round:
-            headings.append((*setting, "Best test round %"))
-            best = {row.strategy: _summarized(row, BEST_TEST, display) for row in scenario.rows}
-            columns.append({name: ACCURACY.show(found) for name, found in best.items()})
-        if costs:
-            further = target_columns(scenario) or total_columns(scenario)
-            for heading, cell in (client_columns(scenario) | further).items():
-                headings.append((*setting, heading))
-                columns.append({row.strategy: cell(row) for row in scenario.rows})
-
-    def line(name: str, remark: str = "") -> list[str]:
-        return [strategy_name(name) + remark, *(column.get(name, NOTHING) for column in columns)]
-
+        own: Columns = {
+            scenario.metric.heading: partial(_cell, scenario, marks, _in_bold(scenario, marks))
+        }
+        further = asked_columns(scenario) | (_cost_columns(scenario) if has_costs else {})
+        for heading, cell in (own | further | own).items():
+            cells = {row.strategy: cell(row) for row in scenario.rows}
+            columns.append(Column(setting, heading, cells | _trivial(scenario, heading)))
     apart = {row.strategy for each in scenarios for row in each.rows if not row.is_federated}
-    legend = dict.fromkeys(note for each in scenarios if costs for note in cost_notes(each))
-    return Overview(
-        headings,
-        [line(name) for name in order if name not in apart],
-        [line(name, " (not federated)") for name in order if name in apart],
-        " ".join([_caption(scenarios, display, marks), *legend]),
-        display.label,
-    )
+    names = {row: rows[row].name + " (not federated)" * (row in apart) for row in order}
+    sentences = _caption(scenarios, marks)
+    if any("" in column.cells for column in columns):
+        names[""] = TRIVIAL
+        guesses = dict.fromkeys(each.task.baseline for each in scenarios)
+        sentences.append(f"The trivial baseline is {' or '.join(guesses)}.")
+    sentences += dict.fromkeys(note for s in scenarios if has_costs for note in cost_notes(s))
+    return Overview(columns, names, apart | {""}, " ".join(sentences), display.label)
 
 
-def client_columns(scenario: Scenario) -> Columns:
-    """Make the columns of what the clients get: the worst tenth's accuracy, and any privacy."""
+def asked_columns(scenario: Scenario) -> Columns:
+    """Make the columns that the keys `columns` and `best_test_round` ask for."""
+    keys = (key for key in scenario.display.columns or () if key in scenario.numbers)
+    columns: Columns = {}
+    for key in keys:
+        columns |= epsilon_column(scenario) if key == "epsilon" else scenario.column(key)
+    if scenario.display.best_test_round:
+        heading = "Best test round" + " %" * scenario.main.is_share
+        best = f"best_test_{scenario.main.key}"
+        columns[heading] = lambda row: scenario.main.show(scenario.summarized(row, best))
+    return columns
 
-    def worst(row: Row) -> str:
-        found = row.estimate("worst_tenth")
-        return f"{100 * found.mean:.1f}" if found else NOTHING
+
+def epsilon_column(scenario: Scenario) -> Columns:
+    """Make the column of the most that a row's runs spent, since a mean would promise too much."""
 
     def epsilon(row: Row) -> str:
         if row.epsilon is None:
@@ -86,48 +124,23 @@ def client_columns(scenario: Scenario) -> Columns:
         unit = next(entry.settings.privacy.unit for entry in row.entries if entry.finished)
         return f"{never_zero(row.epsilon, 2)} ({unit})"
 
-    is_private = any(row.epsilon is not None for row in scenario.rows)
-    return {"Worst tenth %": worst} | ({"ε": epsilon} if is_private else {})
+    return {"ε": epsilon} if any(row.epsilon is not None for row in scenario.rows) else {}
 
 
-def overview_records(scenarios: list[Scenario], display: Display) -> list[dict[str, Any]]:
-    """List every metric, with a line for each strategy in each scenario."""
-    keys = [*METRICS, "worst_tenth", *([BEST_TEST] if display.best_test_round else [])]
+def _cost_columns(scenario: Scenario) -> Columns:
+    clients = scenario.column("worst_tenth", spread=False) | epsilon_column(scenario)
+    costs = target_columns(scenario)
+    if scenario.display.columns is None:
+        return clients | (costs or total_columns(scenario))
+    # The same heading may be among those asked for, where it is of the whole run.
+    return {h if h.startswith(("Rounds", "Times")) else f"{h} to it": c for h, c in costs.items()}
 
-    def spreads(row: Row, key: str) -> dict[str, float | None]:
-        found = row.estimate(key)
-        return {
-            key: found.mean if found else None,
-            f"{key}_std": deviation(list(row.by_seed(key).values())),
-            f"{key}_margin": found.margin if found else None,
-        }
 
-    def record(row: Row, scenario: Scenario) -> dict[str, Any]:
-        contrast = scenario.contrasts(scenario.metric).get(row.strategy)
-        return {
-            "strategy": row.entries[0].strategy,
-            "name": strategy_name(row.strategy),
-            **row.entries[0].axes,
-            "seeds": len(row.runs),
-            "scored": row.scored,
-            "federated": row.is_federated,
-            "tuned": "; ".join(dict.fromkeys(row.chosen)),
-            "round": display.round,
-            **{name: value for key in keys for name, value in spreads(row, key).items()},
-            "baseline_accuracy": spreads(row, BASELINE)[BASELINE],
-            "metric": scenario.metric.key,
-            "rank": scenario.ranks.get(row.strategy),
-            "picked": row is scenario.picked,
-            "baseline": scenario.baseline and scenario.baseline.strategy,
-            "difference": contrast and contrast.difference.mean,
-            "difference_margin": contrast and contrast.difference.margin,
-            "p": contrast and contrast.difference.p,
-            "p_holm": contrast and contrast.p_holm,
-            "epsilon": row.epsilon,
-            **cost_record(scenario, row),
-        }
-
-    return [record(row, scenario) for scenario in scenarios for row in scenario.rows]
+def _trivial(scenario: Scenario, heading: str) -> dict[str, str]:
+    """Return the trivial baseline's cell of a column, under the empty key, if it has one."""
+    metrics = (scenario.metric, *map(scenario.named, scenario.display.columns or ()))
+    metric = next((each for each in metrics if each.heading == heading), None)
+    return {"": metric.show(found)} if metric and (found := scenario.trivial(metric)) else {}
 
 
 def _grouped(scenarios: list[Scenario]) -> list[Scenario]:
@@ -145,69 +158,95 @@ def _mean_rank(strategy: str, scenarios: list[Scenario]) -> float:
     return fmean(scenario.ranks.get(strategy, len(scenario.rows) + 1) for scenario in scenarios)
 
 
-def _summarized(row: Row, key: str, display: Display) -> Estimate | None:
-    if (found := row.estimate(key)) and display.spread == "std":
-        return replace(found, margin=deviation(list(row.by_seed(key).values())))
-    return found
+def _in_bold(scenario: Scenario, marks: bool) -> set[str]:
+    """Name the best row and all within noise of it, or none if that leaves out no row."""
+    names = [row.strategy for row in scenario.leaders]
+    if marks and names and scenario.baseline:  # a star needs more, and bold must not outdo it
+        contrasts, baseline = scenario.contrasts(scenario.metric), scenario.baseline.strategy
+        unmarked = [name for name, contrast in contrasts.items() if not contrast.mark]
+        names += unmarked if names[0] == baseline else [baseline] * (names[0] in unmarked)
+    bold = scenario.ranks.keys() & names
+    return bold if len(bold) < len(scenario.ranks) else set()
 
 
-def _cell(row: Row, scenario: Scenario, display: Display, marks: bool) -> str:
+def _cell(scenario: Scenario, marks: bool, bold: set[str], row: Row) -> str:
     metric = scenario.metric
-    if not (found := _summarized(row, metric.key, display)):
+    if not (found := scenario.summarized(row, metric.key)):
         return NOTHING if row.runs else row.status
     text, seeds = metric.show(found), len(row.by_seed(metric.key))
     if marks and (contrast := scenario.contrasts(metric).get(row.strategy)):
         text += contrast.mark
+    text += flaws(row)
     if seeds < len(scenario.seeds):
         text += f" ({seeds} of {len(scenario.seeds)})"
-    leaders = (each for each in scenario.rows if scenario.ranks.get(each.strategy) == 1)
-    # What cannot be told from the best in print is not shown as worse.
-    is_best = any(_printed_mean(each, metric) == _printed_mean(row, metric) for each in leaders)
-    return Bold(text) if is_best and row.is_federated and len(scenario.ranks) > 1 else text
+    return Bold(text) if row.strategy in bold else text
 
 
-def _printed_mean(row: Row, metric: Metric) -> str:
-    return metric.show(Estimate(fmean(row.by_seed(metric.key).values()), None))
+def flaws(row: Row) -> str:
+    return LOST * bool(row.lost_share) + UNSCORED * row.leaves_clients_out
 
 
-def _caption(scenarios: list[Scenario], display: Display, marks: bool) -> str:
-    metric, rows = scenarios[0].metric, [row for each in scenarios for row in each.scored_rows]
+def marks_explained(scenarios: list[Scenario]) -> list[str]:
+    rows, sentences = [row for each in scenarios for row in each.scored_rows], []
+    if lost := max((row.lost_share for row in rows), default=0):
+        sentences.append(f"{LOST} marks runs that lost updates, at most {100 * lost:.3g}% of them.")
+    if any(row.leaves_clients_out for row in rows):
+        sentences.append(f"{UNSCORED} marks scores that leave out some clients.")
+    return sentences
+
+
+def _caption(scenarios: list[Scenario], marks: bool) -> list[str]:
+    metric, display = scenarios[0].metric, scenarios[0].display
+    rows = [row for each in scenarios for row in each.scored_rows]
     seeds = sorted({len(scenario.seeds) for scenario in scenarios})
-    rounds = " or ".join(dict.fromkeys(s.round_words for s in scenarios if s.scored_rows))
-    of_round = f" in {rounds}" if rounds and metric.key != "selected_accuracy" else ""
-    subject = f"Test {metric.words}{' (%)' if metric.is_share else ''}{of_round}"
-    sentences = [display.caption or f"{subject}{_common_setting(rows)}."]
+    sentences = [display.caption or f"{_subject(scenarios)}{_common_setting(rows)}."]
+    sentences += departures(scenarios)
     if any(scenario.folds for scenario in scenarios):
         sentences.append("A seed's folds are pooled, so that it tests every example once.")
     if seeds[-1] > 1:
-        spread = "standard deviation" if display.spread == "std" else "half the 95% t-interval"
         count = f"{seeds[0]} to {seeds[-1]}" if len(seeds) > 1 else seeds[0]
-        sentences.append(f"Mean ± {spread} over {count} seeds.")
+        sentences.append(f"Mean ± {display.spread_words.removeprefix('the ')} over {count} seeds.")
     else:
         sentences.append("One seed.")
-    if any(len(scenario.ranks) > 1 for scenario in scenarios):
-        sentences.append("The best is in bold.")
-    on_global = dict.fromkeys(strategy_name(row.strategy) for row in rows if row.scored == "global")
+    if any(_in_bold(scenario, marks) for scenario in scenarios):
+        sentences.append(
+            "Bold marks the best and those within noise of it, if any is clearly behind."
+        )
+    sentences += marks_explained(scenarios)
+    on_global = dict.fromkeys(row.name for row in rows if row.scored == "global")
     if on_global and metric.is_as_scored:
-        sentences.append(f"Scored with one global model: {', '.join(on_global)}.")
+        who = "all" if all(row.scored == "global" for row in rows) else ", ".join(on_global)
+        sentences.append(f"Scored with one global model: {who}.")
     tested = max(
-        sum(each.p_holm is not None for each in scenario.contrasts(metric).values())
+        sum(each.p_holm is not None for each in scenario.contrasts(scenario.metric).values())
         for scenario in scenarios
     )
     if marks and tested and (baseline := scenarios[0].baseline):
-        name = strategy_name(baseline.strategy)
         corrected = ", with Holm's correction within each column" if tested > 1 else ""
-        sentences.append(f"* marks a difference from {name} (paired, 5% level{corrected}).")
+        sentences.append(
+            f"* marks a difference from {baseline.name} (paired, 5% level{corrected})."
+        )
     if display.best_test_round:
         sentences.append("The best test round is chosen on test data, and so is optimistic.")
-    return " ".join(sentences)
+    if any(key in OF_WHOLE_RUN for key in (metric.key, *(display.columns or ()))):
+        sentences.append("Time, bytes and ε are of the whole run.")
+    return sentences
+
+
+def _subject(scenarios: list[Scenario]) -> str:
+    metric = scenarios[0].metric
+    rounds = " or ".join(dict.fromkeys(s.round_words for s in scenarios if s.scored_rows))
+    is_of_round = rounds and not (metric.key.startswith("selected_") or metric.key in OF_WHOLE_RUN)
+    titles = " or ".join(dict.fromkeys(each.metric.title for each in scenarios))
+    return capitalized(titles) + (f" in {rounds}" if is_of_round else "")
 
 
 def _common_setting(rows: list[Row]) -> str:
     settings = [row.first.settings.deciding() for row in rows]
     keys = ["model.name", "clients", "rounds"]
     if all(row.first.scheme for row in rows):
-        keys = ["dataset.name", "partition.name", "partition.alpha", *keys]
+        scheme = ["partition.name", "partition.alpha", "partition.classes_per_client"]
+        keys = ["dataset.name", *scheme, *keys]
     values = {key: {each.get(key) for each in settings} for key in keys}
     common = [
         setting_name(key.removesuffix(".name"), str(*found))

@@ -1,103 +1,42 @@
 """Groups the runs of a report into scenarios, with a row for each strategy."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import fmean
 from typing import NamedTuple
 
 from fedweave.comparisons.reports.arrangement import Setting, arrange
-from fedweave.comparisons.reports.entries import REAL, SIMULATED, Entry, Manifest
-from fedweave.comparisons.reports.folds import results_by_seed
-from fedweave.comparisons.reports.metrics import ACCURACY, METRICS, Metric
+from fedweave.comparisons.reports.entries import Entry, Manifest
+from fedweave.comparisons.reports.findings import NOTHING
+from fedweave.comparisons.reports.luck import variance_of
+from fedweave.comparisons.reports.metrics import REAL, SIMULATED, Metric, metric_named
+from fedweave.comparisons.reports.names import settings_name
+from fedweave.comparisons.reports.options import Display
+from fedweave.comparisons.reports.rows import Columns, Row
 from fedweave.comparisons.reports.statistics import (
     Difference,
     Estimate,
-    difference_of_shares,
-    estimate,
+    difference_with_luck,
     holm,
     paired_difference,
+    summarize,
 )
 from fedweave.comparisons.reports.targets import Target, make_target
 from fedweave.comparisons.reports.tuning import (
     candidate_scores,
     chosen_entries,
+    judge_for,
     mean_scores,
+    task_of,
     validation_score,
 )
-from fedweave.comparisons.reports.variants import (
-    COMMUNICATION,
-    is_among,
-)
+from fedweave.comparisons.reports.variants import COMMUNICATION, is_among
 from fedweave.core.intervals import CONFIDENCE, effective_size
+from fedweave.core.metrics import TaskMetrics
+from fedweave.datasets.inputs import noun_of
 from fedweave.store.run_folder import RoundRecord
 
 ALONE = "local"
-
-
-@dataclass(frozen=True)
-class Row:
-    strategy: str  # with its variant
-    entries: list[Entry]  # of the chosen candidate, failed ones included
-    candidates: dict[str, float | None]  # with their score on validation data
-
-    @cached_property
-    def runs(self) -> dict[int, Entry]:
-        """The runs that have a result, by seed. A seed's folds are pooled into one."""
-        return results_by_seed(self.entries)
-
-    @property
-    def seeds(self) -> set[int]:
-        return {entry.seed for entry in self.entries}
-
-    @property
-    def status(self) -> str:
-        """The status of the first run that has not finished, if there is one."""
-        return str(min(self.entries, key=lambda entry: entry.finished).summary["status"])
-
-    @property
-    def chosen(self) -> list[str]:
-        """The candidate that was chosen, or that of each fold."""
-        return list({entry.fold: entry.candidate for entry in self.entries}.values())
-
-    @property
-    def first(self) -> Entry:
-        return next(iter(self.runs.values()))
-
-    @property
-    def is_federated(self) -> bool:
-        return all(entry.is_federated for entry in self.entries)
-
-    @property
-    def scored(self) -> str:
-        return str(self.first.summary["scored"]) if self.runs else ""
-
-    @property
-    def epsilon(self) -> float | None:
-        """The largest ε that one of its runs has spent, if they are private."""
-        spent = (entry.metrics.get("epsilon") for entry in self.entries)
-        return max((each for each in spent if each is not None), default=None)
-
-    @property
-    def label(self) -> str:
-        return f"{self.strategy} ({self.scored if self.is_federated else 'not federated'})"
-
-    def by_seed(self, metric: str = "accuracy") -> dict[int, float]:
-        found = {seed: run.metrics.get(metric) for seed, run in self.runs.items()}
-        return {seed: value for seed, value in found.items() if value is not None}
-
-    def of_client(self, client: int) -> dict[int, float]:
-        """Return one client's test accuracy, by seed."""
-        found = {s: run.by_client[client] for s, run in self.runs.items()}
-        return {seed: share for seed, share in found.items() if share is not None}
-
-    def estimate(self, metric: str) -> Estimate | None:
-        return estimate(list(self.by_seed(metric).values()))
-
-
-Columns = dict[str, Callable[[Row], str]]
-"""How to fill a row's cell, by the column's heading."""
 
 
 class Contrast(NamedTuple):
@@ -119,9 +58,41 @@ class Scenario:
     rows: list[Row]
     baseline: Row | None
     target: Target | None
-    metric: Metric = ACCURACY  # which ranks the rows
-    tuned_by: Metric = ACCURACY
+    task: TaskMetrics
+    display: Display
+    tuned_by: Metric
     trials: list[Entry] = field(default_factory=list)
+
+    def named(self, key: str) -> Metric:
+        better = self.display.better if key == self.display.metric else None
+        return metric_named(key, self.task, better)
+
+    @cached_property
+    def main(self) -> Metric:
+        return self.named(self.task.main.name)
+
+    @cached_property
+    def metric(self) -> Metric:
+        """The number that ranks the rows."""
+        return self.named(self.display.metric or self.main.key)
+
+    @property
+    def judge(self) -> Metric:
+        """The score by which validation picks a row."""
+        return self.metric if self.metric.validation else self.main
+
+    @property
+    def has_classes(self) -> bool:
+        return self.task.task == "classes"
+
+    @property
+    def noun(self) -> str:
+        return next((noun_of(row.first.settings.dataset) for row in self.scored_rows), "examples")
+
+    @property
+    def name(self) -> str:
+        """The setting as a paper writes it, where `title` has it as it is typed."""
+        return settings_name(self.axes)
 
     @property
     def title(self) -> str:
@@ -164,8 +135,8 @@ class Scenario:
 
     @property
     def contenders(self) -> list[Row]:
-        """The rows that could be deployed, and that have the metric."""
-        return [row for row in self.rows if row.is_federated and row.by_seed(self.metric.key)]
+        """The rows that could be deployed, and that have the score that picks one."""
+        return [row for row in self.rows if row.is_federated and row.by_seed(self.judge.key)]
 
     @property
     def alone(self) -> Row | None:
@@ -195,10 +166,59 @@ class Scenario:
 
     @cached_property
     def ranks(self) -> dict[str, int]:
-        """Each contender's rank by the metric on test data, from 1."""
+        """The rank by the metric, from 1, of each row that could be deployed."""
         key, sign = self.metric.key, self.metric.sign
-        means = {row.strategy: sign * fmean(row.by_seed(key).values()) for row in self.contenders}
+        rows = (row for row in self.rows if row.is_federated and row.by_seed(key))
+        means = {row.strategy: sign * row.mean(key) for row in rows}
         return {name: 1 + sum(other > means[name] for other in means.values()) for name in means}
+
+    @cached_property
+    def leaders(self) -> list[Row]:
+        """The best row, and then all that are within noise of it, or equal to it in print."""
+        metric, ranked = self.metric, [row for row in self.rows if row.strategy in self.ranks]
+        if not ranked:
+            return []
+        best, *others = sorted(ranked, key=lambda row: self.ranks[row.strategy])
+
+        def is_behind(row: Row) -> bool:
+            gap = self.difference(row, best, metric)
+            shown = {metric.value(each.mean(metric.key)) for each in (best, row)}
+            return bool(gap and gap.excludes_zero) and len(shown) > 1
+
+        return [best, *(row for row in others if not is_behind(row))]
+
+    @cached_property
+    def numbers(self) -> set[str]:
+        return {key for row in self.rows for key in row.numbers}
+
+    def summarized(self, row: Row, key: str) -> Estimate | None:
+        return summarize(list(row.by_seed(key).values()), self.display.spread)
+
+    def trivial(self, metric: Metric) -> Estimate | None:
+        """Return the trivial baseline's score, on the test examples that all rows share."""
+        found = (self.summarized(row, f"baseline_{metric.key}") for row in self.rows)
+        return next(filter(None, found), None)
+
+    def column(self, key: str, spread: bool = True) -> Columns:
+        metric = self.named(key)
+
+        def cell(row: Row) -> str:
+            found = self.summarized(row, key)
+            return metric.show(found if spread or not found else replace(found, margin=None))
+
+        return {metric.heading: cell}
+
+    def against_baseline(self, metric: Metric) -> Columns:
+        """Make the column of paired differences, if there is anything to compare."""
+        if not self.baseline or len(self.rows) == 1:
+            return {}
+        contrasts = self.contrasts(metric)
+
+        def cell(row: Row) -> str:
+            contrast = contrasts.get(row.strategy)
+            return metric.gap(contrast.difference) + contrast.mark if contrast else NOTHING
+
+        return {f"vs {self.baseline.name}": cell}
 
     @cached_property
     def site_names(self) -> tuple[str, ...]:
@@ -210,9 +230,10 @@ class Scenario:
     def difference(self, row: Row, other: Row, metric: Metric) -> Difference | None:
         """Compare two rows. With fixed sites or folds, the interval covers the test set's luck."""
         ours, theirs = row.by_seed(metric.key), other.by_seed(metric.key)
-        if ours and metric.is_hit_rate and (self.site_names or self.folds):
+        if ours and metric.pools and (self.site_names or self.folds):
             sizes = [size for client in row.first.scored_subject_sizes for size in client]
-            return difference_of_shares(ours, theirs, effective_size(sizes))
+            if luck := variance_of(metric.pools, effective_size(sizes), row.first.label_shares):
+                return difference_with_luck(ours, theirs, luck)
         return paired_difference(ours, theirs)
 
     def contrasts(self, metric: Metric) -> dict[str, Contrast]:
@@ -229,7 +250,7 @@ class Scenario:
         return {name: Contrast(each, corrected.get(name)) for name, each in found.items()}
 
     def better_than_alone(self, run: Entry) -> float | None:
-        """Return the share of clients whose accuracy is strictly above theirs under `local`."""
+        """Return the share of clients whose score is strictly better than theirs under `local`."""
         if not self.alone or run.strategy == ALONE or not run.has_result:
             return None
         rivals = self.alone.runs.values() if run.fold is None else self.alone.entries
@@ -237,7 +258,8 @@ class Scenario:
         if alone is None or not alone.has_result:
             return None
         pairs = zip(run.by_client, alone.by_client, strict=True)
-        return fmean(a > b for a, b in pairs if a is not None and b is not None)
+        wins = [self.task.main.gain(a, b) > 0 for a, b in pairs if a is not None and b is not None]
+        return sum(wins) / len(wins) if wins else None
 
     def at_target(self, run: Entry) -> RoundRecord:
         """Return the first evaluated round that reaches the target, or an empty record."""
@@ -247,10 +269,10 @@ class Scenario:
         """Pick the best row over the seeds that all have, since some partitions are easier."""
         common = self.seeds.intersection(*(row.runs for row in rows)) or self.seeds
         scores = (
-            (validation_score([row.runs[s] for s in row.runs if s in common], self.metric), row)
+            (validation_score([row.runs[s] for s in row.runs if s in common], self.judge), row)
             for row in rows
         )
-        known = [(self.metric.sign * score, row) for score, row in scores if score is not None]
+        known = [(self.judge.sign * score, row) for score, row in scores if score is not None]
         return max(known, key=lambda pair: pair[0])[1] if known else None
 
 
@@ -260,17 +282,19 @@ def make_scenarios(manifest: Manifest) -> list[Scenario]:
     for entry in chosen_entries(manifest):
         shown = layout.in_its_row(entry).at(manifest.display.round)
         tables[layout.setting(entry)].setdefault(shown.row, []).append(shown)
-    metrics = METRICS[manifest.display.metric or "accuracy"], METRICS[manifest.tuned_by]
     scenarios = []
     for axes, by_name in tables.items():
-        rows = [
-            Row(name, runs, mean_scores([*{r.fold: scores[r.contest] for r in runs}.values()]))
-            for name, runs in by_name.items()
-        ]
+        rows, task = [], task_of(run for runs in by_name.values() for run in runs)
+        for name, runs in by_name.items():
+            tried = mean_scores([*{run.fold: scores[run.contest] for run in runs}.values()])
+            rows.append(Row(name, runs, tried, manifest.display.names))
         reference = next((row for row in rows if row.strategy == layout.baseline), None)
         setter = reference or (None if manifest.target else rows[0])
         seeds = {seed for row in rows for seed in row.seeds}
-        target = make_target(manifest.target, setter.runs if setter else {}, seeds)
+        main, tuned_by = judge_for(None, task), judge_for(manifest.tuned_by, task)
+        target = make_target(manifest.target, main, setter.runs if setter else {}, seeds)
         trials = [trial for trial in manifest.trials if layout.setting(trial) == axes]
-        scenarios.append(Scenario(dict(axes), rows, reference, target, *metrics, trials))
+        scenarios.append(
+            Scenario(dict(axes), rows, reference, target, task, manifest.display, tuned_by, trials)
+        )
     return scenarios

@@ -1,9 +1,9 @@
 """Means over seeds, their 95% intervals, and tests of their differences."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
@@ -11,6 +11,8 @@ from scipy.special import stdtr, stdtrit
 from fedweave.core.intervals import CONFIDENCE
 
 NEARLY_NORMAL = 1e9  # degrees of freedom
+
+Spread = Literal["std", "interval"]
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,6 @@ class Estimate:
     @property
     def band(self) -> tuple[float, float]:
         return self.mean - (self.margin or 0), self.mean + (self.margin or 0)
-
-
-class Span(NamedTuple):
-    """A mean, in a band from the lowest value to the highest."""
-
-    mean: float
-    band: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -64,6 +59,15 @@ def estimate(values: Sequence[float]) -> Estimate | None:
     return Estimate(
         float(np.mean(values)), float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2) * error)
     )
+
+
+def summarize(values: Sequence[float], spread: Spread) -> Estimate | None:
+    """Return the mean, with the spread that a report shows after ±."""
+    if len(set(values)) == 1:  # a mean of equal values may be rounded
+        return Estimate(values[0], 0.0 if len(values) > 1 else None)
+    if spread == "std" and values:
+        return Estimate(float(np.mean(values)), deviation(values))
+    return estimate(values)
 
 
 def paired_difference(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Difference | None:
@@ -108,28 +112,28 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return list(map(float, adjusted))
 
 
-def difference_of_shares(
-    ours: Mapping[int, float], theirs: Mapping[int, float], images: float
+def difference_with_luck(
+    ours: Mapping[int, float], theirs: Mapping[int, float], luck: Callable[[float], float]
 ) -> Difference | None:
-    """Compare two accuracies by seed, which all come from the same test images.
+    """Compare two scores by seed, which all come from the same test examples.
 
-    More seeds do not average out the luck of those images. So Agresti and Caffo's variance of a
-    difference is added to that of the seeds' mean, with Satterthwaite's degrees of freedom.
-    It takes the two as unpaired, since no client tells which of its images were right.
+    More seeds do not average out the luck of those examples. So each score's variance under `luck`
+    is added to that of the seeds' mean, with Satterthwaite's degrees of freedom. It takes the two
+    as unpaired, since no client tells how it did on single examples.
     """
     seeds = [seed for seed in ours if seed in theirs]
-    if not (seeds and images):
+    if not seeds:
         return None
     means = np.array([[each[seed] for seed in seeds] for each in (ours, theirs)]).mean(axis=1)
-    shares = (means * images + 1) / (images + 2)
     of_seeds = (deviation(_gaps(ours, theirs)) or 0) ** 2 / len(seeds)
-    variance = (shares * (1 - shares)).sum() / (images + 2) + of_seeds
+    if not (variance := sum(map(luck, means)) + of_seeds):
+        return Difference(0.0, 0.0, 1.0)  # two models without any error
     freedom = (len(seeds) - 1) * (variance / of_seeds) ** 2 if of_seeds else math.inf
     freedom, gap, error = min(freedom, NEARLY_NORMAL), means[0] - means[1], math.sqrt(variance)
     margin = stdtrit(freedom, (1 + CONFIDENCE) / 2) * error
     return Difference(float(gap), float(margin), float(2 * stdtr(freedom, -abs(gap) / error)))
 
 
-def worst_tenth(values: Sequence[float]) -> float:
-    """Average the lowest tenth, rounded up to a whole number of values."""
-    return float(np.mean(sorted(values)[: math.ceil(len(values) / 10)]))
+def worst_tenth(values: Sequence[float], sign: int = 1) -> float:
+    """Average the worst tenth, rounded up to a whole number. Under `sign` −1, high is bad."""
+    return float(np.mean(sorted(values, reverse=sign < 0)[: math.ceil(len(values) / 10)]))

@@ -1,25 +1,28 @@
 """The tables of a scenario of a comparison."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 from fedweave.comparisons.reports.answer import answer
 from fedweave.comparisons.reports.costs import cost_columns, total_columns
-from fedweave.comparisons.reports.findings import NOTHING, Finding, Table, with_interval
-from fedweave.comparisons.reports.metrics import ACCURACY, METRICS, TRAINED, Metric
+from fedweave.comparisons.reports.findings import NOTHING, Finding, Table
+from fedweave.comparisons.reports.metrics import scores_of
 from fedweave.comparisons.reports.notes import notes
-from fedweave.comparisons.reports.options import Display
-from fedweave.comparisons.reports.overview import BEST_TEST, client_columns
-from fedweave.comparisons.reports.results import Columns, Row, Scenario
+from fedweave.comparisons.reports.overview import (
+    asked_columns,
+    epsilon_column,
+    flaws,
+    marks_explained,
+)
+from fedweave.comparisons.reports.records import MIXING
+from fedweave.comparisons.reports.results import Scenario
+from fedweave.comparisons.reports.rows import Columns, Row
 from fedweave.comparisons.reports.sites import gain_table
 from fedweave.comparisons.reports.statistics import Estimate, estimate
 
 
-def describe(scenario: Scenario, display: Display) -> Finding:
+def describe(scenario: Scenario) -> Finding:
     tables = (
         gain_table(scenario),
-        accuracy_table(scenario),
-        further_table(scenario, display),
+        main_table(scenario),
+        further_table(scenario),
         after_training_table(scenario),
         cost_table(scenario),
         whole_run_table(scenario),
@@ -27,91 +30,83 @@ def describe(scenario: Scenario, display: Display) -> Finding:
         tuning_table(scenario),
     )
     shown = [table for table in tables if table.rows]
-    finding = Finding(scenario.title, answer(scenario), shown, notes(scenario))
+    below = "\n".join([*marks_explained([scenario]), notes(scenario)])
+    finding = Finding(scenario.title, answer(scenario), shown, below)
     if rows := scenario.scored_rows:
         finding.about, finding.settings = about(rows), settings_table(rows)
     return finding
 
 
-def accuracy_table(scenario: Scenario) -> Table:
+def main_table(scenario: Scenario) -> Table:
+    main = scenario.main
+
     def seeds(row: Row) -> str:
         done, planned = len(row.runs), len(row.seeds)
         return str(done) if done == planned else f"{done} of {planned}"
 
+    def score(row: Row) -> str:
+        return (
+            main.show(scenario.summarized(row, main.key)) + flaws(row) if row.runs else row.status
+        )
+
     def beat_local(row: Row) -> str:
         shares = map(scenario.better_than_alone, row.runs.values())
-        return _percent(estimate([share for share in shares if share is not None]))
+        found = estimate([share for share in shares if share is not None])
+        return f"{100 * found.mean:.1f}" if found else NOTHING
 
     columns: Columns = {
         "Scored": _scored,
         "Seeds": seeds,
-        "Accuracy %": lambda row: (
-            with_interval(row.estimate("accuracy")) if row.runs else row.status
-        ),
-        **_against_baseline(scenario, ACCURACY),
-        "Client mean %": lambda row: _percent(row.estimate("client_mean")),
-        **client_columns(scenario),
+        main.heading: score,
+        **scenario.against_baseline(main),
+        **scenario.column("client_mean", spread=False),
+        **scenario.column("worst_tenth", spread=False),
+        **epsilon_column(scenario),
     }
     if scenario.alone and len(scenario.rows) > 1:
         columns["Beat local %"] = beat_local
-    return _table("Accuracy", columns, scenario.rows)
+    return _table(main.title, columns, scenario.rows)
 
 
-def further_table(scenario: Scenario, display: Display) -> Table:
-    """Tabulate the other metrics that any of the runs has."""
-
-    def column(metric: Metric) -> Callable[[Row], str]:
-        return lambda row: metric.show(row.estimate(metric.key))
-
-    rows, columns = scenario.scored_rows, {}
-    for metric in (each for each in METRICS.values() if each not in (ACCURACY, TRAINED)):
-        is_new = (row.by_seed(metric.key) not in ({}, row.by_seed()) for row in rows)
-        if any(is_new) or metric is scenario.metric:
-            columns[metric.heading] = column(metric)
-        if metric is scenario.metric:
-            columns |= _against_baseline(scenario, metric)
-    if display.best_test_round:
-        columns["Best test round %"] = lambda row: with_interval(row.estimate(BEST_TEST))
+def further_table(scenario: Scenario) -> Table:
+    """Tabulate the other scores that any of the runs has, and the numbers that were asked for."""
+    rows, main, columns = scenario.scored_rows, scenario.main.key, {}
+    keys = dict.fromkeys([*scores_of(scenario.task), "attack_success", scenario.metric.key])
+    for key in (key for key in keys if key not in (main, f"trained_{main}")):
+        is_new = any(row.by_seed(key) not in ({}, row.by_seed(main)) for row in rows)
+        if key == scenario.metric.key:
+            columns |= scenario.column(key) | scenario.against_baseline(scenario.metric)
+        elif is_new:
+            columns |= scenario.column(key)
+    columns |= asked_columns(scenario)
     return _table("Other metrics", columns, rows if columns else [])
 
 
 def after_training_table(scenario: Scenario) -> Table:
     """Tabulate `eval.after_training`, which scores all strategies at one point of the round."""
-    columns: Columns = {
-        "After local training %": lambda row: with_interval(row.estimate(TRAINED.key))
-    }
-    columns |= _against_baseline(scenario, TRAINED)
-    rows = [row for row in scenario.rows if row.by_seed(TRAINED.key)]
+    key = f"trained_{scenario.main.key}"
+    columns = scenario.column(key) | scenario.against_baseline(scenario.named(key))
+    rows = [row for row in scenario.rows if row.by_seed(key)]
     return _table("At the same point of the round", columns, rows)
 
 
 def sharing_table(scenario: Scenario) -> Table:
-    mixers = [row for row in scenario.rows if row.by_seed("peer_weight")]
-    columns: Columns = {"Weight on peers %": lambda row: _percent(row.estimate("peer_weight"))}
-    if any(row.by_seed("in_group_share") for row in mixers):
-        columns["Of it, in the own group %"] = lambda row: _percent(row.estimate("in_group_share"))
-    if any(row.by_seed("similarity_correlation") for row in mixers):
-        columns["Correlation with the true similarity"] = _correlation
-    return _table("Mixing", columns, mixers)
-
-
-def _correlation(row: Row) -> str:
-    found = row.estimate("similarity_correlation")
-    return f"{found.mean:.2f}" if found else NOTHING
+    columns: Columns = {}
+    for key in filter(scenario.numbers.__contains__, MIXING):
+        columns |= scenario.column(key, spread=False)
+    return _table("Mixing", columns, [row for row in scenario.rows if row.by_seed("peer_weight")])
 
 
 def cost_table(scenario: Scenario) -> Table:
     title = "Cost of the whole run"
     if scenario.target:
         title = f"Cost to the target of {scenario.target} (the last two columns: of the whole run)"
-    return replace(_table(title, cost_columns(scenario), scenario.rows), needs_title=True)
+    return _table(title, cost_columns(scenario), scenario.rows)
 
 
 def whole_run_table(scenario: Scenario) -> Table:
-    table = _table(
-        "Time and bytes of the whole run", total_columns(scenario, wire=True), scenario.scored_rows
-    )
-    return replace(table, is_detail=True)
+    columns = total_columns(scenario, wire=True)
+    return _table("Time and bytes of the whole run", columns, scenario.scored_rows)
 
 
 def tuning_table(scenario: Scenario) -> Table:
@@ -122,10 +117,10 @@ def tuning_table(scenario: Scenario) -> Table:
         )
 
     metric = scenario.tuned_by
-    heading = "Validation %" if metric is ACCURACY else f"{metric.heading} on validation"
+    heading = f"{metric.heading} on validation"
     lines = [
         [
-            row.strategy,
+            row.name,
             candidate,
             "failed" if score is None else metric.show(Estimate(score, None)),
             chosen(row, candidate),
@@ -164,27 +159,10 @@ def about(rows: list[Row]) -> str:
     )
 
 
-def _against_baseline(scenario: Scenario, metric: Metric) -> Columns:
-    """Make the column of paired differences, if there is anything to compare."""
-    if not scenario.baseline or len(scenario.rows) == 1:
-        return {}
-    contrasts = scenario.contrasts(metric)
-
-    def difference(row: Row) -> str:
-        contrast = contrasts.get(row.strategy)
-        return metric.show(contrast.difference, "+") + contrast.mark if contrast else NOTHING
-
-    return {f"vs {scenario.baseline.strategy}": difference}
-
-
 def _scored(row: Row) -> str:
     return (row.scored or NOTHING) if row.is_federated else "not federated"
 
 
 def _table(title: str, columns: Columns, rows: list[Row]) -> Table:
-    cells = [[row.strategy, *(cell(row) for cell in columns.values())] for row in rows]
+    cells = [[row.name, *(cell(row) for cell in columns.values())] for row in rows]
     return Table(["Strategy", *columns], cells, 2 if "Scored" in columns else 1, title)
-
-
-def _percent(share: Estimate | None) -> str:
-    return f"{100 * share.mean:.1f}" if share else NOTHING

@@ -6,10 +6,21 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from fedweave.comparisons.reports.entries import Entry, Manifest
-from fedweave.comparisons.reports.metrics import METRICS, Metric
+from fedweave.comparisons.reports.metrics import Metric, metric_named
+from fedweave.core.metrics import TASKS, TaskMetrics
 
 Scores = dict[str, float | None]
 """The validation score of each candidate."""
+
+
+def task_of(entries: Iterable[Entry]) -> TaskMetrics:
+    return next((entry.task for entry in entries if entry.finished), TASKS["classes"])
+
+
+def judge_for(key: str | None, task: TaskMetrics) -> Metric:
+    """Return the score that chooses: `key` if validation data has it, or else the main one."""
+    metric = metric_named(key or task.main.name, task)
+    return metric if metric.validation else metric_named(task.main.name, task)
 
 
 def validation_score(entries: list[Entry], metric: Metric) -> float | None:
@@ -21,26 +32,30 @@ def validation_score(entries: list[Entry], metric: Metric) -> float | None:
 
 def candidate_scores(manifest: Manifest) -> dict[object, Scores]:
     """Score each contest's candidates, from its trials if it has any, and else from its runs."""
-    metric = METRICS[manifest.tuned_by]
     entries, trials = (
         _by_contest(entry.at(manifest.tuned_at) for entry in each)
         for each in (manifest.entries, manifest.trials)
     )
     return {
-        contest: {name: validation_score(runs, metric) for name, runs in candidates.items()}
+        contest: {
+            name: validation_score(runs, judge_for(manifest.tuned_by, task_of(runs)))
+            for name, runs in candidates.items()
+        }
         for contest, candidates in (entries | trials).items()
     }
 
 
 def chosen_entries(manifest: Manifest) -> list[Entry]:
     """Keep the runs of each contest's best candidate. A tie goes to the first."""
-    sign = METRICS[manifest.tuned_by].sign
+    tried = _by_contest([*manifest.entries, *manifest.trials])
 
-    def best(scores: Scores) -> str:
+    def best(contest: object, scores: Scores) -> str:
+        task = task_of(run for runs in tried[contest].values() for run in runs)
+        sign = judge_for(manifest.tuned_by, task).sign
         merit = {name: -math.inf if s is None else sign * s for name, s in scores.items()}
         return max(merit, key=merit.__getitem__)
 
-    choices = {key: best(scores) for key, scores in candidate_scores(manifest).items()}
+    choices = {key: best(key, scores) for key, scores in candidate_scores(manifest).items()}
     return [entry for entry in manifest.entries if entry.candidate == choices[entry.contest]]
 
 

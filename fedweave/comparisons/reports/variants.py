@@ -1,5 +1,6 @@
 """Says in which keys the rows of one table may differ, and turns axes of those keys into rows."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from fedweave.errors import UsageError
@@ -36,6 +37,31 @@ def naming_axes(settings: Sequence[Mapping[str, str]], in_rows: set[str]) -> set
 
     brief = {axis for axis in in_rows if is_among(axis, COMMUNICATION)}
     return brief if count(brief) == count(in_rows) else in_rows
+
+
+def as_number(value: str | None) -> float | None:
+    try:
+        return number if math.isfinite(number := float(value or "")) else None
+    except ValueError:
+        return None
+
+
+def numeric_axes(settings: Sequence[Mapping[str, str]]) -> list[str]:
+    """List the axes that have two or more numbers for values, and no others but `null`."""
+
+    def is_numeric(axis: str) -> bool:
+        numbers = {
+            as_number(each[axis]) for each in settings if each.get(axis, "null") not in UNSET
+        }
+        return len(numbers) > 1 and None not in numbers
+
+    axes = dict.fromkeys(axis for each in settings for axis in each if axis != "fold")
+    return list(filter(is_numeric, axes))
+
+
+def row_name(strategy: str, variant: str) -> str:
+    joint = "," if VARIANT in strategy else VARIANT
+    return f"{strategy}{joint}{variant}" if variant else strategy
 
 
 def variant_name(values: Mapping[str, str]) -> str:

@@ -56,7 +56,10 @@ Coarseness = Annotated[float, Ge(1e-3), Le(16)]
 
 
 class StrategySettings(Section):
-    """The import paths of both halves. Further keys are the halves' hyper-parameters."""
+    """The import paths of both halves. Further keys are the halves' hyper-parameters.
+
+    The key `title` is none, but the name that reports show.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -262,5 +265,6 @@ def deciding(values: Mapping[str, Any]) -> dict[str, Any]:
             parts = value.items() if isinstance(value, dict) else [(None, value)]
             flat |= {f"{key}.{name}" if name else key: part for name, part in parts}
     flat.pop("dataset.path", None)
+    flat.pop("strategy.title", None)
     flat.pop("dataset.given", None)
     return flat

@@ -74,7 +74,7 @@ def test_one_table_has_every_setting_and_compiles(capsys):
     row = read("out/table.csv")[1]
     assert (row["name"], row["rank"], row["picked"]) == ("FedAPA", "1", "True")
     assert float(row["p"]) == pytest.approx(0.000755, rel=0.01)
-    assert "fedapa is 21.0 ± 2.5 points worse than pooling all images" in text
+    assert "FedAPA is 21.0 points (18.5 to 23.5) worse than pooling all data" in text
     assert "best_test" not in Path("out/table.csv").read_text(encoding="utf-8")
     if shutil.which("pdflatex"):
         subprocess.run(["pdflatex", "-halt-on-error", "table.tex"], cwd="out", check=True)
@@ -91,8 +91,8 @@ def test_another_metric_ranks_and_the_best_test_round_selects_nothing(capsys):
         "|FedAvg|**0.310±0.025**|52.0±2.5|",
         "|FedAPA|0.610±0.025|73.0±5.0|",
     ]
-    assert "Validation picks fedavg. Its test loss is 0.310." in text
-    assert "metric=best_test_accuracy is refused" in refusal(
+    assert "Validation picks FedAvg. Its test loss is 0.310." in text
+    assert "names best_test_accuracy, which no run has" in refusal(
         capsys, "report", "all", "metric=best_test_accuracy"
     )
 
@@ -103,8 +103,8 @@ def test_validation_picks_though_test_data_prefers_another(capsys):
     text, _ = report(capsys, "all", "out=out")
     assert "Validation picks training alone (local). Its test accuracy is 50.0%." in text
     assert (
-        "Of the federated strategies, it picks ditto. ditto is 10.0 points worse than training "
-        "alone, and one seed cannot tell that from noise."
+        "Of the federated strategies, validation picks Ditto. Ditto is 10.0 points worse than "
+        "training alone, and one seed cannot tell that from noise."
     ) in text
 
 
@@ -114,15 +114,26 @@ def test_each_site_has_its_outcome_under_its_own_name(capsys):
         folder = made_up(f"all/{name}", name, 0, shares, partition=Natural())
         with_summary(folder, client_names=SITES, client_images=images)
     text, lines = report(capsys, "all", "out=out")
+    few = ["800", "200", "70.0 (40 to 89)", "70", "10 (few)"]
     # Wilson's intervals. A gain's margin is 1.96 √Σ p(1 − p) / (n + 2), with p = (x + 1) / (n + 2).
     assert lines[1:4] == [
-        ["<b>", "gains", "+20.0 ± 8.7", "60.0 (53–67)", "80.0 (74–85)", "900", "200"],
-        ["=1+1", "loses", "-20.0 ± 8.7", "80.0 (74–85)", "60.0 (53–67)", "800", "200"],
-        ["a_b&c", "within noise", "+20.0 ± 38.9", "50.0 (24–76)", "70.0 (40–89)", "70", "10 (few)"],
+        [
+            "<b>",
+            "gains",
+            "+20.0 (11.3 to 28.7)",
+            "60.0 (53 to 67)",
+            "80.0 (74 to 85)",
+            "900",
+            "200",
+        ],
+        ["=1+1", "loses", "-20.0 (-28.7 to -11.3)", "80.0 (74 to 85)", "60.0 (53 to 67)", *few[:2]],
+        ["a_b&c", "within noise", "+20.0 (-18.9 to 58.9)", "50.0 (24 to 76)", *few[2:]],
     ]
     # Over all 410 test images, from 63.3% to 70.0%. The table and the answer have one interval.
-    assert "fedper is 6.7 ± 6.4 points better than training alone, which is more than" in text
-    assert next(line for line in lines if line[0] == "local")[4] == "-6.7 ± 6.4*"
+    assert (
+        "FedPer is 6.7 points (0.2 to 13.1) better than training alone, which is more than" in text
+    )
+    assert next(line for line in lines if line[0] == "Local")[4] == "-6.7 (-13.1 to -0.2)*"
     assert float(read("out/table.csv")[1]["p"]) == pytest.approx(0.042, abs=0.001)
     assert "Federating helps 1 of the 3 sites: <b>. It hurts 1 of the 3 sites: =1+1." in text
     assert "Alone, 1 of the sites that gain did no better" in text  # two thirds are of one class
@@ -143,9 +154,9 @@ def test_several_comparisons_keep_differently_tuned_strategies_in_one_table(caps
             entry = Entry(str(folder.path), name, 0, {}, f"train.lr={lr}")
             Manifest([entry]).save(folder.path.parents[1])
     text, _ = report(capsys, "all", "out=out")
-    assert re.findall(r"^partition.*\d$", text, re.M) == [
+    assert re.findall(r"^## (partition.*\d)$", text, re.M) == [
         "partition.alpha=0.1",
         "partition.alpha=0.5",
     ]
-    assert "The runs differ in train.lr: fedavg 0.05, local 0.1." in text
+    assert "The runs differ in train.lr: FedAvg 0.05, Local 0.1." in text
     assert [row["tuned"] for row in read("out/table.csv")][:2] == ["train.lr=0.01", "train.lr=0.05"]

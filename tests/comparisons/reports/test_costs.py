@@ -2,12 +2,14 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fedweave.comparisons.reports.curves import mean_curve
 from fedweave.comparisons.reports.gathering import gather
+from fedweave.comparisons.reports.options import Display
 from fedweave.comparisons.reports.plots import plots_of
 from fedweave.comparisons.reports.results import make_scenarios
 from fedweave.comparisons.reports.statistics import Ratio
@@ -45,7 +47,7 @@ def timed(path, validations, pace=None, up=4, name="fedavg", **changes):
 
 
 def costs(lines):
-    """The printed table of costs, as a dictionary for each row."""
+    """The table of costs, as a dictionary for each row."""
     at = next(n for n, line in enumerate(lines) if "MB up" in line)
     rows = lines[at + 1 : lines.index([""], at)]
     return {row[0]: dict(zip(lines[at][1:], row[1:], strict=True)) for row in rows}
@@ -67,8 +69,9 @@ def test_each_seed_races_to_its_own_baseline_in_every_format(capsys):
     assert list(slow.values())[:5] == ["4.0", "60.0", "–", "16.0", "8.0"]
     assert (quick["Rounds to 65.0%"], quick["Simulated s"]) == ("3.5", "15.0")
     assert (quick["MB up"], quick["MB down"]) == ("3.5", "7.0")
-    assert "The target is the accuracy of fedavg@float32. fedavg@float16 reaches it 4.0 (" in text
-    assert "Wire" not in text
+    assert (
+        "The target is the accuracy of FedAvg (float32). FedAvg (float16) reaches it 4.0 (" in text
+    )
     row = read("out/table.csv")[1]
     assert (row["strategy"], row["transfer"], row["name"]) == (
         "fedavg",
@@ -91,7 +94,7 @@ def test_each_seed_races_to_its_own_baseline_in_every_format(capsys):
 @pytest.mark.usefixtures("_race")
 def test_a_seed_that_misses_the_target_leaves_only_a_bound(capsys):
     text, lines = report(capsys, "all", "target=0.6", "baseline=fedavg@float16", "out=out")
-    missed = list(costs(lines)["fedavg@float32"].values())
+    missed = list(costs(lines)["FedAvg (float32)"].values())
     assert missed[:5] == ["> 4.0 (1 of 2)", "> 60.0", "–", "> 16.0", "> 8.0"]
     assert "60% on test data" in text
     row = read("out/table.csv")[0]
@@ -99,20 +102,20 @@ def test_a_seed_that_misses_the_target_leaves_only_a_bound(capsys):
         ("1", "", "")
     )
     _, lines = report(capsys, "all", "target=0.9", "out=out")
-    assert list(costs(lines)["fedavg@float32"].values())[:2] == ["not reached", "> 60.0"]
+    assert list(costs(lines)["FedAvg (float32)"].values())[:2] == ["not reached", "> 60.0"]
 
 
 def test_the_baseline_reaches_the_default_target_in_every_seed_whatever_test_data_says(capsys):
     timed("all/a0", [0.3, 0.62, 0.63], 1)
     timed("all/a1", [0.7, 0.8, 0.9], 1, seed=1)
-    assert costs(report(capsys, "all", "out=out")[1])["fedavg"]["Rounds to 60%"] == "1.5"
+    assert costs(report(capsys, "all", "out=out")[1])["FedAvg"]["Rounds to 60%"] == "1.5"
 
 
 def test_a_curve_averages_what_each_seed_had_scored_by_then():
     timed("all/a0", [0.2, 0.4, 0.6], 10)
     timed("all/a1", [0.4, 0.8], 25, seed=1)
     (scenario,) = make_scenarios(gather([Path("all")]))
-    curve = mean_curve(scenario.rows[0], "simulated_seconds")
+    curve = mean_curve(scenario.rows[0], "accuracy", "simulated_seconds", "std")
     assert {at: found.mean for at, found in curve} == pytest.approx({25: 0.3, 30: 0.4, 50: 0.6})
 
 
@@ -122,22 +125,24 @@ def test_each_table_of_costs_says_how_far_it_counts(capsys):
     assert "Cost to the target of 50%" in text
     for file in ("results.md", "results.tex", "report.html"):
         content = Path("out", file).read_text(encoding="utf-8")
+        content = content.rpartition("<h2>")[2]  # the page opens with the paper's table
         marks = ("Cost to the target", "Times as soon", "bytes of the whole run", "Wire MB up")
         assert sorted(marks, key=content.index) == list(marks)
 
 
-def test_a_plot_has_its_target_and_bands_that_end_at_the_seeds():
+@pytest.mark.parametrize(("spread", "reach"), [("std", 14.142), ("interval", 127.06)])
+def test_a_plot_has_its_target_and_its_bands_are_the_tables_spread(spread, reach):
     timed("all/a0", [0.2, 0.6], 10)
     timed("all/a1", [0.4, 0.8], 10, seed=1)
-    (scenario,) = make_scenarios(gather([Path("all")]))
-    plots = [plot for plot in plots_of(scenario) if plot.name.startswith("accuracy")]
+    manifest = replace(gather([Path("all")]), target=0.55, display=Display(spread=spread))
+    plots = [plot for plot in plots_of(make_scenarios(manifest)) if "-by-" in plot.name]
     assert len(plots) == 4
     for plot in plots:
         (axes,) = plot.figure.axes
         heights = axes.collections[0].get_paths()[0].vertices[:, 1]
-        assert (heights.min(), heights.max()) == pytest.approx((0.1, 0.7))
-        assert list(axes.lines[-1].get_ydata()) == pytest.approx([0.6, 0.6])
-        assert axes.texts[0].get_text() == "target 60% (validation)"
+        assert (heights.min(), heights.max()) == pytest.approx((20 - reach, 60 + reach), abs=0.01)
+        assert list(axes.lines[-1].get_ydata()) == pytest.approx([55, 55])
+        assert "target of 55%" in plot.caption
 
 
 def test_no_positive_bound_is_shown_as_zero():
@@ -148,7 +153,7 @@ def test_no_positive_bound_is_shown_as_zero():
 def test_no_time_is_made_up_for_a_run_that_recorded_none(capsys):
     timed("all/old", [0.3, 0.6])
     _, lines = report(capsys, "all", "out=out")
-    assert list(costs(lines)["fedavg"])[:3] == ["Rounds to 60%", "MB up", "MB down"]
+    assert list(costs(lines)["FedAvg"])[:3] == ["Rounds to 60%", "MB up", "MB down"]
     assert "Wire" not in Path("out/results.md").read_text(encoding="utf-8")
 
     shutil.rmtree("all")
@@ -167,8 +172,11 @@ def test_devices_race_in_real_seconds(capsys):
     timed("all/a", [0.3, 0.4, 0.6], dataset=devices, secure=False)
     timed("all/b", [0.3, 0.6, 0.6], dataset=devices, secure=True)
     rows = costs(report(capsys, "all", "out=out")[1])
-    assert (rows["fedavg@masked"]["Real s"], rows["fedavg@unmasked"]["Real s"]) == ("6.0", "9.0")
-    assert rows["fedavg@masked"]["Times as soon"] == "1.5"
+    assert (rows["FedAvg (masked)"]["Real s"], rows["FedAvg (unmasked)"]["Real s"]) == (
+        "6.0",
+        "9.0",
+    )
+    assert rows["FedAvg (masked)"]["Times as soon"] == "1.5"
 
 
 def test_a_private_row_shows_the_epsilon_that_it_spent(capsys):
@@ -178,8 +186,8 @@ def test_a_private_row_shows_the_epsilon_that_it_spent(capsys):
     _, lines = report(capsys, "all", "out=out")
     assert [(line[0], line[-1]) for line in lines[:3]] == [
         ("Strategy", "ε"),
-        ("fedavg", "–"),
-        ("fedavg@epsilon=8.0,unit=record", "7.96 (record)"),
+        ("FedAvg", "–"),
+        ("FedAvg (ε = 8.0, unit=record)", "7.96 (record)"),
     ]
     assert read("out/table.csv")[1]["epsilon"] == "7.964"
     assert r"FedAvg ($\varepsilon$ = 8.0, unit=record)" in Path("out/table.tex").read_text(
@@ -194,10 +202,10 @@ def test_several_strategies_keep_a_table_for_each_value_unless_rows_names_the_ax
         for transfer in ("float16", "float32"):
             timed(f"all/{name}-{transfer}", [0.5], 1, name=name, transfer=transfer)
     text, _ = report(capsys, "all", "out=out")
-    assert {"transfer=float16", "transfer=float32"} <= set(text.splitlines())
+    assert {"## transfer=float16", "## transfer=float32"} <= set(text.splitlines())
     _, lines = report(capsys, "all", "rows=transfer", "baseline=fedper", "out=out")
     assert len(costs(lines)) == 4
-    assert "vs fedper@float16" in lines[0]
+    assert "vs FedPer (float16)" in lines[0]
     assert "pacing, but that is not an axis" in refusal(capsys, "report", "all", "rows=pacing")
     assert "and not clients" in refusal(capsys, "report", "all", "rows=[clients]")
 
@@ -206,11 +214,11 @@ def test_a_rows_name_has_its_length_only_if_that_tells_it_apart(capsys):
     timed("all/a", [0.5], rounds=1)
     timed("all/b", [0.5, 0.5], rounds=2, transfer="float16")
     text, lines = report(capsys, "all", "rows=[transfer,rounds]", "out=out")
-    assert list(costs(lines)) == ["fedavg@float32", "fedavg@float16"]
-    assert "The runs differ in rounds: fedavg@float32 1, fedavg@float16 2." in text
+    assert list(costs(lines)) == ["FedAvg (float32)", "FedAvg (float16)"]
+    assert "The runs differ in rounds: FedAvg (float32) 1, FedAvg (float16) 2." in text
     timed("all/c", [0.5, 0.5], rounds=2)
     _, lines = report(capsys, "all", "rows=[transfer,rounds]", "out=out")
-    assert list(costs(lines))[::2] == ["fedavg@rounds=1,float32", "fedavg@rounds=2,float32"]
+    assert list(costs(lines))[::2] == ["FedAvg (rounds=1, float32)", "FedAvg (rounds=2, float32)"]
 
 
 def test_variants_on_other_data_never_share_a_table():

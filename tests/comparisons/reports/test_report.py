@@ -41,11 +41,20 @@ def made_up(path, name, seed, clients, validation=0.5, status="finished", classe
     return folder
 
 
-def report(capsys, *arguments):
-    """The printed text, and its lines split into cells."""
+def printed(capsys, *arguments):
     assert main(["report", *arguments]) == 0
-    text = capsys.readouterr().out
-    return text, [re.split(r" {2,}", line.strip()) for line in text.splitlines()]
+    return capsys.readouterr().out
+
+
+def report(capsys, *arguments):
+    """The text of `results.md`, and its tables' lines as cells. An empty cell ends each table."""
+    folder = Path(printed(capsys, *arguments).rpartition("Report: ")[2].strip()).parent
+    text = re.sub(r"\\(.)", r"\1", (folder / "results.md").read_text(encoding="utf-8"))
+    lines = []
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.M):
+        header, _, *rows = (line[1:-1].split("|") for line in table.splitlines())
+        lines += [[cell.strip() for cell in line] for line in (header, *rows, [""])]
+    return text, lines
 
 
 def results(folder):
@@ -64,8 +73,8 @@ def test_the_tables_of_one_point_of_the_round_and_of_sharing(capsys):
                 np.save(folder.mixing, [[0.5, 0.4, 0.1], [0.5, 0.5, 0], [0.1, 0.1, 0.8]])
     _, lines = report(capsys, "all", "baseline=local", "out=out")
     # t(0.975, 1) = 12.706. The peers hold 1.2 of 3, and 0.9 of that is between clients 0 and 1.
-    assert ["fedapa", "72.0 ± 25.4", "+11.0 ± 12.7"] in lines
-    assert ["fedapa", "40.0", "75.0"] in lines
+    assert ["FedAPA", "72.0 ± 2.8", "+11.0 (-1.7 to 23.7)"] in lines
+    assert ["FedAPA", "40.0", "75.0"] in lines
     assert [row["in_group_share"][:4] for row in results("out")] == ["0.75", "0.75", "", ""]
 
 
@@ -78,8 +87,8 @@ def test_under_graded_rotation_the_weights_are_held_against_the_true_similarity(
         np.save(folder.mixing, [np.roll(row, client) for client in range(4)])
     _, lines = report(capsys, "all", "out=out")
     # Quarter turns apart, the peers' similarities are 0, −1, 0. Against 2, 0, 1, r = √3 / 2.
-    assert ["fedapa", "60.0", "0.87"] in lines
-    assert ["fedamp", "75.0", "–"] in lines
+    assert ["FedAPA", "60.0", "0.87"] in lines
+    assert ["FedAMP", "75.0", "–"] in lines
 
 
 @pytest.mark.usefixtures("_without_plots")
@@ -90,9 +99,9 @@ def test_a_difference_is_marked_only_if_it_holds_among_all_that_are_tested(capsy
         made_up(f"all/c{seed}", "ditto", seed, [0.48 + bonus])
     # FedPer leads by 4, 6 and 8 points: t = 5.196 and p = 0.035, which Holm doubles.
     _, lines = report(capsys, *map(str, sorted(Path("all").glob("[ab]*"))), "out=two")
-    assert lines[2][4] == "+6.0 ± 5.0*"
+    assert lines[2][4] == "+6.0 (1.0 to 11.0)*"
     _, lines = report(capsys, "all", "out=three")
-    assert lines[2][4] == "+6.0 ± 5.0"
+    assert lines[2][4] == "+6.0 (1.0 to 11.0)"
 
 
 @pytest.mark.slow
@@ -102,26 +111,27 @@ def test_every_metric(capsys):
         made_up(f"all/b{seed}", "local", seed, [0.6, 0.6, None])
         made_up(f"all/c{seed}", "fedapa", seed, [0.6, 1.0 - bonus, None])
     np.save("all/c0/mixing.npy", np.eye(3))
-    text, lines = report(capsys, "all", "target=0.51", "out=out")
+    text, lines = report(capsys, "all", "target=0.51", "spread=interval", "out=out")
     # t(0.975, 2) = 4.303, so a standard deviation of 1 point gives ± 2.5.
     # The two differences have p = 0.020 and 0.004, which Holm makes 0.020 and 0.008.
     assert lines[1:4] == [
-        ["fedavg", "global", "3", "52.0 ± 5.0", "–", "52.0", "42.0", "33.3"],
-        ["local", "personal", "3", "60.0 ± 0.0", "+8.0 ± 5.0*", "60.0", "60.0", "–"],
-        ["fedapa", "personal", "3", "79.0 ± 2.5", "+27.0 ± 7.5*", "79.0", "60.0", "50.0"],
+        ["FedAvg", "global", "3", "52.0 ± 5.0", "–", "52.0", "42.0", "33.3"],
+        ["Local", "personal", "3", "60.0 ± 0.0", "+8.0 (3.0 to 13.0)*", "60.0", "60.0", "–"],
+        ["FedAPA", "personal", "3", "79.0 ± 2.5", "+27.0 (19.5 to 34.5)*", "79.0", "60.0", "50.0"],
     ]
-    assert lines[7] == ["fedavg", "> 2.0 (2 of 3)", "> 2.0", "> 4.0", "6.0", "5.0"]
+    assert lines[6] == ["FedAvg", "> 2.0 (2 of 3)", "> 2.0", "> 4.0", "6.0", "5.0"]
     assert "under Holm's correction for 2 comparisons" in text
     assert [float(row["accuracy"]) for row in results("out")[:3]] == pytest.approx(
         [0.5, 0.52, 0.54]
     )
-    plots = [f"accuracy-by-{axis}" for axis in ("bytes-down", "bytes-up", "round")]
+    plots = [f"accuracy-by-{axis}" for axis in ("bytes_down", "bytes_up", "round")]
     plots += ["clients", "labels", "mixing"]
-    expected = [f"1-{name}.{kind}" for name in plots for kind in ("pdf", "png")]
-    assert sorted(file.name for file in Path("out/figures").iterdir()) == expected
+    expected = {f"{name}.{kind}" for name in plots for kind in ("csv", "pdf", "png")}
+    assert {file.name for file in Path("out/figures").iterdir()} == expected | {"captions.csv"}
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
     assert page.count("<img") == 6
+    assert page.index("Validation picks") < page.index("<img") < page.index("<table")
 
 
 @pytest.mark.usefixtures("_without_plots")
@@ -138,7 +148,7 @@ def test_a_single_run_shows_its_warnings_and_says_that_it_has_no_interval(capsys
 def test_a_warning_of_every_run_is_given_once_and_hides_no_other(capsys):
     made_up("all/a", "fedavg", 0, [0.5]).warnings.write_text("Few classes.\n")
     made_up("all/b", "fedapa", 0, [0.5]).warnings.write_text("Few classes.\nOne.\nTwo.\nThree.\n")
-    text, _ = report(capsys, "all")
+    text = printed(capsys, "all")
     assert [
         line for line in text.splitlines() if line.startswith(("Every", "fedapa,", "fedavg,"))
     ] == [
@@ -162,7 +172,7 @@ def test_other_settings_get_their_own_table_and_a_copy_counts_once(capsys, caplo
     made_up("all/b", "fedavg", 1, [0.9], rounds=99)
     made_up("all/c", "fedavg", 2, [0.9], rounds=99, status="interrupted")
     text, lines = report(capsys, "all", "out=out")
-    assert [line[2:4] for line in lines if line[0] == "fedavg"][::2] == [
+    assert [line[2:4] for line in lines if line[0] == "FedAvg"][::3] == [
         ["1", "10.0"],
         ["1 of 2", "90.0"],
     ]
@@ -184,7 +194,7 @@ def test_validation_chooses_and_only_the_choice_shows_its_test_accuracy(capsys, 
             )
             entries.append(Entry(str(folder.path), "fedapa", seed, {}, candidate))
     Manifest(entries).save(Path("tuned").absolute())
-    text, _ = report(capsys, *arguments)
+    text = printed(capsys, *arguments)
     files = [
         Path("tuned", name) for name in ("results.csv", "results.md", "results.tex", "report.html")
     ]
@@ -242,10 +252,12 @@ def test_the_page_escapes_every_text():
     text = '<b a="1">'
     table, png = Table([text], [[text]]), Path("plot.png")
     png.write_bytes(b"")
-    page = as_html([Finding(text, text, [table], text, text, table, {png: text})], text, text)
+    page = as_html(
+        [Finding(text, text, [table], text, text, table, *[{png: text}] * 2)], text, text
+    )
     assert "<b " not in page
     assert '"1"' not in page
-    assert page.count("&lt;b a=") == 13
+    assert page.count("&lt;b a=") == 15
 
 
 def test_mistakes_are_named(capsys):

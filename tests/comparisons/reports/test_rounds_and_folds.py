@@ -10,7 +10,8 @@ import pytest
 
 import fedweave
 from fedweave.comparisons.reports.entries import Entry, Manifest
-from fedweave.comparisons.reports.statistics import difference_of_shares
+from fedweave.comparisons.reports.luck import variance_of
+from fedweave.comparisons.reports.statistics import difference_with_luck
 from fedweave.core.intervals import effective_size
 from fedweave.core.settings.inputs import Natural
 from fedweave.store.run_folder import RunFolder
@@ -50,8 +51,8 @@ def test_tables_show_the_selected_round_unless_told_otherwise(capsys):
     stored("all/a", "fedavg", [(0.9, [9, 7]), (0.4, [5, 3])])
     stored("all/b", "local", [(0.5, [2, 2]), (0.6, [6, 4])])
     text, _ = report(capsys, "all", "out=out")
-    assert "Validation picks fedavg. Its test accuracy is 80.0%." in text
-    assert "Accuracy is of the round that validation selected" in text
+    assert "Validation picks FedAvg. Its test accuracy is 80.0%." in text
+    assert "Scores are of the round that validation selected" in text
     assert "Naming each client's commonest class scores 55.0%." in text
     assert [line["federated"] for line in read("out/sites.csv")] == ["0.9", "0.7"]
     table, results = read("out/table.csv")[0], read("out/results.csv")[0]
@@ -60,7 +61,7 @@ def test_tables_show_the_selected_round_unless_told_otherwise(capsys):
     assert (results["calibration_error"], results["selected_calibration_error"]) == ("0.02", "0.01")
 
     text, _ = report(capsys, "all", "out=out", "round=last")
-    assert "(local). Its test accuracy is 50.0%. That is no better than naming" in text
+    assert "(local). Its test accuracy is 50.0%.\n\nThat is no better than naming" in text
     assert [line["federated"] for line in read("out/sites.csv")] == ["0.5", "0.3"]
 
 
@@ -110,7 +111,7 @@ def test_some_of_the_folds_are_never_shown_as_all(capsys):
     failed.write_summary(failed.read_summary() | {"status": "failed", "error": "no memory"})
     text, lines = report(capsys, "all", "out=out")
     assert "local, seed 0, fold 1, failed: no memory" in text
-    assert ["local", "–", "0 of 1", "failed"] in [line[:4] for line in lines]
+    assert ["Local", "–", "0 of 1", "failed"] in [line[:4] for line in lines]
 
 
 def test_each_fold_chooses_its_candidate_on_its_own_validation_data():
@@ -132,8 +133,9 @@ def test_equal_strategies_are_rarely_told_apart_though_a_subjects_shots_agree():
 
     def share_of_false_findings(size):
         scores = (random.random((2000, 2, 40)) < 0.7) @ shots / shots.sum()
+        luck = variance_of("accuracy", size)
         return np.mean(
-            [difference_of_shares({0: a}, {0: b}, size).excludes_zero for a, b in scores]
+            [difference_with_luck({0: a}, {0: b}, luck).excludes_zero for a, b in scores]
         )
 
     assert 0.03 < share_of_false_findings(effective_size(shots.tolist())) < 0.065

@@ -4,9 +4,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import stats
 
+from fedweave.comparisons.reports.luck import variance_of
 from fedweave.comparisons.reports.statistics import (
     Estimate,
-    difference_of_shares,
+    difference_with_luck,
     estimate,
     holm,
     p_value,
@@ -73,6 +74,6 @@ def test_the_interval_of_a_gain_holds_the_truth_95_times_in_100(images, noise):
     for _ in range(1000):
         luck = random.binomial(images, [0.7, 0.6]) / images  # the same for every seed
         ours, theirs = (dict(enumerate(random.normal(share, noise, 3))) for share in luck)
-        gain = difference_of_shares(ours, theirs, images)
+        gain = difference_with_luck(ours, theirs, variance_of("accuracy", images))
         held += abs(gain.mean - 0.1) <= gain.margin
     assert 920 <= held <= 980
