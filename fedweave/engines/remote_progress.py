@@ -40,6 +40,8 @@ def show_progress(folder: RunFolder, programs: Sequence[Program]) -> None:
     # The start line names the clients' hardware, which the ServerApp learns from them.
     if all(folder.read_summary()["status"] == "starting" for _ in ticks()):
         return
+    if "hardware" not in folder.read_summary():  # it failed before that
+        return
     with showing_progress(folder, done=shown) as show:
         for _ in ticks():
             for record in map(json.loads, metrics.new_lines()):
