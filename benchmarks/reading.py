@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 from PIL import Image
 from tabulate import tabulate
@@ -79,6 +80,36 @@ def write_leaf(root: Path, count: int) -> Written:
     return "leaf", root
 
 
+def measurements(count: int) -> pa.Table:
+    """Make rows of a site, a patient, a date, a category, 20 numbers and a label."""
+    draw = np.random.default_rng(0)
+    columns = {
+        "site": draw.integers(10, size=count),
+        "patient": np.arange(count) // 2,
+        "seen": draw.integers(15_000, 20_000, count).astype("M8[D]"),
+        "ward": draw.choice(["east", "west", "?"], count),
+        **{f"x{n}": draw.normal(50, 20, count).round(n % 5) for n in range(20)},
+        "label": draw.integers(2, size=count),
+    }
+    return pa.table(columns)
+
+
+def write_rows(root: Path, count: int) -> Written:
+    pyarrow.csv.write_csv(measurements(count), root / "rows.csv")
+    return "table", root / "rows.csv"
+
+
+def write_german_rows(root: Path, count: int) -> Written:
+    _, path = write_rows(root, count)
+    path.write_text(path.read_text().replace(",", ";").replace(".", ","), "utf-16")
+    return "table", path
+
+
+def write_parquet_rows(root: Path, count: int) -> Written:
+    pq.write_table(measurements(count), root / "rows.parquet")
+    return "table", root / "rows.parquet"
+
+
 SOURCES: dict[str, Callable[[Path, int], Written]] = {
     "Class folders": write_folders,
     "Folders of 12-bit images in mixed sizes": write_deep_and_mixed,
@@ -86,6 +117,9 @@ SOURCES: dict[str, Callable[[Path, int], Written]] = {
     "An `.npz` file": write_npz,
     "A Parquet file": write_parquet,
     "A LEAF file": write_leaf,
+    "Rows of 25 columns in CSV": write_rows,
+    "Rows in UTF-16, with decimal commas": write_german_rows,
+    "Rows in Parquet": write_parquet_rows,
 }
 
 
@@ -95,16 +129,19 @@ def measure(write: Callable[[Path, int], Written], count: int) -> str:
         printed = subprocess.check_output(command, env=os.environ | {"FEDWEAVE_CACHE": cache})
     images, seconds, peak = map(float, printed.split())
     if images != count:
-        raise SystemExit(f"{images:.0f} of the {count} images were read.")
+        raise SystemExit(f"{images:.0f} of the {count} examples were read.")
     return f"{seconds:.1f} s, {peak / 1e9:.2f} GB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=20_000, help="a multiple of 200")
-    counts = [(images := parser.parse_args().images), 10 * images]
-    rows = [[name, *(measure(write, n) for n in counts)] for name, write in SOURCES.items()]
-    print(tabulate(rows, ["Source", *(f"{n:,} images" for n in counts)], "github"))
+    parser.add_argument("--only", default="", help="how the sources' names begin, such as Rows")
+    options = parser.parse_args()
+    counts = [options.images, 10 * options.images]
+    names = [name for name in SOURCES if name.startswith(options.only)]
+    rows = [[name, *(measure(SOURCES[name], n) for n in counts)] for name in names]
+    print(tabulate(rows, ["Source", *(f"{n:,} examples" for n in counts)], "github"))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ SUBJECT_WORDS = (
 # On their own, these are as likely to name a cohort or a kind.
 ONLY_WITH_ID = {"pat", "animal", "case", "study", "exam", "specimen", "lesion", "video", "group"}
 SUBJECT_COLUMN = re.compile(
-    f"({'|'.join(SUBJECT_WORDS)})(u?u?id|no|nr|num|number|code|name|key|identifier|index|idx)?s?"
+    f"({'|'.join(SUBJECT_WORDS)})(u?u?id|no|nr|nbr|num|number|code|name|key|identifier|index|idx)?s?"
 )
 SUBJECT_IN_PATH = re.compile(
     r"(?<![a-z])(?:patient|subject|subj|sub|participant|person|lesion|case)[-_ ]?(?:id[-_ ]?)?\d+",

@@ -36,6 +36,8 @@ PLAIN_CHARACTERS = {
     ord("−"): "-",
     ord("’"): "'",
 }
+# After padding, in single quotes, or as a spreadsheet is told to keep a number as text.
+QUOTED = r"""(?:\s+|=)"(.*)"\s*|\s*'([^']*)'\s*|'(-?\d[\d.,]*)"""
 UNNAMED_INDEX = "Unnamed: 0"  # as pandas calls it
 
 
@@ -193,13 +195,14 @@ def floats(texts: Any, valid: Mask) -> Floats:
 
 
 def tidy(text: str) -> str:
-    """Remove the differences that nobody sees, and the quotes that padding hid from the parser."""
-    text = re.sub(r'^\s+"(.*)"\s*$', r"\1", text)
+    """Remove the differences that nobody sees, and the quotes that the parser left."""
+    if quoted := re.fullmatch(QUOTED, text):
+        text = "".join(filter(None, quoted.groups()))
     return " ".join(unicodedata.normalize("NFC", text).translate(PLAIN_CHARACTERS).split())
 
 
 def _tidied(texts: Any) -> Any:
-    is_untidy = ~matches(texts, r"(?:[!-~]+(?: [!-~]+)*)?")
+    is_untidy = ~matches(texts, r"(?:[!-&(-<>-~][!-~]*(?: [!-~]+)*)?")
     if not is_untidy.any():
         return texts
     tidied = pa.array(map(tidy, texts.filter(is_untidy).to_pylist()), texts.type)

@@ -20,6 +20,7 @@ from fedweave.datasets.notes import note, warn
 from fedweave.datasets.sources.rows import MOST_TITLE_ROWS
 from fedweave.datasets.sources.text import read_text
 from fedweave.datasets.tables.cells import NO_QUANTITY, Sheet, tidy
+from fedweave.datasets.tables.extra_rows import data_rows
 from fedweave.datasets.tables.limits import check_size
 from fedweave.errors import UsageError
 
@@ -31,8 +32,6 @@ BLOCK = 2**24
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 QUANTITY = re.compile(r"\W{0,3}\d[\d\W]*(e[-+]?\d+|T[\d\W]+Z?)?", re.IGNORECASE)
 ABSENT = re.compile(NO_QUANTITY, re.IGNORECASE)
-TOTAL = r"((grand|sub) ?)?(totals?|totale?|sum|summe|gesamt|gesamtergebnis|合计|合計|итого):?"
-MEAN = r"(mean|average|avg|median|mittelwert|moyenne):?"
 
 IsWanted = Callable[[str], bool]
 """Tells whether a text is a heading that the caller looks for."""
@@ -69,7 +68,7 @@ def read_delimited(path: Path, encoding: str | None, is_wanted: IsWanted) -> She
         header = ["", *header]
     columns, numbers = _parse(body, separator, len(header), above, path)
     sheet = Sheet.of(str(path), zip(header, columns, strict=True), numbers, separator)
-    return _without_furniture(sheet)
+    return data_rows(sheet)
 
 
 def _count_lines(path: Path) -> int:
@@ -259,22 +258,3 @@ def _fitted(ragged: dict[int, str], separator: str, width: int, path: Path) -> d
     if short:
         warn(f"These rows of {path.name} are short, and lack their last values: {some_of(short)}.")
     return fitted
-
-
-def _without_furniture(sheet: Sheet) -> Sheet:
-    """Leave out empty rows, the headers of files that were joined, and totals at the end."""
-    filled, headings = np.zeros((2, len(sheet)), np.int32)
-    for cells in sheet.columns.values():
-        filled += ~cells.matches("")[cells.codes]
-        if (at := cells.texts.index(cells.name).as_py()) >= 0:
-            headings += cells.codes == at
-    is_kept = (filled > 0) & ((headings < 2) | (headings < filled - 1))
-    for cells in islice(sheet.columns.values(), 2):
-        is_sparse = (filled < len(sheet.columns)) & (cells.counts[cells.codes] == 1)
-        is_summary = cells.matches(f"{TOTAL}|{MEAN}")[cells.codes] & is_sparse
-        is_summary |= (cells.matches(TOTAL) & (cells.counts == 1))[cells.codes]
-        last = np.flatnonzero(is_kept & ~is_summary & (filled > 1)).max(initial=0)
-        if len(rows := np.flatnonzero(is_summary[last + 1 :]) + last + 1):
-            is_kept[rows[0] :] = False
-            note(f"The totals from row {sheet.lines[rows[0]]} of {sheet.name} are left out.")
-    return sheet.take(is_kept)

@@ -16,11 +16,23 @@ from fedweave.datasets.tables.table import Column, Targets
 IDENTIFIER = re.compile(
     r"unnamed0\d?|indexlevel\d|level0|row(names?|num|number|no|index)|u?uid|guid|ssn|mrn|e?mail"
     r"|(first|last|full|sur|given|family|file|user)name|(tele)?phone(number)?|address|url|path"
-    r"|k?fold"
+    r"|k?fold|(p|pt|user|cust(omer)?|student|record|sample|visit|encounter|order|.*stay)id"
 )
 ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
 # These identify a row only if its value is its own.
-MAY_IDENTIFY = {"name", "index", "idx", "row", "no", "nr", "number", "key", "record", "sample"}
+MAY_IDENTIFY = {
+    "name",
+    "index",
+    "idx",
+    "row",
+    "no",
+    "nr",
+    "nbr",
+    "number",
+    "key",
+    "record",
+    "sample",
+}
 FEW_CODES = 50  # so many values of a `..._id` name kinds of things, and not the things
 ENOUGH_ROWS = 20  # to judge a column by its values
 UNLIKELY_PAIRS = 8  # where chance would give so many equal pairs, having none is by design
@@ -78,7 +90,7 @@ def _read(raw: RawColumn, sites: Column | None) -> Column | None:
     if raw.kind in ("category", "code"):
         return None if _are_own_texts(raw.categories(), is_suspect) else raw.read(raw.kind)
     column = raw.read(raw.kind)
-    is_counter = raw.kind == "number" and _are_own_numbers(column.values, sites, bare(raw.name))
+    is_counter = raw.kind == "number" and _are_own_numbers(column.values, sites, raw.name)
     return None if is_counter else column
 
 
@@ -97,8 +109,9 @@ def _are_own_numbers(values: Floats, sites: Column | None, name: str) -> bool:
     is_inner = np.diff(places[order]) == 0
     if not (gaps := np.diff(values[order])[is_inner]).all() or not len(gaps):
         return False
-    if name in MAY_IDENTIFY or len(values) < ENOUGH_ROWS:
-        return name in MAY_IDENTIFY
+    is_named = bare(name) in MAY_IDENTIFY or _last_word(name) in ("no", "nr", "nbr")
+    if is_named or len(values) < ENOUGH_ROWS:
+        return is_named
     pairs = (np.bincount(places + 1).astype(float) ** 2).sum() / 2
     is_dense = pairs / (np.ptp(values) + 1) > UNLIKELY_PAIRS or (gaps == 1).all()
     has_one_length = values.min() >= LONG_NUMBER and np.ptp(np.log10(values) // 1) == 0

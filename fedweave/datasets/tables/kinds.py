@@ -147,18 +147,17 @@ class RawColumn:
         ):
             return False
         is_exact = [each.is_valid & ~np.asarray(each.is_bound) for each in self.numbers]
-        if self._rows(is_exact) == given and len(self._units) < 2:
+        if self._rows(is_exact) == given:
             return True
         exact = [np.fmin(n.first, n.second)[m] for n, m in zip(self.numbers, is_exact, strict=True)]
         if (distinct := len(np.unique(np.concatenate(exact)))) > FEW_GRADES:
             return numeric > given / 5
-        if len(self._units) > 1:  # such as 6 months and 1 year
-            return 2 * distinct > given
         if numeric == given:  # `<30` beside `>=30` is a category
             return distinct > 2
         has_decimals = any(each.shown for each in self.numbers)
-        are_grades = given - numeric >= max(3, NO_TYPO * given) and not has_decimals
-        return 2 * numeric >= given and not are_grades
+        words = {t for n in self.numbers for t in n.cells.texts.filter(n.is_wrong).to_pylist()}
+        are_grades = given - numeric >= max(3 * len(words), NO_TYPO * given) and not has_decimals
+        return 2 * numeric > given and not are_grades
 
     def _numbers(self) -> Floats:
         values = self._values(self.numbers, "number")

@@ -10,8 +10,9 @@ from fedweave.datasets.tables.notation import Readings
 
 PLAIN = r"-?(\d+(\.\d+)?)(e[-+]?\d+)?"
 CURRENCY = r"(?:us|r|a|c)?[$£¥₠-₿]|(?-i:USD|EUR|GBP|CHF|JPY|CNY|INR)"
-# Any word after a space is a unit. Without the space, `2a` and `3rd` are names.
-UNIT = rf"%|‰|°[cf]?|{CURRENCY}|[kmµ]?g|[kcm]m|ml|lbs?|mmhg|bpm| {LETTER}(?:{LETTER}|[/²³.])*"
+KNOWN_UNIT = rf"%|‰|°[cf]?|{CURRENCY}|[kmµ]?g|[kcm]m|ml|lbs?|mmhg|bpm"
+# A letter straight after the digits makes a name such as 2a, or a slip such as 7O.
+UNIT = rf"{KNOWN_UNIT}|(?: |{LETTER}){LETTER}(?:{LETTER}|[/²³.])*"
 NUMBER = (
     rf"(?P<bound>[<>]=?|[≤≥~≈])? ?(?P<open>\()?(?P<sign>[-+–])? ?(?P<currency>{CURRENCY})? ?"
     r"(?P<inner>[-(])?(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?\.?)(?P<exponent>e[-+]?\d+)?"
@@ -54,9 +55,14 @@ class Numbers(Readings):
         parts = groups(cells.texts, NUMBER)
         signs = _joined(*(parts[name] for name in ("open", "sign", "inner", "last", "close")))
         sign = np.select([matches(signs, r"\+?"), matches(signs, r"[-–]|\(\)")], [1, -1], np.nan)
+        written = _joined(parts["currency"], parts["unit"])
+        units = pc.replace_substring_regex(pc.utf8_lower(written), r"^ |([a-z]{2})s$", r"\1")
+        # Another word is a unit only if most rows have it. `01. Mai` was a number once.
+        which = units.dictionary_encode().indices.to_numpy()
+        uses = np.bincount(which, cells.counts * cells.has_quantity)
+        sign[~matches(written, f" ?({KNOWN_UNIT})?") & (2 * uses[which] <= uses.sum())] = np.nan
         numbers = cls(cells, *(sign * _unsigned(parts, *marks) for marks in (".,", ",.")))
-        units = pc.utf8_lower(_joined(parts["currency"], parts["unit"]))
-        numbers.units = pc.replace_substring_regex(units, r"^ |([a-z]{2})s$", r"\1")
+        numbers.units = units
         numbers.is_bound = ~matches(parts["bound"], "") & numbers.is_valid
         return numbers
 

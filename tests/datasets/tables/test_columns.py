@@ -37,6 +37,8 @@ def column(cells, separator=",", **keys):
         (["12,50 €", "3 €"], [12.5, 3]),
         (["12%", "7.5 %", "0"], [12, 7.5, 0]),
         (["72 kg", "80kg", "65"], [72, 80, 65]),
+        (["5.5mg/dl", "6 mg/dl"], [5.5, 6]),
+        (["'12", "'13.5'"], [12, 13.5]),
         (["1 day", "3 days"], [1, 3]),
         (["<0.5", "0.7", "1.2", "3", "> 100"], [0.5, 0.7, 1.2, 3, 100]),
         (["Yes", "no", "TRUE", "0", "unknown"], [1, 0, 1, 0, None]),
@@ -88,6 +90,8 @@ def test_categories_keep_their_names(cells, expected):
         ([*MEASURED, "7O.5"], "Row 32 .* '7O.5' in the column 'x', which is not a number"),
         ([*MEASURED, *["pending"] * 40], "'pending'"),
         (["0", "1"] * 20 + ["l"], "'l'"),
+        ([*MEASURED, "01. Mai"], "'01. Mai'"),
+        ([*"01234" * 10, "2x", "3..", "l", "4?"], "'2x'"),
         (["1.5", "2..5", "3.5"], "'2..5'"),
         ([f"{each} kg" for each in MEASURED] + ["150 lb"], "one unit"),
         (["12%", "0.3"], "fractions without %"),
@@ -154,7 +158,7 @@ def test_what_only_identifies_a_row_is_no_feature():
     assert "counter" in read(text, types={"counter": "number"}).columns
 
 
-@pytest.mark.parametrize("name", ["patient", "Patient ID", "user_id", "id"])
+@pytest.mark.parametrize("name", ["patient", "Patient ID", "patient_nbr", "pid", "user_id", "id"])
 def test_subjects_sites_and_splits_are_no_features(name):
     subjects = {name: ["p1", "P1", "p2", "p3"]}
     table = read(

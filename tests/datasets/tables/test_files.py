@@ -84,6 +84,13 @@ def test_headings_may_be_numbers_or_empty_or_repeated():
     assert len(read("0,1,2\n5,6,1\n7,8,0\n", label_column="2")) == 2
 
 
+def test_a_last_row_is_a_total_only_if_it_adds_up():
+    rows = "".join(f"{n % 4},{n}.5\n" for n in range(12))
+    assert len(read(f"a,label\n{rows}18,72\n")) == 12
+    assert len(read(f"a,label\n{rows}18,70\n")) == 13
+    assert len(read("surgery,label\n" + "partial,1.5\n" * 4 + "total,2.5\n")) == 5
+
+
 def test_a_short_row_lacks_its_last_values():
     table, notes = read_with_notes("label,a,b\nill,1,2\nwell,3\nill,5,6\n")
     assert values(table.columns["a"]) == [1, 3, 5]
