@@ -145,7 +145,7 @@ def _compare(
 
 
 def _display(options: GridOptions, runs: list[PlacedCell]) -> Display:
-    """Add today's titles to the names, since a run that is reused has the one that it began with."""
+    """Add today's titles to the names, since a reused run has the one that it began with."""
     titles = {strategy_of(cell.strategy): title_of(place.settings.strategy) for cell, place in runs}
     names = {name: title for name, title in titles.items() if title} | (options.names or {})
     return Display(**options.display | {"names": names or None})

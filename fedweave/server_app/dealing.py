@@ -63,4 +63,9 @@ def write_holdings(
     if data:
         subjects = subjects_of(data.test)
         sizes = [list(Counter(subjects[own].tolist()).values()) for own in partition.test]
-    folder.write_holdings(metadata.classes, counts, sizes)
+    positives = None
+    if data and metadata.task == "labels":
+        positives = [
+            np.count_nonzero(data.train.labels[r], axis=0).tolist() for r in partition.train
+        ]
+    folder.write_holdings(metadata.classes, counts, sizes, positives)

@@ -237,14 +237,21 @@ class RunFolder:
         counts = json.loads(self.holdings.read_bytes()).get("test_subjects")
         return counts and [[int(n) for n in each for _ in range(each[n])] for each in counts]
 
+    def read_positives(self) -> list[list[int]]:
+        """Return each client's number of training examples with each label, or of each class."""
+        counts = self.read_holdings()[1]
+        return list(json.loads(self.holdings.read_bytes()).get("positives", counts))
+
     def write_holdings(
         self,
         classes: Sequence[str],
         counts: list[list[int]],
         subject_sizes: Iterable[Iterable[int]] = (),
+        positives: list[list[int]] | None = None,
     ) -> None:
         subjects = list(map(Counter, subject_sizes))  # how many have each number of images
         content = {"classes": classes, "train": counts, "test_subjects": subjects or None}
+        content |= {"positives": positives} if positives else {}
         write_text(self.holdings, json.dumps(content) + "\n")
 
     def read_fleet(self) -> list[dict[str, float]]:

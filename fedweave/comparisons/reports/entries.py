@@ -184,12 +184,12 @@ class Entry:
     def label_shares(self, client: int | None = None) -> list[float]:
         """Return how common each class or label is in training, at one client or at all."""
         which = slice(None) if client is None else slice(client, client + 1)
-        held, size = self._holdings[which], sum(self.client_images["train"][which])
+        held, size = self._positives[which], sum(self.client_images["train"][which])
         return list(np.sum(held, axis=0) / max(1, size))
 
     @cached_property
-    def _holdings(self) -> list[list[int]]:
-        return self.folder.read_holdings()[1]
+    def _positives(self) -> list[list[int]]:
+        return self.folder.read_positives()
 
     def _over_clients(self, scores: Iterable[float | None]) -> dict[str, float]:
         if not (told := [score for score in scores if score is not None]):
