@@ -39,5 +39,5 @@ def _show(settings: Settings) -> None:
     saved = [folder.partition]
     if can_plot("matplotlib"):
         saved.append(folder.path / "partition.png")
-        holdings_plot(data.classes, holdings.train.T).savefig(saved[-1], dpi=150)
+        holdings_plot(holdings.classes, holdings.train.T).savefig(saved[-1], dpi=150)
     print(*(f"Saved {path}" for path in saved), sep="\n")

@@ -11,11 +11,12 @@ from typing import Any
 from fedweave.conf.composer import compose_config
 from fedweave.conf.default_out import claiming_out, default_out
 from fedweave.conf.defaults import fill_in_defaults, model_for_inputs
+from fedweave.conf.input_keys import fill_in_task, kind_in_data
 from fedweave.conf.overrides import PATH_KEYS, count_choices, key_of, separate_text
-from fedweave.core.settings.inputs import BACKBONES, OWN_SOURCES, DatasetSettings
+from fedweave.core.settings.inputs import BACKBONES, OWN_SOURCES
 from fedweave.core.settings.run import Settings
 from fedweave.core.settings.values import suggest
-from fedweave.datasets.loading import site_names
+from fedweave.datasets.loading import site_names, task_in
 from fedweave.datasets.partitions.partitioners import fixed_clients
 from fedweave.errors import UsageError
 
@@ -52,6 +53,7 @@ def _settle(overrides: Sequence[str], nodes: int | None) -> Settings:
     if any(key_of(each) == "engine.connection" and each[-5:] != "=null" for each in overrides):
         overrides = ["engine=flower", "dataset=devices", *overrides]
     overrides = [*_model_of_init(overrides), *overrides]
+    overrides = [*overrides, *kind_in_data(_values_of(overrides))]
     settings = parse_overrides(overrides)
     if settings.model.name.startswith("__main__.") and settings.engine.workers != 0:
         raise UsageError(
@@ -60,9 +62,12 @@ def _settle(overrides: Sequence[str], nodes: int | None) -> Settings:
         )
     if settings.dataset.is_on_devices:
         return _for_devices(settings, keys)
-    if settings.dataset.name in OWN_SOURCES and not keys & CHOOSE_PARTITION:
-        scheme = "natural" if _has_sites(settings.dataset) else "iid"
-        settings = parse_overrides([f"partition={scheme}", *overrides])
+    if (dataset := settings.dataset).name in OWN_SOURCES:
+        is_named = dataset.path or dataset.repo
+        if not keys & CHOOSE_PARTITION:
+            scheme = "natural" if is_named and site_names(dataset) else "iid"
+            overrides = [f"partition={scheme}", *overrides]
+        settings = parse_overrides(overrides, task_in(dataset) if is_named else "classes")
     clients = settings.clients
     if fixed := fixed_clients(settings):
         clients, source = fixed
@@ -81,16 +86,22 @@ def _settle(overrides: Sequence[str], nodes: int | None) -> Settings:
     return settings.model_copy(update={"clients": clients})
 
 
-def parse_overrides(overrides: Sequence[str]) -> Settings:
-    """Compose the settings as given, without looking at any data."""
+def parse_overrides(overrides: Sequence[str], task: str | None = None) -> Settings:
+    """Compose the settings as given, without looking at any data. `task` is what that has shown."""
+    values, keys = _values_of(overrides), set(map(key_of, overrides))
+    if model := model_for_inputs(values, keys):
+        return parse_overrides([f"model={model}", *overrides], task)
+    fill_in_task(values, task)
+    return fill_in_defaults(values, keys)
+
+
+def _values_of(overrides: Sequence[str]) -> dict[str, Any]:
     for_hydra, texts = separate_text(overrides)
     values = _compose(list(map(_for_one_run, for_hydra)))
-    if model := model_for_inputs(values, set(map(key_of, overrides))):
-        return parse_overrides([f"model={model}", *overrides])
     set_texts(values, texts)
     values["out"] = values.get("out") or ""
     _make_paths_absolute(values)
-    return fill_in_defaults(values, set(map(key_of, overrides)))
+    return values
 
 
 def _model_of_init(overrides: Sequence[str]) -> list[str]:
@@ -167,10 +178,6 @@ def _for_devices(settings: Settings, keys: set[str]) -> Settings:
         changes["size"] = EarlierRun.open(settings.init).image_size
     dataset = settings.dataset.model_copy(update=changes)
     return settings.model_copy(update={"dataset": dataset, "clients": devices or settings.clients})
-
-
-def _has_sites(dataset: DatasetSettings) -> bool:
-    return bool((dataset.path or dataset.repo) and site_names(dataset))
 
 
 def set_texts(values: dict[str, Any], texts: Mapping[str, str | None]) -> None:

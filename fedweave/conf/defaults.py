@@ -7,6 +7,7 @@ from typing import Any
 
 from fedweave.conf.combinations import check_combination
 from fedweave.conf.fine_tuning import with_fine_tuning
+from fedweave.conf.input_keys import check_input_keys
 from fedweave.core.settings.framing import LIBRARY, Framing
 from fedweave.core.settings.inputs import OWN_SOURCES
 from fedweave.core.settings.run import Settings
@@ -34,6 +35,7 @@ def fill_in_defaults(values: dict[str, Any], given_keys: set[str]) -> Settings:
     if values.get("init"):
         values |= {key: value for key, value in UNDER_INIT.items() if values.get(key) is None}
     settings = Settings.parse(values)
+    check_input_keys(settings, given_keys)
     check_combination(settings, given_keys)
     settings = _with_sizes(_with_schedule(with_fine_tuning(settings, given_keys)))
     return settings.with_framing(_framing(settings, given_keys))

@@ -45,7 +45,7 @@ class CachedSet(ImageSet):
         return DataMetadata(self.classes, self.shape, self.digest, self.pixel_range, self.task)
 
     def read_files(self) -> list[list[str]]:
-        """Return the files of the training images and of the test images, if they are files."""
+        """Return where the training and the test examples are, if each is a file or a line."""
         listed = self.entry and self.entry / "files.json"
         return list(json.loads(listed.read_bytes())) if listed and listed.exists() else []
 
@@ -161,6 +161,8 @@ def _read(entry: Path) -> CachedSet:
         metadata["sorted_by_class"],
         names_test=metadata["names_test"],
         sites=sites,
+        date_orders=metadata.get("date_orders", {}),
+        absent=tuple(metadata.get("absent", ())),
         task=metadata.get("task", "classes"),
         schema=tuple(
             (name, kind, tuple(names)) for name, kind, names in metadata.get("schema", ())
@@ -238,6 +240,8 @@ def _write_files(scratch: Path, data: StreamedSet, notes: list[Note]) -> None:
         "sites": index.sites,
         "task": index.task,
         "schema": index.schema,
+        "date_orders": data.date_orders,
+        "absent": data.absent,
         "skipped": data.skipped,
         "train": [*index.train.columns, *own],
         "test": [*index.test.columns, *own],

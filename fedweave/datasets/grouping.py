@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from fedweave.datasets.identities import Keys
 from fedweave.datasets.images import Identities, Labels, Pixels, Rows
@@ -40,10 +42,10 @@ def find_groups(identities: Identities, labels: Labels, read: Reader) -> Groupin
             if all(named):
                 bridges.append((first, second))
 
-    for first_row, second_row in _sharing(identities["subject"]):
+    for first_row, second_row in _pairs_sharing(identities["subject"]).T.tolist():
         joined.merge(first_row, second_row)
     for key in ("content", "pixels"):
-        for first_row, second_row in _sharing(identities[key]):
+        for first_row, second_row in _pairs_sharing(identities[key]).T.tolist():
             join(first_row, second_row, is_close=True)
     _, different = np.unique(identities["pixels"], return_index=True)
     different = different[np.argsort(labels[different], kind="stable")]
@@ -54,18 +56,32 @@ def find_groups(identities: Identities, labels: Labels, read: Reader) -> Groupin
             if joined.subset_size(first_row) + joined.subset_size(second_row) <= largest:
                 join(first_row, second_row, is_close)
     roots = np.array([joined[row] for row in range(len(labels))])
-    # A subject's name, where there is one, is the same however many images are added.
+    return Grouping(_name_groups(identities, roots), bridges)
+
+
+def join_equal(identities: Identities, *others: Rows) -> Keys:
+    """Join the examples that share a subject, are equal or are among 2 × pairs of `others`."""
+    count = len(identities)
+    pairs = np.hstack(
+        [*(_pairs_sharing(identities[key]) for key in ("subject", "pixels")), *others]
+    )
+    links = coo_array((np.ones(pairs.shape[1]), tuple(pairs)), shape=(count, count))
+    return _name_groups(identities, connected_components(links, directed=False)[1])
+
+
+def _name_groups(identities: Identities, roots: Rows) -> Keys:
+    # A subject's name, where there is one, is the same however many examples are added.
     has_subject = identities["subject"] != 0
     names = np.where(has_subject, identities["subject"], identities["content"])
     order = np.lexsort((names, ~has_subject, roots))
-    return Grouping(names[order[np.searchsorted(roots[order], roots)]], bridges)
+    return np.asarray(names[order[np.searchsorted(roots[order], roots)]])
 
 
-def _sharing(keys: Keys) -> Iterator[tuple[int, int]]:
+def _pairs_sharing(keys: Keys) -> Rows:
     """Pair each row with the first that has its key, unless that is 0."""
     _, first, same = np.unique(keys, return_index=True, return_inverse=True)
     rows = np.flatnonzero((first[same] != np.arange(len(same))) & (keys != 0))
-    return zip(first[same[rows]].tolist(), rows.tolist(), strict=True)
+    return np.stack([first[same[rows]], rows])
 
 
 def _near_copies(rows: Rows, read: Reader, total: int) -> Iterator[tuple[int, int, bool]]:

@@ -5,13 +5,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedweave.datasets.cache import CachedSet, CacheEntry
 from fedweave.datasets.identities import KEYS, anonymous
-from fedweave.datasets.images import Annotations, Identities, Index, Pixels, Rows
+from fedweave.datasets.images import Annotations, Identities, Rows
 from fedweave.datasets.splits import choose_test, interleaved
+from fedweave.datasets.strata import strata_of
 from fedweave.datasets.streaming import Blocks, StreamedSet, blocks_of
 from fedweave.store import position_splits
 from fedweave.store.splits import StoredSplit, Use
@@ -56,17 +59,18 @@ class Listed:
         """Return the data with each known example in its split, and the new ones shared out."""
         identities, train, test = self._with_uses(earlier), self.train, self.test
         if not self.data.names_test:
-            sites = np.zeros_like(self.labels) if self.sites is None else self.sites
+            sites = np.zeros(len(self.labels), np.int64) if self.sites is None else self.sites
             is_test = choose_test(identities, self.labels, sites, share)
             train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
             if earlier.listing == self.digest and np.array_equal(np.sort(earlier.test), test):
                 train, test = earlier.train, earlier.test
             elif self.data.sorted_by_class:
-                train, test = (interleaved(rows, self.labels, sites) for rows in (train, test))
+                strata = strata_of(self.labels)
+                train, test = (interleaved(rows, strata, sites) for rows in (train, test))
         return self._arranged(train, test, identities)
 
     def with_tests_of(self, other: StoredSplit, share: float) -> CachedSet:
-        """Return the data with an unrelated run's test images, and a share of the new ones.
+        """Return the data with an unrelated run's test examples, and a share of the new ones.
 
         What else that run did with the examples is not passed on. If it leaves nothing to test
         on, the data stays as it is.
@@ -87,7 +91,7 @@ class Listed:
             return train, test
         sites = None if self.sites is None else self.sites[positions]
         rows = position_splits.split(
-            self.labels[positions], sites, self.data.sorted_by_class, share
+            strata_of(self.labels[positions]), sites, self.data.sorted_by_class, share
         )
         return positions[rows[0]], positions[rows[1]]
 
@@ -107,8 +111,8 @@ class Listed:
         np.minimum.at(lowest, group, identities["use"])
         return lowest[group]
 
-    def batches(self, positions: Rows, size: int) -> Iterator[Pixels]:
-        """Yield the images at these positions, `size` at a time."""
+    def batches(self, positions: Rows, size: int) -> Iterator[NDArray[Any]]:
+        """Yield the examples at these positions, `size` at a time."""
         train, test = self.data.train.images, self.data.test.images
         for start in range(0, len(positions), size):
             rows = self._rows[positions[start : start + size]]
@@ -147,15 +151,17 @@ class Listed:
                 return column[positions] - np.searchsorted(others, column[positions])
 
             sites = None if self.sites is None else renumbered(self.sites)
-            return Annotations(renumbered(self.labels), sites)
+            labels = renumbered(self.labels) if data.task == "classes" else self.labels[positions]
+            return Annotations(labels, sites)
 
         def blocks(positions: Rows) -> Blocks:
             for row in self._rows[positions]:
                 split, own = (data.train, row) if row < edge else (data.test, row - edge)
                 yield from blocks_of(split.images[own])
 
-        index = Index(annotations(train), annotations(test), data.classes, data.sites)
-        return StreamedSet(index, data.shape, blocks(train), blocks(test))
+        index = replace(data.index, train=annotations(train), test=annotations(test))
+        dtype = data.train.images.dtype.str
+        return StreamedSet(index, data.shape, blocks(train), blocks(test), dtype=dtype)
 
     def _with_uses(self, stored: StoredSplit) -> Identities:
         identities = self.identities.copy()

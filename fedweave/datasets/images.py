@@ -95,6 +95,8 @@ class ImageSet:
     sites: tuple[str, ...] = field(default=(), kw_only=True)
     task: TaskName = field(default="classes", kw_only=True)
     schema: Schema = field(default=(), kw_only=True)  # of a table that is not yet encoded
+    date_orders: dict[str, str] = field(default_factory=dict, kw_only=True)  # that a table showed
+    absent: tuple[str, ...] = field(default=(), kw_only=True)  # columns that were asked for
     skipped: tuple[str, ...] = field(default=(), kw_only=True)  # each corrupt image, and why
     pixel_range: PixelRange | None = field(default=None, kw_only=True)  # of its deep pixels
     names_test: bool = field(default=True, kw_only=True)  # or `dataset.test_share` made the split

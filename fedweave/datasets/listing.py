@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from numpy.typing import NDArray
 
 from fedweave.core.settings.inputs import PixelRange
 from fedweave.datasets.images import ImageLike, Size
@@ -35,6 +37,7 @@ class Listing(NamedTuple):
     sorted_by_class: bool = False
     inspect: Callable[[], Inspection] | None = None  # for arrays, which have no headers
     targets: Targets | None = None  # for each entry and in place of its label, if not classes
+    signals: Callable[[], NDArray[Any]] | None = None  # all the windows, in place of images
 
 
 Content = TypeVar("Content", bound=Listing | StreamedSet, covariant=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.core.settings.inputs import OWN_SOURCES, DatasetSettings
+from fedweave.core.settings.inputs import OWN_SOURCES, DatasetSettings, TaskName
 from fedweave.datasets.cache import writing_to_cache
 from fedweave.datasets.decoding.buffer import DecodeBuffer
 from fedweave.datasets.holdout import hold_out, seen_in
@@ -19,10 +19,14 @@ from fedweave.datasets.images import (
     Labels,
     Pixels,
     Rows,
+    Schema,
+    TargetValues,
 )
+from fedweave.datasets.inputs import noun_of
 from fedweave.datasets.listing import Entry, Listing, NamedImages
 from fedweave.datasets.names import label_numbers, number_names, some_of
 from fedweave.datasets.notes import note, of_the_split, warn
+from fedweave.datasets.strata import strata_of
 from fedweave.datasets.streaming import StreamedSet
 from fedweave.errors import UsageError
 from fedweave.store.splits import Use
@@ -37,42 +41,45 @@ MOST_NAMED_PAIRS = 10
 class Numbered(NamedTuple):
     classes: tuple[str, ...]
     site_names: tuple[str, ...]
-    labels: Labels
+    labels: TargetValues
     sites: Labels  # −1 for none
     splits: NDArray[np.str_]
+    task: TaskName = "classes"
+    schema: Schema = ()
+
+
+class Division(NamedTuple):
+    dataset: Index
+    train: Rows  # of the listing
+    test: Rows
+    names_test: bool
 
 
 def assemble(
     listing: Listing, settings: DatasetSettings, shape: ImageShape | None = None
 ) -> StreamedSet:
     """Decode the images and split them. Skipped ones count as if the source had never had them."""
-    table = _number(listing.entries, listing, settings)  # refuses before the long work
+    table = number_listing(listing, settings)  # refuses before the long work
     is_own, digested = settings.name in OWN_SOURCES, list[Digested]()
     buffer = DecodeBuffer(_digesting(listing, digested) if is_own else listing, settings, shape)
     entries = [listing.entries[number] for number in buffer.kept]
     if buffer.skipped:
         if not buffer.kept:
             raise UsageError(f"No image is readable. The first: {buffer.skipped[0]}.")
-        table = _number(entries, listing, settings)
-    is_test, identities = np.equal(table.splits, "test"), None
-    if (names_test := bool(is_test.any())) and not any(each.split == "test" for each in entries):
-        with of_the_split():
-            note("The data has no labelled test images, so its validation images are the test set.")
+        targets = listing.targets and listing.targets.take(np.array(buffer.kept))
+        table = number_listing(listing._replace(entries=entries, targets=targets), settings)
+    identities, has_test = None, any(each.split == "test" for each in entries)
     if is_own:
+        # Near-copies are looked for within a class, and among all images under another task.
+        kinds = table.labels if table.task == "classes" else np.zeros(len(entries), np.int64)
         with writing_to_cache():  # reading the buffer writes its last images
-            identities = _identify(buffer, entries, digested, table.labels)
-        if not names_test:
-            is_test = choose_test(identities, table.labels, table.sites, settings.test_share)
-            _report_groups(identities, settings.test_share)
-        with of_the_split():
-            if names_test:
-                _report_copies(identities, table)
-            elif settings.test_share:
-                _report_own_split(table, is_test, settings.test_share)
-    train, test = _split_rows(table, is_test, listing.sorted_by_class)
+            identities = _identify(buffer, entries, digested, kinds)
+    index, train, test, names_test = divide(
+        table, identities, has_test, settings, listing.sorted_by_class
+    )
     has_files = len(buffer.files) == len(buffer.kept) and not shape
     return StreamedSet(
-        _index(table, train, test),
+        index,
         buffer.shape,
         buffer.read(train),
         buffer.read(test),
@@ -85,15 +92,51 @@ def assemble(
     )
 
 
+def divide(
+    table: Numbered,
+    identities: Identities | None,
+    has_test: bool,
+    settings: DatasetSettings,
+    sorted_by_class: bool = False,
+) -> Division:
+    """Take the source's test split, or else set one aside, and say what was done."""
+    is_test, noun = np.equal(table.splits, "test"), noun_of(settings)
+    if (names_test := bool(is_test.any())) and not has_test:
+        with of_the_split():
+            note(
+                f"The data has no labelled test {noun}, so its validation {noun} are the test set."
+            )
+    if identities is not None:
+        if not names_test:
+            is_test = choose_test(identities, table.labels, table.sites, settings.test_share)
+            _report_groups(identities, settings)
+        with of_the_split():
+            if names_test:
+                _report_copies(identities, table, noun)
+            elif settings.test_share:
+                _report_own_split(table, is_test, settings)
+    train, test = _split_rows(table, is_test, sorted_by_class)
+    return Division(_index(table, train, test), train, test, names_test)
+
+
+def with_test_split(splits: NDArray[np.str_]) -> NDArray[np.str_]:
+    """Test on the validation rows if there are no test rows, as ImageNet and its kin mean it."""
+    return splits if (splits == "test").any() else np.where(splits == "validation", "test", splits)
+
+
 def sites_of(listing: Listing, settings: DatasetSettings) -> tuple[str, ...]:
     """Return the sites that `assemble` finds if it skips no image, without opening any."""
-    return _number(listing.entries, listing, settings).site_names
+    return number_listing(listing, settings).site_names
+
+
+def task_of(listing: Listing) -> TaskName:
+    return listing.targets.task if listing.targets else "classes"
 
 
 def choose_test(
-    identities: Identities, labels: Labels, sites: Labels, share: float
+    identities: Identities, labels: TargetValues, sites: Labels, share: float
 ) -> NDArray[np.bool_]:
-    """Choose the test images of a source that names none."""
+    """Choose the test examples of a source that names none."""
     return hold_out(identities, labels, np.maximum(sites, 0), share, Use.TESTED)
 
 
@@ -136,37 +179,43 @@ def _identify(
     return identities
 
 
-def _report_groups(identities: Identities, share: float) -> None:
+def _report_groups(identities: Identities, settings: DatasetSettings) -> None:
     _, group, sizes = np.unique(identities["group"], return_inverse=True, return_counts=True)
+    noun = noun_of(settings)
     if together := np.count_nonzero(sizes[group] > 1):
         note(
-            f"{together} images are of one subject with others, or look like copies. Each such "
+            f"{together} {noun} are of one subject with others, or look like copies. Each such "
             f"group stays in one split ({np.count_nonzero(sizes > 1)} in all)."
         )
-    if share and not identities["subject"].any():
+    if settings.test_share and not identities["subject"].any():
+        or_pattern = " or .group_pattern" * ("group_pattern" in OWN_SOURCES[settings.name])
         note(
             "The data names no subjects, so only copies stay together. If a patient or object has "
-            "different images, add dataset.group_column or .group_pattern, or the accuracy is "
-            "too high."
+            f"different {noun}, add dataset.group_column{or_pattern}, or the score is too good."
         )
 
 
-def _report_copies(identities: Identities, table: Numbered) -> None:
+def _report_copies(identities: Identities, table: Numbered, noun: str) -> None:
     for split, others, consequence in (
-        ("test", table.splits != "test", "The accuracy is also given without them."),
+        ("test", table.splits != "test", "The score is also given without them."),
         ("validation", table.splits == "train", "A new run trains on them instead."),
     ):
         scored = identities[table.splits == split]
         if seen := np.count_nonzero(seen_in(identities[others], scored)):
             warn(
-                f"{seen} of the {len(scored)} {split} images that the data names are copies or "
-                f"near-copies of training images, or show their subjects. {consequence}"
+                f"{seen} of the {len(scored)} {split} {noun} that the data names are copies or "
+                f"near-copies of training {noun}, or show their subjects. {consequence}"
             )
 
 
-def _report_own_split(table: Numbered, is_test: NDArray[np.bool_], share: float) -> None:
-    note(f"The data names no test images, so dataset.test_share={share:g} sets some aside.")
-    if len(untested := np.setdiff1d(table.labels, table.labels[is_test])):
+def _report_own_split(
+    table: Numbered, is_test: NDArray[np.bool_], settings: DatasetSettings
+) -> None:
+    noun, share = noun_of(settings), settings.test_share
+    note(f"The data names no test {noun}, so dataset.test_share={share:g} sets some aside.")
+    if table.task == "classes" and len(
+        untested := np.setdiff1d(table.labels, table.labels[is_test])
+    ):
         names = some_of([table.classes[label] for label in untested])
         note(f"These classes are not tested, since they have no subject to spare: {names}.")
 
@@ -178,7 +227,7 @@ def _split_rows(
     train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
     if not sorted_by_class:
         return train, test
-    columns = table.labels, table.sites, table.splits == "validation"
+    columns = strata_of(table.labels), table.sites, table.splits == "validation"
     return interleaved(train, *columns), interleaved(test, *columns)
 
 
@@ -191,51 +240,57 @@ def _index(table: Numbered, train: Rows, test: Rows) -> Index:
             held_out if held_out.any() else None,
         )
 
-    return Index(annotations(train), annotations(test), table.classes, table.site_names)
+    splits = annotations(train), annotations(test)
+    return Index(*splits, table.classes, table.site_names, table.task, table.schema)
 
 
-def _number(entries: list[Entry], listing: Listing, settings: DatasetSettings) -> Numbered:
-    splits = np.array([entry.split for entry in entries])
-    if not entries:  # a device may well have only test images
-        raise UsageError(f"{settings.path or settings.repo} has no training images.")
-    if not (splits == "test").any():  # ImageNet and its kin call their test set val
-        splits[splits == "validation"] = "test"
+def number_listing(listing: Listing, settings: DatasetSettings) -> Numbered:
+    if not (entries := listing.entries):  # a device may well have only test examples
+        raise UsageError(f"{settings.path or settings.repo} has no training {noun_of(settings)}.")
+    if settings.task not in (None, task_of(listing)):
+        raise UsageError(
+            f"task={settings.task} needs a table or an array of targets, and "
+            f"{settings.path or settings.repo} has only a class for each example."
+        )
+    splits = with_test_split(np.array([entry.split for entry in entries]))
     given = [entry.label for entry in entries]
-    if classes := listing.classes:
+    if targets := listing.targets:
+        classes, labels = targets.names, targets.values
+    elif classes := listing.classes:
         numbers: dict[str | int, int] = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers.get(label, label) for label in given], np.int64)
     else:
         places = [(entry.split, entry.site) for entry in entries]
         classes, labels = number_names(list(map(str, given)), places, settings.exact_names)
-        _check_classes(classes, labels, splits == "train", settings.classes)
-    site_names, sites = _number_sites(entries, splits, settings.exact_names)
-    return Numbered(classes, site_names, labels, sites, splits)
+        _check_classes(classes, labels, splits == "train", settings)
+    site_names, sites = _number_sites(entries, splits, settings)
+    return Numbered(classes, site_names, labels, sites, splits, task_of(listing))
 
 
 def _number_sites(
-    entries: list[Entry], splits: NDArray[np.str_], exact: bool | None
+    entries: list[Entry], splits: NDArray[np.str_], settings: DatasetSettings
 ) -> tuple[tuple[str, ...], Labels]:
-    has_site = np.array([bool(entry.site) for entry in entries])
+    has_site, noun = np.array([bool(entry.site) for entry in entries]), noun_of(settings)
     # A common test set is fine: it is shared out by class.
     if has_site.any() and not (has_site.all() or (has_site == (splits != "test")).all()):
         raise UsageError(
-            f"{np.count_nonzero(~has_site)} of the {len(entries)} images name no client. "
-            "Name one for every image, or for all but the test images."
+            f"{np.count_nonzero(~has_site)} of the {len(entries)} {noun} name no client. "
+            f"Name one for all of them, or for all but the test {noun}."
         )
     placed = [entry for entry in entries if entry.site]
     sites = np.full(len(entries), -1, np.int64)
     names, sites[has_site] = number_names(
-        [e.site for e in placed], [e.split for e in placed], exact
+        [e.site for e in placed], [e.split for e in placed], settings.exact_names
     )
     return names, sites
 
 
 def _check_classes(
-    classes: tuple[str, ...], labels: Labels, trained: NDArray[np.bool_], of_run: list[str] | None
+    classes: tuple[str, ...], labels: Labels, trained: NDArray[np.bool_], settings: DatasetSettings
 ) -> None:
     """Refuse labels that are not classes, or that the splits name differently.
 
-    `of_run` is known to one client of a run, whose rare classes may well be in one split.
+    The run's classes are known to one client of a run, whose rare classes may well be in one split.
     """
     if len(classes) > MOST_CLASSES:
         raise UsageError(
@@ -244,9 +299,9 @@ def _check_classes(
         )
     untrained = np.setdiff1d(labels[~trained], labels[trained])
     untested = np.setdiff1d(labels[trained], labels[~trained])
-    if len(untrained) and len(untested) and None in label_numbers(classes, of_run or ()):
+    if len(untrained) and len(untested) and None in label_numbers(classes, settings.classes or ()):
         raise UsageError(
-            f"The class {classes[untrained[0]]!r} has no training images, and "
+            f"The class {classes[untrained[0]]!r} has no training {noun_of(settings)}, and "
             f"{classes[untested[0]]!r} has only those. Name the classes alike in every split."
         )
 

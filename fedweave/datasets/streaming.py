@@ -1,7 +1,7 @@
 """Carries decoded examples to the cache a block at a time, so that they need not fit in memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -23,11 +23,13 @@ class StreamedSet:
     test: Blocks
     skipped: tuple[str, ...] = ()  # each corrupt image, and why
     pixel_range: PixelRange | None = None  # of its deep pixels
-    files: Sequence[list[str]] = ()  # of each split, if every image is a file
+    files: Sequence[list[str]] = ()  # of each split, if every example is a file or a line of one
     identities: Sequence[Identities] = ()  # of each split, if the data is the user's own
     sorted_by_class: bool = False  # in the source
     names_test: bool = True  # whether the source does, or `dataset.test_share` made the split
     dtype: str = "|u1"  # of the blocks, as numpy writes it
+    date_orders: dict[str, str] = field(default_factory=dict)  # that a table showed
+    absent: tuple[str, ...] = ()  # columns that were asked for
 
     @classmethod
     def of(cls, data: ImageSet) -> Self:

@@ -113,7 +113,7 @@ labels = st.text('abcßж猫,;|" ', min_size=1, max_size=5).map(lambda text: f"x
 def test_any_quoted_label_comes_through(read_csv, names, delimiter):
     quoted = ['"{}"'.format(name.replace('"', '""')) for name in names]
     lines = zip(("path", "img/2.png", "img/3.png"), ("label", *quoted), strict=True)
-    data = read_csv("\n".join(map(delimiter.join, lines)))
+    data = read_csv("\n".join(map(delimiter.join, lines)), task="classes")
     assert [name for _, name in rows(data, "train")] == [" ".join(n.split()) for n in names]
 
 
@@ -177,7 +177,7 @@ def test_other_usual_names_and_arrays_stored_by_column():
         (PIXELS / 50 - 2, LABELS, r"dataset.pixel_range=\[-2,3.1\]"),
         (PIXELS / np.repeat([255, 1], [4, 2])[:, None, None, None], LABELS, "on one scale"),
         (np.where(LABELS[:, None, None] == 2, np.nan, PIXELS[..., 0]), LABELS, "Row 2 of x_train"),
-        (PIXELS, LABELS[:5], "y_test in .* has 1 rows for 2 images"),
+        (PIXELS, LABELS[:5], "y_test in .* has 1 rows for 2 examples"),
         (PIXELS, LABELS / 2, "holds 0.5"),
         (PIXELS, np.ones((6, 2)), "one value or a one-hot row"),
     ],

@@ -87,7 +87,7 @@ def test_merged_sites_keep_their_own_images():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("partition.min_size=145", "need more than the 1442 images"),
+        ("partition.min_size=145", "need more than the 1442 examples"),
         ("partition=pathological partition.min_size=144", "fewer than partition.min_size=144"),
         ("partition.test_share=0.5", "no effect without partition.merge"),
         ("partition=file partition.path=rows.json partition.merge=true", "both training and test"),

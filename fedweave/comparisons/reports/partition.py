@@ -19,6 +19,7 @@ from fedweave.datasets.partitions.groups import group_of
 from fedweave.datasets.partitions.partition import Partition
 from fedweave.datasets.partitions.partition_file import read_client_names
 from fedweave.datasets.partitions.partitioners import newcomers_of
+from fedweave.datasets.strata import by_strata
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,6 +39,7 @@ class Holdings:
 
     @classmethod
     def of(cls, data: ImageSet, partition: Partition, settings: Settings) -> Self:
+        data = by_strata(data)
         counts = count_classes(data.train.labels, partition.train, len(data.classes))
         clients, scheme = len(partition.train), settings.partition
         notes: dict[str, Sequence[object]] = {}
@@ -52,7 +54,7 @@ class Holdings:
         return cls(data.classes, partition, counts, notes)
 
     def table(self) -> str:
-        """List each client's split sizes and its training images by class."""
+        """List each client's split sizes and its training examples by class, or by stratum."""
         by_class = len(self.classes) <= MOST_CLASS_COLUMNS
         header = ["client", *self.notes, "train", "validation", "test"]
         header += self.classes if by_class else ["classes", "most held"]
@@ -96,5 +98,5 @@ def holdings_plot(classes: Sequence[str], counts: ArrayLike, sites: Sequence[str
     if 0 < len(sites) <= MOST_NAMED_CLASSES:
         names = [shorten(name, LONGEST_NAME) for name in sites]
         axes.set_xticks(range(len(sites)), names, parse_math=False, rotation=30, ha="right")
-    figure.colorbar(cells, label="training images")
+    figure.colorbar(cells, label="training examples")
     return figure

@@ -24,13 +24,13 @@ def draw_counts(
     """Draw counts of classes × clients that give out every row and leave no client empty."""
     if clients > class_sizes.sum():
         raise UsageError(
-            f"clients={clients} is more than the {class_sizes.sum()} training images. "
-            "Use fewer clients or more images."
+            f"clients={clients} is more than the {class_sizes.sum()} training examples. "
+            "Use fewer clients or more examples."
         )
     if clients * (scheme.min_size or 1) > class_sizes.sum():
         raise UsageError(
             f"clients={clients} with partition.min_size={scheme.min_size} need more than the "
-            f"{class_sizes.sum()} images that there are. Lower one of them."
+            f"{class_sizes.sum()} examples that there are. Lower one of them."
         )
     match scheme:
         case Dirichlet(min_size=least):
@@ -124,7 +124,7 @@ def _choose_classes(
     if (class_sizes[present] < holders).any():
         raise UsageError(
             f"{setting} with clients={clients} shares a class among more clients than it has "
-            f"images (the rarest has {class_sizes[present].min()}). Lower one of them."
+            f"examples (the rarest has {class_sizes[present].min()}). Lower one of them."
         )
     return holds
 

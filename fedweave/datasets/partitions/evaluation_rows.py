@@ -33,6 +33,8 @@ def share_like_training(
         parts = _by_site(data, trained, rows, split.sites[rows], stream)
     else:
         counts = count_classes(data.train.labels, trained, len(data.classes))
+        if data.task != "classes":  # a stratum that nobody trains on is tested all the same
+            counts[~counts.any(axis=1)] = counts.sum(axis=0)
         if is_divided_evenly(settings):
             # Or a client would be tested on the classes that chance has given it most of.
             counts = np.broadcast_to(counts.sum(axis=1, keepdims=True), counts.shape)
@@ -41,7 +43,7 @@ def share_like_training(
         )
         by = "class"
     if left := len(rows) - sum(map(len, parts)):
-        log.warning("%d %s images are left out: no client trains on their %s.", left, kind, by)
+        log.warning("%d %s examples are left out: no client trains on their %s.", left, kind, by)
     return parts
 
 
@@ -83,6 +85,6 @@ def _by_site(
 
 
 def _in_proportion(counts: Labels, rows: Rows, kinds: Labels, stream: Generator) -> list[Rows]:
-    """Share out rows like `counts`, the clients' training images of each class or each site."""
+    """Share out rows like `counts`, the clients' training examples of each class or each site."""
     shares = apportion(np.bincount(kinds, minlength=len(counts)), counts, stream)
     return assign_rows(rows, kinds, shares, stream)

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from fedweave.core.settings.inputs import Scheme
-from fedweave.datasets.images import ImageShape
+from fedweave.datasets.inputs import Shape
 from fedweave.errors import UsageError
 
 TURNS = 4
@@ -45,8 +45,10 @@ def transform_of(group: int, shift: Literal["turn_invert", "turn", "colour"]) ->
             return Transform(inverted=group % 2 == 1, colour_steps=group // 2)
 
 
-def check_groups(scheme: Scheme, clients: int, shape: ImageShape) -> None:
-    groups, channels = len(scheme.group_sizes), shape[2]
+def check_groups(scheme: Scheme, clients: int, shape: Shape) -> None:
+    if (groups := len(scheme.group_sizes)) == 1:
+        return
+    channels = shape[2]
     if groups > clients:
         raise UsageError(f"partition.groups={scheme.groups} is more than the {clients} clients.")
     offered = {"turn_invert": GREY_TRANSFORMS * channels, "turn": TURNS, "colour": 2 * channels}

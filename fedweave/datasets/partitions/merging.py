@@ -1,4 +1,4 @@
-"""Pools the training and the test images, for `partition.merge` and for `folds`."""
+"""Pools the training and the test examples, for `partition.merge` and for `folds`."""
 
 from dataclasses import replace
 
@@ -16,10 +16,11 @@ def merged(data: CachedSet, settings: Settings) -> CachedSet:
         return data
     limits = settings.dataset.train_limit, settings.dataset.test_limit
     train, test = data.train.first(limits[0]), data.test.first(limits[1])
-    index, pixels = pooled_index(data.index, *limits), blocks_of(train.images, test.images)
+    index, blocks = pooled_index(data.index, *limits), blocks_of(train.images, test.images)
     # In the cache, so that the workers share one copy.
     variant = f"{data.digest} {[len(train), len(test)]}"
-    pool = cached("merged", [], lambda: StreamedSet(index, data.shape, pixels, ()), variant)
+    stream = StreamedSet(index, data.shape, blocks, (), dtype=train.images.dtype.str)
+    pool = cached("merged", [], lambda: stream, variant)
     rows = pool.train
     if train.identities is not None and test.identities is not None:
         rows = replace(rows, identities=np.concatenate([train.identities, test.identities]))
@@ -31,4 +32,4 @@ def pooled_index(index: Index, train_limit: int | None, test_limit: int | None) 
     if train.sites is not None and (test.sites is not None or not len(test)):
         sites = train.sites if test.sites is None else np.concatenate([train.sites, test.sites])
     pool = Annotations(np.concatenate([train.labels, test.labels]), sites)
-    return Index(pool, Annotations(pool.labels[:0]), index.classes)
+    return replace(index, train=pool, test=Annotations(pool.labels[:0]), sites=())

@@ -35,6 +35,7 @@ from fedweave.datasets.partitions.partition_file import (
 )
 from fedweave.datasets.partitions.run_split import load_partitioned
 from fedweave.datasets.partitions.subjects import deal_whole_subjects
+from fedweave.datasets.strata import by_strata
 from fedweave.errors import UsageError
 from fedweave.store.splits import Use
 
@@ -48,6 +49,8 @@ def make_partition(data: ImageSet, settings: Settings) -> Partition:
     _check_clients(settings.clients)
     check_groups(scheme, settings.clients, data.shape)
     newcomers_of(settings)
+    _check_targets(data, settings)
+    data = by_strata(data)
     data = replace(data, train=replace(data.train, held_out=own_validation(data.train)))
     train, test = data.train.first(settings.limits[0]), data.test.first(settings.limits[1])
     if settings.dataset.name in OWN_SOURCES:
@@ -85,7 +88,9 @@ def fixed_clients(settings: Settings) -> tuple[int, str] | None:
         case Natural():
             return _count_sites(site_names(settings.dataset)), "the natural partition"
         case FromFlower() if not takes_clients(scheme):
-            train = load_partitioned(settings).train.annotations.first(settings.limits[0])
+            train = by_strata(load_partitioned(settings)).train.annotations.first(
+                settings.limits[0]
+            )
             parts = partition_by_flower(
                 scheme, train, _free_rows(train), settings.clients, settings.seed
             )
@@ -136,7 +141,7 @@ def _train_on_seen_validation(given: dict[str, list[Rows]], train: Split, file: 
     if not (count := sum(map(len, seen))):
         return
     log.warning(
-        "%d validation images of %s have a copy or their subject in training. "
+        "%d validation examples of %s have a copy or their subject in training. "
         "The run trains on them instead.",
         *(count, file),
     )
@@ -158,7 +163,7 @@ def _check_sizes(given: dict[str, list[Rows]], settings: Settings) -> None:
     smallest = min(range(len(held)), key=lambda client: len(held[client]))
     if len(held[smallest]) < (scheme.min_size or 0):
         raise UsageError(
-            f"Client {smallest} has {len(held[smallest])} images under partition={scheme.name}, "
+            f"Client {smallest} has {len(held[smallest])} examples under partition={scheme.name}, "
             f"which is fewer than partition.min_size={scheme.min_size}."
         )
     if scheme.merge and len(rows := np.concatenate(held)) > len(np.unique(rows)):
@@ -168,16 +173,38 @@ def _check_sizes(given: dict[str, list[Rows]], settings: Settings) -> None:
         )
 
 
+def _check_targets(data: ImageSet, settings: Settings) -> None:
+    """Refuse labels or numbers that teach nothing, or that the scheme cannot skew."""
+    if data.task == "classes":
+        return
+    scheme, targets = settings.partition.name, data.train.first(settings.limits[0]).labels
+    if (targets == targets[0]).all():
+        raise UsageError(
+            "All training examples have the same targets, so there is nothing to learn."
+        )
+    if scheme == "pathological":
+        raise UsageError(
+            f"partition=pathological needs classes, and this is task={data.task}. "
+            "partition=dirichlet skews any targets."
+        )
+    if scheme == "dirichlet" and len(np.unique(by_strata(data).train.labels)) == 1:
+        raise UsageError(
+            "partition=dirichlet finds too few different targets to skew. Use partition=iid."
+        )
+
+
 def _check_gaps(data: ImageSet, train: Split) -> None:
     for reason in data.skipped[:MOST_NAMED_SKIPS]:
         log.warning("Skipped: %s.", reason)
     if len(data.skipped) > MOST_NAMED_SKIPS:
         log.warning("%d images are skipped in all.", len(data.skipped))
+    if data.task != "classes":
+        return
     present, used = (len(np.unique(split.labels)) for split in (data.train, train))
     if used == 1:
         cause = "dataset.train_limit leaves only" if present > 1 else "The data has only"
         raise UsageError(
-            f"{cause} training images of the class {data.classes[train.labels[0]]!r}, so there "
+            f"{cause} training examples of the class {data.classes[train.labels[0]]!r}, so there "
             "is nothing to learn."
         )
     if used < present:
@@ -191,9 +218,9 @@ def _training_rows(data: ImageSet, settings: Settings) -> list[Rows]:
         clients = _count_sites(data.sites)
         if train.sites is None:
             raise UsageError(
-                f"{'folds' if settings.folds else 'partition.merge'} cannot give the test images "
+                f"{'folds' if settings.folds else 'partition.merge'} cannot give the test examples "
                 "to the sites, since they name none. "
-                "Leave it out, and the test images are shared out by class."
+                "Leave it out, and the test examples are shared out by class."
             )
         return group_rows(rows, train.sites[rows], clients)
     if isinstance(scheme, FromFlower):
@@ -238,7 +265,7 @@ def _test_in_pool(
         )
     if (seen := np.count_nonzero(identities["use"] < Use.TESTED)) > 0:
         raise UsageError(
-            f"folds={settings.folds} tests every image, and init={settings.init} has learnt from "
+            f"folds={settings.folds} tests every example, and init={settings.init} has learnt from "
             f"{seen} of them. Leave out one of the two."
         )
     is_test = folds_of(pool, settings.folds) == settings.fold
@@ -257,7 +284,7 @@ def _hold_out(
             for client, size in enumerate(sizes)
         ]
     else:
-        # For all clients at once, since two of them may hold images of one subject.
+        # For all clients at once, since two of them may hold examples of one subject.
         rows, clients = np.concatenate(parts), np.repeat(np.arange(len(parts)), sizes)
         identities, salt = split.identities[rows], derive_seed(seed, purpose)
         is_held = hold_out(identities, split.labels[rows], clients, share, use, salt)

@@ -18,6 +18,7 @@ from fedweave.datasets.notes import collecting_notes, doubt, how_to_ignore, igno
 from fedweave.datasets.partitions.merging import merged, pooled_index
 from fedweave.datasets.partitions.partition import ContentPartition, Partition
 from fedweave.datasets.partitions.partition_file import follows_content, read_partition_file
+from fedweave.datasets.strata import by_strata
 from fedweave.errors import UsageError
 from fedweave.store import position_splits
 from fedweave.store.run_folder import RunFolder
@@ -31,20 +32,21 @@ def load_split(settings: Settings, like: RunFolder | None = None) -> CachedSet:
     data = _load_split(settings, like)
     with collecting_notes() as notes:
         if settings.dataset.name in OWN_SOURCES:
-            _doubt_ordered_rows(data, settings.dataset.train_limit)
+            _doubt_ordered_rows(by_strata(data), settings.dataset.train_limit)
             if not (settings.is_pooled or settings.partition.name == "file"):
                 _doubt_untrained_classes(data, settings.dataset)
     return replace(data, notes=(*data.notes, *notes))
 
 
 def _doubt_untrained_classes(data: CachedSet, settings: DatasetSettings) -> None:
-    """Doubt test images that are shared out by class, where nobody trains on their class."""
-    if data.test.sites is not None:
+    """Doubt test examples that are shared out by class, where nobody trains on their class."""
+    if data.test.sites is not None or data.task != "classes":
         return
     names = [data.classes[label] for label in np.setdiff1d(data.test.labels, data.train.labels)]
     if names and not ignored("untrained_classes", settings):
+        noun = data.inputs.noun
         doubt(
-            f"These classes have test images and no training images: {some_of(names)}. Leaving "
+            f"These classes have test {noun} and no training {noun}: {some_of(names)}. Leaving "
             "them out would flatter the accuracy. Correct their names, or accept that with "
             f"{how_to_ignore('untrained_classes', settings)}."
         )
@@ -56,7 +58,7 @@ def _doubt_ordered_rows(data: CachedSet, limit: int | None) -> None:
     lost = np.bincount(labels[~np.isin(labels, kept)], minlength=1)
     if lost.max() * len(kept) >= SURELY_DRAWN * len(labels):
         doubt(
-            f"dataset.train_limit takes the first {len(kept)} images, and the data is so ordered "
+            f"dataset.train_limit takes the first {len(kept)} examples, and the data is so ordered "
             f"that none is of the class {data.classes[lost.argmax()]!r}. Shuffle its rows, or "
             "raise the limit."
         )
@@ -66,7 +68,7 @@ def _load_split(settings: Settings, like: RunFolder | None) -> CachedSet:
     dataset, folder = settings.dataset, like or RunFolder(settings.out)
     data, is_own = load_dataset(dataset), dataset.name in OWN_SOURCES
     if not len(data.train) or (data.train.held_out is not None and data.train.held_out.all()):
-        raise UsageError(f"{dataset.path or dataset.repo} has no training images.")
+        raise UsageError(f"{dataset.path or dataset.repo} has no training {data.inputs.noun}.")
     if settings.is_pooled:
         data = replace(data, notes=tuple(each for each in data.notes if not each.is_of_split))
     stored = StoredSplit.load(folder.path)
@@ -85,8 +87,8 @@ def _load_split(settings: Settings, like: RunFolder | None) -> CachedSet:
     followed = Listed(data, dataset.name).following(earlier, dataset.test_share)
     if is_own and len(data.test) and not (len(followed.test) or settings.is_pooled):
         raise UsageError(
-            f"init={settings.init} has trained on all these images or their subjects, so none is "
-            "left to test on. Add new images, or do without a test with dataset.test_share=0."
+            f"init={settings.init} has trained on all these examples or their subjects, so none is "
+            "left to test on. Add new examples, or do without a test with dataset.test_share=0."
         )
     return followed
 
@@ -113,7 +115,7 @@ def keep_split(folder: RunFolder, data: CachedSet, settings: Settings) -> None:
 
 
 def split_of_run(folder: RunFolder, now: DatasetSettings) -> StoredSplit | None:
-    """Return a simulation's split if it can be known. `now` may hold the images that it had."""
+    """Return a simulation's split if it can be known. `now` may hold the examples that it had."""
     following = {"init": str(folder.path), "dataset": now}
     with suppress(UsageError):
         return _split_of_init(folder.read_settings().model_copy(update=following))
@@ -136,7 +138,9 @@ def _as_in_file(data: CachedSet, file: Path, share: float) -> CachedSet:
         train, test = listed.split_by_position(np.arange(len(listed.labels)), share)
         return listed.as_stored(listed.record(train, test, {}), share)
     if (stored := StoredSplit.load(file.parent)) and stored.listing != listed.digest:
-        raise UsageError(f"{file} numbers the rows of other images than these. Make it anew.")
+        raise UsageError(
+            f"{file} numbers the rows of other {data.inputs.noun} than these. Make it anew."
+        )
     return listed.as_stored(listed.record(stored.train, stored.test, {}), share) if stored else data
 
 
@@ -154,7 +158,7 @@ def _split_of_init(settings: Settings) -> StoredSplit | None:
         listed = Listed(load_dataset(now), now.name)
         return _record(listed, listed.train, listed.test, _partition_of(folder), before)
     for dataset in _places(had, now):
-        with suppress(UsageError):  # its images may be gone
+        with suppress(UsageError):  # its examples may be gone
             if found := _work_out(folder, before, Listed(load_dataset(dataset))):
                 return found
     data = load_dataset(now)
@@ -167,15 +171,15 @@ def _split_of_init(settings: Settings) -> StoredSplit | None:
         return listed.record(older, listed.test, {Use.TRAINED: older})
     if now.test_share:
         raise UsageError(
-            f"init={settings.init} stored no split, and its images have changed since, so a test "
-            "set might hold what it trained on. Put its images back and `fedweave resume` it, "
-            "which stores the split. Or name test images yourself, or add dataset.test_share=0."
+            f"init={settings.init} stored no split, and its examples have changed since, so a test "
+            "set might hold what it trained on. Put its examples back and `fedweave resume` it, "
+            "which stores the split. Or name test examples yourself, or add dataset.test_share=0."
         )
     return None
 
 
 def _places(had: DatasetSettings, now: DatasetSettings) -> list[DatasetSettings]:
-    """List where an earlier run's images may be: at its own path, or at this run's."""
+    """List where an earlier run's examples may be: at its own path, or at this run's."""
     is_elsewhere = had.name == now.name and had.path != now.path
     return [had, had.model_copy(update={"path": now.path})] if is_elsewhere else [had]
 

@@ -22,12 +22,12 @@ DARKEST_WHITE = 32
 
 
 def as_names(values: NDArray[Any], where: object) -> list[str]:
-    """Return the name of each image's class or site."""
+    """Return the name of each example's class or site."""
     values = values.reshape(len(values), -1)
     if values.shape[1] != 1:
         is_binary = values.dtype.kind in "biuf" and np.isin(values, (0, 1)).all()
         if not is_binary or (values.sum(axis=1) != 1).any():
-            raise UsageError(f"{where} should have one value or a one-hot row for each image.")
+            raise UsageError(f"{where} should have one value or a one-hot row for each example.")
         values = values.argmax(axis=1)
     values = values.ravel()
     if values.dtype.kind == "f":

@@ -1,35 +1,29 @@
 """Reads an .npz file of `x_train`, `y_train`, `x_test` and `y_test`, a block at a time."""
 
-import math
-import zipfile
-import zlib
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property, reduce
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from tokenize import TokenError
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedweave.core.settings.inputs import DatasetSettings, PixelRange
 from fedweave.datasets.images import SPLITS, Size
 from fedweave.datasets.listing import Entry, Inspection, Listing, NamedImages, Source
 from fedweave.datasets.names import SPLIT_NAMES, some_of, split_named, words_of
-from fedweave.datasets.notes import doubt, how_to_ignore, ignored, note, warn
+from fedweave.datasets.notes import collecting_notes, doubt, how_to_ignore, ignored, note, warn
 from fedweave.datasets.sources.arrays import (
     as_image,
     as_names,
     has_channels_first,
     if_deep,
-    infer_range,
     size_of,
-    widened,
 )
 from fedweave.datasets.sources.columns import is_decisive, may_have_role, place_or_split
+from fedweave.datasets.sources.members import Member, infer_pixel_range, open_archive
+from fedweave.datasets.sources.signals import AS_SIGNALS, SignalArrays, are_surely_signals
 from fedweave.datasets.sources.subjects import subject_columns, with_subjects
+from fedweave.datasets.tables.table import Targets
 from fedweave.errors import UsageError
 
 ROW_NUMBERS = {"idx", "idxs", "index", "indexes", "indices", "inds", "rows"}
@@ -38,40 +32,6 @@ ROLES = {
     **dict.fromkeys(("y", "label", "labels", "targets"), "y"),
     **dict.fromkeys(("client", "clients", "site", "sites"), "client"),
 }
-BLOCK_BYTES = 2**23
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
-
-
-class Member:
-    """An array in the archive."""
-
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name = path, name
-        with _archive(path) as archive, archive.open(name) as file:
-            npy = np.lib.format
-            is_first = npy.read_magic(file) == (1, 0)
-            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-            self.shape, self._by_column, self.dtype = read_header(file)
-            self._header_bytes = file.tell()
-        if self.dtype.kind not in "biufSU" or not self.shape:
-            raise UsageError(
-                f"{self} is not an array of numbers or text, and is never unpickled. "
-                "Save labels with .astype(str), and images in one size."
-            )
-
-    def __str__(self) -> str:
-        return f"{self.name.removesuffix('.npy')} in {self.path}"
-
-    def blocks(self) -> Iterator[NDArray[Any]]:
-        rows, *row_shape = self.shape
-        row_bytes = self.dtype.itemsize * math.prod(row_shape)
-        step = max(1, rows if self._by_column else BLOCK_BYTES // max(1, row_bytes))
-        with _archive(self.path) as archive, archive.open(self.name) as file:
-            file.read(self._header_bytes)  # a seek would switch off the checksum
-            for start in range(0, rows, step):
-                count = min(step, rows - start)
-                values = np.frombuffer(file.read(count * row_bytes), self.dtype)
-                yield values.reshape((count, *row_shape), order="F" if self._by_column else "C")
 
 
 class ImageArrays:
@@ -95,16 +55,30 @@ class ImageArrays:
 
     @cached_property
     def _range(self) -> PixelRange:
-        return self._given_range or _infer_range(list(self._channels_first))
+        members = list(self._channels_first)
+        try:
+            return self._given_range or infer_pixel_range(members)
+        except UsageError as error:
+            if len(members[0].shape) == 3:
+                raise UsageError(f"{error} {AS_SIGNALS}") from error
+            raise
 
 
 def find(path: Path, settings: DatasetSettings) -> Source[Listing]:
     return Source([path], lambda: _list(path, settings))
 
 
+def holds_signals(path: Path, settings: DatasetSettings) -> bool:
+    """Tell whether the file is said to hold signals, or can hold nothing else."""
+    if settings.kind or settings.size or settings.channels or settings.pixel_range:
+        return settings.kind == "signal"
+    with collecting_notes():  # the listing repeats them
+        found = _find_members(path, settings)
+        held = [members["x"] for members in found.values() if members["x"].shape[0]]
+        return bool(held) and are_surely_signals(held)
+
+
 def _list(path: Path, settings: DatasetSettings) -> Listing:
-    entries: list[Entry] = []
-    images = []
     found = _find_members(path, settings)
     subjects: dict[str, list[str]] = {
         role: [] for members in found.values() for role in members if role not in ROLES.values()
@@ -113,33 +87,58 @@ def _list(path: Path, settings: DatasetSettings) -> Listing:
         raise UsageError(
             f"{path} has no array {settings.group_column}. Correct dataset.group_column."
         )
-    for split, members in found.items():
+    for members in found.values():
         count = members["x"].shape[0]
         for member in members.values():
             if member.shape[0] != count:
-                raise UsageError(f"{member} has {member.shape[0]} rows for {count} images.")
-        if count:
-            sites = _names(members["client"]) if "client" in members else [""] * count
-            entries += map(Entry, _names(members["y"]), [split] * count, sites)
-            images.append(members["x"])
-            for role, cells in subjects.items():
-                cells += _subjects(members[role]) if role in members else [""] * count
-    entries = with_subjects(entries, subjects, (), settings)
-    arrays = ImageArrays(images, settings.pixel_range)
-    return Listing(entries, arrays.read, inspect=arrays.inspect)
+                raise UsageError(f"{member} has {member.shape[0]} rows for {count} examples.")
+    if not (found := {split: members for split, members in found.items() if members["x"].shape[0]}):
+        raise UsageError(f"{path} has no training examples.")
+    inputs, are_signals = [each["x"] for each in found.values()], holds_signals(path, settings)
+    if are_signals:
+        listing = Listing([], list, signals=SignalArrays(inputs, settings).read)
+    else:
+        arrays = ImageArrays(inputs, settings.pixel_range)
+        listing = Listing([], arrays.read, inspect=arrays.inspect)
+    labels, targets = _read_targets([each["y"] for each in found.values()], are_signals, settings)
+    splits, sites = list[str](), list[str]()
+    for split, members in found.items():
+        count = members["x"].shape[0]
+        splits += [split] * count
+        sites += _names(members["client"]) if "client" in members else [""] * count
+        for role, cells in subjects.items():
+            cells += _subjects(members[role]) if role in members else [""] * count
+    entries = with_subjects(list(map(Entry, labels, splits, sites)), subjects, (), settings)
+    return listing._replace(entries=entries, targets=targets)
 
 
-@contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except DAMAGE as error:
-        raise UsageError(f"{path} is not a whole .npz file from numpy.savez: {error}.") from error
+def _read_targets(
+    members: list[Member], are_signals: bool, settings: DatasetSettings
+) -> tuple[list[str], Targets | None]:
+    """Return each example's class, or else no names and the targets of another task."""
+    is_text = any(member.dtype.kind in "SU" for member in members)
+    if settings.task == "classes" or not (settings.task or are_signals):
+        # Whole numbers are the classes of images, however many of them there are.
+        with suppress(*() if settings.task else (UsageError,)):
+            return [name for member in members for name in _names(member)], None
+    from fedweave.datasets.tables.targets import targets_of_array  # which imports pyarrow
+
+    arrays = [np.array(_names(member)) if is_text else member.read() for member in members]
+    for member, array in zip(members, arrays, strict=True):
+        if array.ndim > 2 or not array.size or array[0].size != arrays[0][0].size:
+            raise UsageError(
+                f"{member} has shape {member.shape}. It should have one value for each example, "
+                "or one row, which is as long in every split."
+            )
+    values = np.concatenate([array.reshape(len(array), -1) for array in arrays])
+    targets = targets_of_array(values, settings, of_images=not are_signals)
+    if targets.task == "classes":
+        return [name for member in members for name in _names(member)], None
+    return [""] * len(values), targets
 
 
 def _find_members(path: Path, settings: DatasetSettings) -> dict[str, dict[str, Member]]:
-    with _archive(path) as archive:
+    with open_archive(path) as archive:
         names = archive.namelist()
     found: dict[str, dict[str, Member]] = {}
     unused = []
@@ -180,7 +179,7 @@ def _role(words: list[str], settings: DatasetSettings) -> str | None:
 
 
 def _subjects(member: Member) -> list[str]:
-    values = np.concatenate(list(member.blocks()))
+    values = member.read()
     return as_names(np.nan_to_num(values, nan=-1) if values.dtype.kind == "f" else values, member)
 
 
@@ -208,7 +207,7 @@ def _report_unused(
 
 
 def _names(member: Member) -> list[str]:
-    return as_names(np.concatenate(list(member.blocks())), member)
+    return as_names(member.read(), member)
 
 
 def _has_channels_first(member: Member) -> bool:
@@ -217,14 +216,7 @@ def _has_channels_first(member: Member) -> bool:
     if (is_first := has_channels_first(member.shape[1:])) is None:
         raise UsageError(
             f"{member} has shape {member.shape}. It should be images × height × width, with an "
-            "axis of 1, 3 or 4 channels either before the height or after the width, or with none."
+            "axis of 1, 3 or 4 channels either before the height or after the width, or with none. "
+            f"{AS_SIGNALS}"
         )
     return is_first
-
-
-def _infer_range(members: list[Member]) -> PixelRange:
-    kinds = {member.dtype for member in members}
-    if kinds == {np.dtype(np.uint8)}:
-        return 0, 255
-    extremes = [reduce(widened, member.blocks(), (0.0, 0.0)) for member in members]
-    return infer_range(extremes, all(kind.kind in "iu" for kind in kinds), members[0].path)
