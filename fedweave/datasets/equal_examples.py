@@ -100,10 +100,9 @@ def _repeats_by_chance(rows: Keys, columns: list[Keys]) -> float:
         _, value, counts = np.unique(cells, return_inverse=True, return_counts=True)
         odds *= (shares := counts / len(rows))[value]
         if len(counts) > 1:
-            neighbours = np.unique(rows - cells, return_counts=True)[1]
-            agreeing = float(shares @ shares)
-            near = neighbours[neighbours > 1].sum() / 2
-            from_neighbours = max(from_neighbours, near * min(1, agreeing / (1 - agreeing)))
+            alike, agreeing = np.unique(rows - cells, return_counts=True)[1], shares @ shares
+            odds_of_each = (alike - 1) / 2 * agreeing / (1 - agreeing)
+            from_neighbours = max(from_neighbours, float(alike @ odds_of_each.clip(max=0.5)))
     return max(float(-np.expm1(-odds).sum()) / 2, from_neighbours)
 
 

@@ -97,7 +97,7 @@ def _load_table(path: Path, settings: DatasetSettings, variant: str) -> CachedSe
     def assemble() -> StreamedSet:
         from fedweave.datasets.measurements import assemble_table  # nor cached data SciPy
 
-        return assemble_table(read_table(path, settings), settings)
+        return assemble_table(read_table(path, settings, settings.columns), settings)
 
     return cached(settings.name, table_files(path, settings), assemble, variant)
 

@@ -124,6 +124,14 @@ def test_rows_that_are_equal_by_chance_are_different_people(is_one_hot):
     assert set(kinds[train]) == set(kinds[test]) == set(range(9))
 
 
+def test_pupils_of_one_school_with_one_score_are_different_people():
+    """The school's columns depend on each other, so they tell less than they seem to."""
+    random, school = np.random.default_rng(0), np.arange(600) % 30
+    columns = {f"x{at}": random.integers(100, size=30)[school] for at in range(5)}
+    train, _, test = splits(*save("regression", columns | {"score": random.integers(70, size=600)}))
+    assert set(school[test]) <= set(school[train])
+
+
 def test_the_digest_knows_the_names_of_categories():
     columns, digests = people(), set()
     for west in ("west", "south"):
