@@ -42,7 +42,8 @@ class CachedSet(ImageSet):
 
     @property
     def metadata(self) -> DataMetadata:
-        return DataMetadata(self.classes, self.shape, self.digest, self.pixel_range, self.task)
+        known = self.classes, self.shape, self.digest, self.pixel_range, self.task
+        return DataMetadata(*known, date_orders=self.date_orders)
 
     def read_files(self) -> list[list[str]]:
         """Return where the training and the test examples are, if each is a file or a line."""

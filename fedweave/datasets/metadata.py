@@ -1,6 +1,6 @@
 """Describes a data set without its examples, so that a run can be planned where they are absent."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from fedweave.core.settings.inputs import DEVICE_SIDE, DatasetSettings, PixelRange, TaskName
@@ -21,6 +21,7 @@ class DataMetadata:
     pixel_range: PixelRange | None = None
     task: TaskName = "classes"
     encoding: Encoding | None = None
+    date_orders: dict[str, str] = field(default_factory=dict, compare=False)  # as `dataset.types`
 
     @classmethod
     def declared(cls, settings: DatasetSettings) -> Self:

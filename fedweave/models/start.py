@@ -30,7 +30,9 @@ def starting_model(settings: Settings, data: DataMetadata) -> Model:
         else:
             backbone = _backbone_so_far(folder)
     model = model_for(settings.model, data, settings.seed, start, backbone)
-    return replace(model, reading=settings.dataset.reading)
+    # A later file may have too few dates to show whether the day or the month comes first.
+    types = data.date_orders | (settings.dataset.types or {})
+    return replace(model, reading=settings.dataset.reading | ({"types": types} if types else {}))
 
 
 def keep_init(settings: Settings) -> None:

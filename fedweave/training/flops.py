@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fedweave.datasets.batches.examples import Examples
 from fedweave.models.model import Model
 from fedweave.models.tracing import keeping_random_streams
 from fedweave.training.work import Flops
@@ -16,11 +17,11 @@ from fedweave.training.work import Flops
 
 @torch.no_grad()
 def count_flops(model: Model) -> Flops:
-    network, (height, width, channels) = model.network, model.image_shape
-    images = torch.zeros(1, max(channels, len(model.mean)), height, width)
+    network, noise = model.network, torch.from_numpy(model.inputs.noise(1))
+    ((inputs, _),) = Examples.of(noise, torch.zeros(1), model.mean, model.std).batches(1)
     was_training = network.training
     with keeping_random_streams(), _Counter() as counter:
-        network.eval().body(images)
+        network.eval().body(inputs)
     network.train(was_training)
     return Flops(2 * counter.products, 2 * network.head.in_features * network.head.out_features)
 

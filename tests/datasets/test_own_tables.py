@@ -178,13 +178,20 @@ def test_other_usual_names_and_arrays_stored_by_column():
         (PIXELS / np.repeat([255, 1], [4, 2])[:, None, None, None], LABELS, "on one scale"),
         (np.where(LABELS[:, None, None] == 2, np.nan, PIXELS[..., 0]), LABELS, "Row 2 of x_train"),
         (PIXELS, LABELS[:5], "y_test in .* has 1 rows for 2 examples"),
-        (PIXELS, LABELS / 2, "holds 0.5"),
-        (PIXELS, np.ones((6, 2)), "one value or a one-hot row"),
+        (PIXELS, np.ones((6, 2, 2)), r"y_train in .* has shape \(4, 2, 2\)"),
     ],
 )
 def test_unclear_arrays_are_refused(x, y, message):
     with pytest.raises(UsageError, match=message):
         read_npz(x, y)
+
+
+@pytest.mark.parametrize(
+    ("y", "message"), [(LABELS / 2, "holds 0.5"), (np.ones((6, 2)), "one-hot")]
+)
+def test_other_targets_are_refused_as_classes(y, message):
+    with pytest.raises(UsageError, match=message):
+        read_npz(PIXELS, y, task="classes")
 
 
 def test_the_user_states_an_unusual_scale():
