@@ -1,0 +1,3 @@
+name: nested
+server: methods.Nested
+client: methods.NestedClient
