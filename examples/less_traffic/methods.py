@@ -14,7 +14,7 @@ class TopK(Codec):  # sends the largest hundredth of a change, and owes the rest
     def decode(self, payload, schema):
         sizes = [schema[n].numel() for n in sorted(schema)]
         flat = torch.zeros(sum(sizes)).put_(payload["at"].long(), payload["values"])
-        return {n: t.view_as(schema[n]) for n, t in zip(sorted(schema), flat.split(sizes))}
+        return {n: flat.split(sizes)[at].view_as(schema[n]) for at, n in enumerate(sorted(schema))}
 
 
 def corner(name, tensor, client):  # a client has all, a half or a quarter of each hidden layer
@@ -49,5 +49,5 @@ class NestedClient(ClientHalf):
 
     def train(self, learner, received, state):
         learner.load(self.model(learner, received, state))
-        learner.fit(effort=1 / 4 ** (learner.client % 3))
-        return {"model": {n: t[corner(n, t, learner.client)] for n, t in learner.weights().items()}}, {}
+        learner.fit(effort=1 / 4 ** ((client := learner.client) % 3))
+        return {"model": {n: t[corner(n, t, client)] for n, t in learner.weights().items()}}, {}

@@ -169,3 +169,11 @@ pacing: >
   fedavg@buffered.train.lr=0.02
 
 niid_bench: strategies=[fedavg] seeds=[0] experiment=niid_bench round=last
+
+# The table of docs/faults.md.
+attacks: >
+  strategies=[fedavg,fedmedian,fedtrimmedavg,multikrum,fedavg@noise,fedavg@more_noise,fedprior]
+  fedavg@noise.privacy.noise_multiplier=0.1 fedavg@more_noise.privacy.noise_multiplier=0.3
+  faults.corrupt=0.2 faults.kind=control,label_flip,sign_flip,backdoor columns=[attack_success]
+  dataset=cifar10 dataset.train_limit=20000 dataset.test_limit=4000 partition.alpha=0.5 clients=20
+  rounds=30 eval.every=10 train.epochs=1 seeds=[0,1] round=last

@@ -93,10 +93,12 @@ def _describe_test_data(
     if not scored:  # the scores came only as a sum
         scored = [at for at, n in enumerate(tested) if n and at not in absent]
     if untested := [names[at] for at, n in enumerate(tested) if not n and at not in absent]:
-        has = "has" if len(untested) == 1 else "have"
+        why = f"{'has' if len(untested) == 1 else 'have'} no test {noun}"
+        if any(not tested[at] for at in summary.get("attackers", ())):
+            why = f"attack{'s' * (len(untested) == 1)} or {why}"
         yield (
             f"The {main.label} covers {len(scored)} of {len(names)} clients. "
-            f"It leaves out {_clients(untested)}, which {has} no test {noun}."
+            f"It leaves out {_clients(untested)}, which {why}."
         )
     sizes = [size for at in scored for size in (known[at] if known else [1] * tested[at])]
     if sizes and "accuracy" in record:
@@ -126,6 +128,8 @@ def _describe_baseline(summary: dict[str, Any], record: RoundRecord) -> Iterator
             beside = "" if trivial is None else f" (baseline {metric.show(trivial)})"
             further[metric] = metric.describe(record[name]) + beside
     further.pop(main := _as_measured(task.main, record), None)
+    if (success := record.get("attack_success")) is not None:
+        further[METRICS["attack_success"]] = METRICS["attack_success"].describe(success)
     if further:
         yield f"Further scores: {', '.join(further.values())}."
     if (trivial := summary.get(f"baseline_{task.main.name}")) is not None:

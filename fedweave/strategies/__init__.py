@@ -9,6 +9,7 @@ from fedweave.datasets.batches.examples import ClientData, Examples
 from fedweave.federation.codecs.base import Codec
 from fedweave.models.network import Layout, Network
 from fedweave.strategies.base.client import ClientHalf
+from fedweave.strategies.base.selector import Candidate, Selector
 from fedweave.strategies.base.server import ServerHalf, Upload
 from fedweave.strategies.base.summing import SummingServer, Total
 from fedweave.strategies.replies import respond
@@ -17,6 +18,7 @@ from fedweave.training.predictors import DecisionRule, Predictor
 
 __all__ = [
     "Bundle",
+    "Candidate",
     "ClientData",
     "ClientHalf",
     "Codec",
@@ -27,6 +29,7 @@ __all__ = [
     "Network",
     "Predictor",
     "Recipe",
+    "Selector",
     "ServerHalf",
     "SummingServer",
     "Tensors",

@@ -65,8 +65,8 @@ class FaultSettings(Section):
     kind: Annotated[str, named_or_imported(ATTACKS, "an attack")] = "sign_flip"
     scale: Positive = 5.0
     poisoned: PositiveShare = 1.0
-    target: Annotated[int, Ge(0)] | str | None = None
-    trigger: Literal["checker", "white"] | list[list[float]] = "checker"
+    target: Annotated[int, Ge(0), Le(10**9)] | str | None = None
+    trigger: Literal["checker", "white"] | list[list[Share]] = "checker"
     trigger_size: PositiveShare = 0.2
     trigger_at: Annotated[list[Share], Len(2, 2)] = Field([0.85, 0.85])
     args: dict[str, Any] = Field(default_factory=dict)

@@ -1,3 +1,4 @@
 name: nested
+title: Nested widths
 server: methods.Nested
 client: methods.NestedClient
