@@ -23,6 +23,11 @@ UNWRITTEN: dict[str, Any] = {
     "pacing.over_select": None,
     "pacing.buffer": None,
 }
+# By source. A label such as `a|b` or 1.5 was a class.
+UNWRITTEN_OF_DATA: dict[str, Content] = {
+    "npz": {"kind": None},
+    **{name: {"task": "classes"} for name in ("folder", "hub", "devices")},
+}
 
 
 def settings(content: Content, file: Path) -> Content:
@@ -31,8 +36,8 @@ def settings(content: Content, file: Path) -> Content:
     for key, unwritten in nested(UNWRITTEN).items():
         is_section = isinstance(unwritten, dict)
         values[key] = unwritten | values.get(key, {}) if is_section else values.get(key, unwritten)
-    if values.get("dataset", {}).get("name") == "npz":
-        values["dataset"] = {"kind": None} | values["dataset"]
+    if unwritten := UNWRITTEN_OF_DATA.get(values.get("dataset", {}).get("name")):
+        values["dataset"] = unwritten | values["dataset"]
     return values
 
 

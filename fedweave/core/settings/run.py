@@ -265,6 +265,7 @@ def deciding(values: Mapping[str, Any]) -> dict[str, Any]:
             parts = value.items() if isinstance(value, dict) else [(None, value)]
             flat |= {f"{key}.{name}" if name else key: part for name, part in parts}
     flat.pop("dataset.path", None)
+    flat.pop("dataset.task", None)  # `task` says it, whether it was given or found
     flat.pop("strategy.title", None)
     flat.pop("dataset.given", None)
     return flat
