@@ -38,6 +38,8 @@ def settings(content: Content, file: Path) -> Content:
         values[key] = unwritten | values.get(key, {}) if is_section else values.get(key, unwritten)
     if unwritten := UNWRITTEN_OF_DATA.get(values.get("dataset", {}).get("name")):
         values["dataset"] = unwritten | values["dataset"]
+    if values.get("strategy", {}).get("server") == "fedweave.strategies.flower_rules.FedAdam":
+        values["strategy"] = {"bias_correction": True} | values["strategy"]
     return values
 
 

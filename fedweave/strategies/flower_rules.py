@@ -65,11 +65,8 @@ class FedAvgM(ServerOptimizer):
 
 
 @dataclass(kw_only=True, eq=False)
-class FedAdam(ServerOptimizer):
-    """FedAdam (Reddi et al., 2021) takes Adam's steps: w ← w + η m / (√v + τ).
-
-    The paper has no bias correction. This has Flower's, which counts the first round as step 2.
-    """
+class AdaptiveOptimizer(ServerOptimizer):
+    """Takes Adam's steps, without its bias correction: w ← w + η m / (√v + τ)."""
 
     lr: Positive = 0.01
     beta_1: BelowOne = 0.9
@@ -86,19 +83,31 @@ class FedAdam(ServerOptimizer):
         v.lerp_(square, 1 - self.beta_2)
 
     def rate(self) -> float:
+        return self.lr
+
+
+@dataclass(kw_only=True, eq=False)
+class FedAdam(AdaptiveOptimizer):
+    """FedAdam (Reddi et al., 2021), by default with a bias correction that the paper lacks.
+
+    The correction is Flower's, which counts the first round as step 2.
+    """
+
+    bias_correction: bool = True
+
+    def rate(self) -> float:
+        if not self.bias_correction:
+            return self.lr
         steps = self.server_round + 1
         return self.lr * math.sqrt(1 - self.beta_2**steps) / (1 - self.beta_1**steps)
 
 
 @dataclass(kw_only=True, eq=False)
-class FedYogi(FedAdam):
+class FedYogi(AdaptiveOptimizer):
     """FedYogi (Reddi et al., 2021) changes v more gently: v ← v − (1 − β₂) Δ² sign(v − Δ²)."""
 
     def update_second_moment(self, v: Tensor, square: Tensor) -> None:
         v.addcmul_(square, (v - square).sign(), value=self.beta_2 - 1)
-
-    def rate(self) -> float:
-        return self.lr
 
 
 @dataclass(kw_only=True, eq=False)

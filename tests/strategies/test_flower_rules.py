@@ -49,13 +49,16 @@ def test_fedavgm():
         assert_near(after, before - 0.7 * velocity)
 
 
-def test_fedadam():
+@pytest.mark.parametrize("is_corrected", [True, False])
+def test_fedadam(is_corrected):
     m = v = 0
-    for number, (before, theirs, after) in enumerate(after_each_round(flower_rules.FedAdam), 1):
+    rounds = after_each_round(flower_rules.FedAdam, bias_correction=is_corrected)
+    for number, (before, theirs, after) in enumerate(rounds, 1):
         change = np.average(theirs, 0, SIZES) - before
         m, v = 0.9 * m + 0.1 * change, 0.99 * v + 0.01 * change**2
         correction = np.sqrt(1 - 0.99 ** (number + 1)) / (1 - 0.9 ** (number + 1))  # Flower's
-        assert_near(after, before + 0.01 * correction * m / (np.sqrt(v) + 0.001))
+        rate = 0.01 * correction if is_corrected else 0.01
+        assert_near(after, before + rate * m / (np.sqrt(v) + 0.001))
 
 
 def test_fedyogi():
