@@ -73,7 +73,7 @@ def _months(texts: Any) -> Floats:
     encoded = texts.dictionary_encode()
     found = map(MONTH.fullmatch, encoded.dictionary.to_pylist())
     numbers = [int(str(each.lastgroup)[1:]) if each else np.nan for each in found]
-    return np.array(numbers, float)[encoded.indices.to_numpy()]
+    return np.take(np.array(numbers, float), encoded.indices.to_numpy())
 
 
 def _days(year: Floats, month: Floats, day: Floats) -> Floats:

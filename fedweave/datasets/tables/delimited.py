@@ -242,7 +242,7 @@ def _check_quotes(body: str, separator: str, width: int, above: int, path: Path)
 def _fitted(ragged: dict[int, str], separator: str, width: int, path: Path) -> dict[int, list[str]]:
     fitted, short, remarks = {}, [], []
     for number, text in ragged.items():
-        cells = next(_reader(text, separator), [])
+        cells: list[str] = next(_reader(text, separator), [])
         if any(map(tidy, cells[width:])):
             raise UsageError(
                 f"Row {number} of {path} has {len(cells)} cells for {width} columns. "

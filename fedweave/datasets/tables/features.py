@@ -95,7 +95,7 @@ def _read(raw: RawColumn, sites: Column | None) -> Column | None:
 
 
 def _are_own_texts(column: Column, is_suspect: bool) -> bool:
-    given, distinct = np.count_nonzero(~column.is_missing), len(column.names)
+    given, distinct = int((~column.is_missing).sum()), len(column.names)
     is_prose = sum(name.count(" ") + 1 for name in column.names) >= PROSE_WORDS * distinct
     return 2 * distinct > given and (distinct >= ENOUGH_ROWS or is_suspect or is_prose)
 

@@ -90,7 +90,7 @@ class RawColumn:
     def categories(self, kind: Kind = "category") -> Column:
         missing = "" if kind == "code" else MISSING
         named = [
-            np.where(cells.matches(missing), None, np.array(names, object)).tolist()
+            np.where(cells.matches(missing), "", np.array(names, object)).tolist()
             for cells, names in zip(self.stack, self._names, strict=True)
         ]
         names = sorted({name for each in named for name in each if name})
@@ -167,9 +167,10 @@ class RawColumn:
                 note(f"In {self.name!r}, a bound such as <0.5 is taken for its number.")
             if each.cells.matches(r"[-+]?(inf(inity)?|∞)").any():
                 warn(f"In {self.name!r}, infinity is taken for a missing value.")
-        if np.isin(negative := values[values < 0], SENTINELS).all() and len(negative):
-            warn(f"In {self.name!r}, {negative[0]:.0f} is taken for a missing value.")
-            values[values < 0] = np.nan
+        is_outlying = values < max(SENTINELS) / 2
+        if is_outlying.any() and np.isin(values[is_outlying], SENTINELS).all():
+            warn(f"In {self.name!r}, {values[is_outlying][0]:.0f} is taken for a missing value.")
+            values[is_outlying] = np.nan
         return values
 
     def _dates(self) -> Floats:

@@ -242,6 +242,8 @@ def _classes(column: RawColumn) -> Targets:
         # Sites write one answer as yes, TRUE and 1.
         says_yes = np.array([bool(re.fullmatch(f"(?i){YES}|1.*", name)) for name in names])
         names, values = ("no", "yes"), np.where(values < 0, -1, says_yes[values])
+    elif not column.settings.exact_names:
+        _check_one_coding(column)
     counts = np.bincount(values[values >= 0], minlength=len(names))
     if len(names) > MANY_VALUES and 2 * len(names) > counts.sum() and not column.settings.task:
         raise UsageError(
@@ -251,6 +253,21 @@ def _classes(column: RawColumn) -> Targets:
     if single := [repr(name) for name, count in zip(names, counts, strict=True) if count == 1]:
         warn(f"These classes have one example each, and may be typing errors: {some_of(single)}.")
     return Targets("classes", names, values)
+
+
+def _check_one_coding(column: RawColumn) -> None:
+    """Refuse files of which one numbers the classes and another names them."""
+    given = [each for each in column.numbers if each.cells.has_quantity.any()]
+    numbered = [each for each in given if not each.is_wrong.any() and each.cells.has_digits]
+    named = [each for each in given if not each.cells.has_digits and each.is_wrong.any()]
+    if numbered and named:
+        first, second = (
+            each.cells.where(each.cells.has_quantity) for each in (numbered[0], named[0])
+        )
+        raise UsageError(
+            f"{first}. {second}. Name the classes alike in every file, or add "
+            "dataset.exact_names=true if these are different classes."
+        )
 
 
 def _exactness(texts: list[str], column: RawColumn) -> bool | None:

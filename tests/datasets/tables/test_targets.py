@@ -105,6 +105,13 @@ def test_unfit_targets_are_refused(columns, task, said):
         targets(task, **columns)
 
 
+def test_sites_that_code_their_classes_differently_are_refused():
+    save(as_text(x="123456", label="010101"), "d/a.csv")
+    save(as_text(x="123456"), "d/b.csv")
+    with pytest.raises(UsageError, match="Name the classes alike"):
+        read(Path("d"))
+
+
 def test_an_array_of_targets_follows_the_same_rule_and_loses_no_bit():
     settings, numbers = DatasetSettings(name="npz"), np.random.default_rng(0).normal(1e9, 1, (9, 2))
     assert (targets_of_array(numbers, settings).values == numbers).all()
