@@ -61,7 +61,8 @@ class ScoreSheet:
         """The sums of no examples, for each row of a total."""
         rows = {row_of(model, split): self.shared for model in self.models for split in SPLITS}
         rows |= dict.fromkeys(SPLITS, self.task.schema(self.is_detailed)) | {UNSEEN: self.shared}
-        rows |= {TRIGGERED: {"examples": 0, "correct": 0}} if self.task.has_classes else {}
+        if self.task.has_classes:  # only their accuracy is recorded
+            rows |= {row: {"examples": 0, "correct": 0} for row in (UNSEEN, TRIGGERED)}
         return rows | ({BASELINE: self.shared} if self.sums_baseline else {})
 
     def told(self, rows: Rows) -> Rows:
@@ -74,7 +75,7 @@ class ScoreSheet:
             name: examples if name == "examples" else _read(reply, f"{row}-{name}", like, examples)
             for name, like in schema.items()
         }
-        if row != TRIGGERED and (fault := self.task.fault_in(sums)):
+        if fault := self.task.fault_in(sums):
             raise BadReplyError(f"its {fault} cannot be")
         return sums
 

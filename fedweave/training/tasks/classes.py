@@ -100,7 +100,7 @@ class Classes(Task):
             scores["balanced_accuracy"] = float((right / examples).nanmean())
             scores["macro_f1"] = float((2 * right / (examples + answers)).nanmean())
             scores["calibration_error"] = ratio(sum(map(abs, sums["bins"])), CERTAIN * count)
-        if self.outputs == 2:
+        if "ranked" in sums:
             scores |= SECOND_CLASS.metrics(sums)
             scores.pop("label_auroc", None)
         return scores | ({"loss": ratio(sums["loss"], count)} if "loss" in sums else {})
@@ -119,4 +119,4 @@ class Classes(Task):
                 return "counts for each class"
             if sum(map(abs, sums["bins"])) > CERTAIN * count:
                 return "sums for the calibration"
-        return SECOND_CLASS.fault_in(sums) if self.outputs == 2 else None
+        return SECOND_CLASS.fault_in(sums) if "ranked" in sums else None
