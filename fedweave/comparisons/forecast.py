@@ -6,12 +6,12 @@ what each run costs beside its rounds.
 """
 
 import json
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean, median, median_low
+from time import time
 
 from fedweave.comparisons.reports.variants import COMMUNICATION
 from fedweave.core.settings.run import Settings
@@ -73,11 +73,11 @@ class Progress:
 class Forecast:
     def __init__(self, runs: Sequence[Settings], at_a_time: int) -> None:
         self._runs = {run.out: Progress(run, workload(run), run.rounds) for run in runs}
-        self._at_a_time, self._since = at_a_time, time.time()
+        self._at_a_time, self._since = at_a_time, time()
 
     def note_end(self, out: str) -> None:
         self._runs[out].read(self._since)
-        self._runs[out].ended = time.time()
+        self._runs[out].ended = time()
 
     def time_left(self) -> str:
         """Put the time left in words, as in "about 12 minutes", once a round has been timed."""

@@ -3,12 +3,18 @@
 from collections.abc import Collection
 
 from fedweave.comparisons.reports.entries import Entry
-from fedweave.comparisons.reports.metrics import OTHERS, OVER_CLIENTS, metric_named, scores_of
+from fedweave.comparisons.reports.metrics import (
+    OTHERS,
+    OVER_CLIENTS,
+    SCORES,
+    metric_named,
+    scores_of,
+)
 from fedweave.comparisons.reports.names import strategy_of
 from fedweave.comparisons.reports.options import Display
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.variants import numeric_axes
-from fedweave.core.metrics import METRICS, TASKS, TaskMetrics, metric_of
+from fedweave.core.metrics import TASKS, TaskMetrics, metric_of
 from fedweave.core.settings.values import suggest
 from fedweave.errors import UsageError
 
@@ -28,7 +34,7 @@ def check_before_runs(
                 f"target={target:g} is refused: {task.main.label} is at most 1. Write 80% as 0.8."
             )
         for key, name in _numbers(asked):
-            if name in METRICS and name not in task.names:
+            if name in SCORES and name not in task.names:
                 raise UsageError(
                     f"{key} names {name}, but task={task.task} has {', '.join(task.names)}."
                 )

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.rows import Row
-from fedweave.comparisons.reports.variants import is_among
 from fedweave.core.settings.inputs import OWN_SOURCES
 from fedweave.core.settings.protection import FaultSettings
 from fedweave.core.settings.run import Settings
@@ -16,7 +15,6 @@ Departure = tuple[str, str]
 """The key that causes it, and its words."""
 
 ATTACKS = {
-    "control": "train as honest clients do",
     "sign_flip": "flip the sign of their updates",
     "noise": "send noise",
     "nans": "send NaNs",
@@ -34,8 +32,11 @@ def departures(scenarios: Sequence[Scenario]) -> list[str]:
     has_lengths = len({row.first.settings.rounds for _, row in rows}) > 1
     for scenario, row in rows:
         settings = row.first.settings
-        length = [("rounds", f"The run has {settings.rounds} rounds")] * has_lengths
-        for key, words in (*_of_data(settings), *_of_clients(settings), *length):
+        own = [*_of_data(settings), *_of_clients(settings)]
+        own += [("rounds", f"The run has {settings.rounds} rounds")] * has_lengths
+        if any(row.first.by_client[at] is None for at in row.first.summary.get("attackers", ())):
+            own.append(("", "Only honest clients are scored"))
+        for key, words in own:
             if key not in axes:
                 having[words].append((scenario, row))
 
@@ -112,11 +113,14 @@ def _of_clients(settings: Settings) -> Iterator[Departure]:
 def _of_faults(faults: FaultSettings) -> Iterator[Departure]:
     if faults.dropout:
         yield "faults.dropout", f"A reply is lost with a chance of {_percent(faults.dropout)}"
-    if faults.corrupt:
+    if faults.corrupt and faults.kind == "control":
+        yield "faults.kind", "No client attacks"
+    elif faults.corrupt:
         yield "faults.corrupt", f"Attackers are {_percent(faults.corrupt)} of the clients"
         yield "faults.kind", f"The attackers {ATTACKS.get(faults.kind, f'run {faults.kind}')}"
-        for key, value in faults.model_dump(exclude_defaults=True, exclude_none=True).items():
-            if not is_among(key, ("dropout", "corrupt", "kind")):
+        usual = FaultSettings(kind=faults.kind).model_dump()
+        for key, value in faults.model_dump(exclude={"dropout", "corrupt"}).items():
+            if value != usual[key]:
                 yield f"faults.{key}", f"The attack has {key} = {value}"
 
 

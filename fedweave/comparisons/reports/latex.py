@@ -1,14 +1,14 @@
 """Formats findings and the overview as LaTeX, in which every name stays plain text."""
 
-import textwrap
-from itertools import groupby
+from bisect import bisect_right
+from itertools import accumulate, groupby
 
 from fedweave.comparisons.reports.findings import Bold, Finding
 from fedweave.comparisons.reports.formats import render
 from fedweave.comparisons.reports.latex_text import as_plain_latex
 from fedweave.comparisons.reports.overview import Overview
 
-LONGEST_CAPTION = 1500  # characters; LaTeX first sets it on one line, whose width has a limit
+LONGEST_CAPTION = 1300  # characters; LaTeX first sets it on one line, whose width has a limit
 PACKAGES = r"\usepackage{booktabs,graphicx}"
 SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 # Only a class defines \section, so without one the file is being compiled on its own.
@@ -58,10 +58,12 @@ def overview_as_latex(overview: Overview) -> str:
 
 def _caption(text: str) -> tuple[str, list[str]]:
     """Return the caption, and the lines that go below the table if it is too long for one."""
-    first, *rest = textwrap.wrap(text, LONGEST_CAPTION, break_on_hyphens=False) or [""]
-    return rf"\caption{{{escape(first)}}}", [r"\par\smallskip"] * bool(rest) + list(
-        map(escape, rest)
-    )
+    # A character that the font lacks prints as its code point.
+    ends = list(accumulate(1 if each.isascii() else len("[U+1F642]") for each in text))
+    if (cut := bisect_right(ends, LONGEST_CAPTION)) < len(text):
+        cut = text.rfind(". ", 0, cut) + 1 or cut
+    rest = [r"\par\smallskip", escape(text[cut:])] if text[cut:] else []
+    return rf"\caption{{{escape(text[:cut])}}}", rest
 
 
 def _group_headings(groups: list[tuple[str, ...]]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from fedweave.comparisons.reports.findings import NOTHING
 from fedweave.comparisons.reports.statistics import Estimate
-from fedweave.core.metrics import METRICS, WITHOUT_COPIES, TaskMetrics
+from fedweave.core.metrics import METRICS, TASKS, WITHOUT_COPIES, TaskMetrics
 
 SIMULATED, REAL = "simulated_seconds", "real_seconds"
 MEGA = 1e-6
@@ -97,8 +97,10 @@ MODELS = {
     "newcomer_": "newcomers' {}",
     "baseline_": "trivial baseline's {}",
 }
+# Each of these has a twin on validation data.
+SCORES = list(dict.fromkeys(name for task in TASKS.values() for name in task.names))
 SCORE = re.compile(
-    f"(selected_)?({'|'.join(MODELS)})(validation_)?({'|'.join(METRICS)})({WITHOUT_COPIES})?"
+    f"(selected_)?({'|'.join(MODELS)})(validation_)?({'|'.join(SCORES)})({WITHOUT_COPIES})?"
 )
 
 

@@ -103,7 +103,7 @@ def _test_data(scenario: Scenario) -> Iterator[str]:
     sizes = [size for client in row.first.scored_subject_sizes for size in client]
     if sizes and scenario.has_classes:
         accuracy = row.mean(scenario.main.key)
-        yield f"{row.name}'s {accuracy:.1%} rests on {describe_luck(accuracy, sizes)}."
+        yield f"{row.name}'s {accuracy:.1%} rests on {describe_luck(accuracy, sizes, scenario.noun)}."
     elif sizes:
         yield f"The scores rest on {sum(sizes):,} test {scenario.noun}."
 
