@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.datasets.images import ImageSet, Labels
+from fedweave.datasets.images import ImageSet, Labels, Rows
 
 MOST_RANGES = 10
 SMALLEST_RANGE = 50  # examples, or a small test set would be made of one from each range
@@ -42,6 +42,16 @@ def by_strata(data: Data) -> Data:
     return replace(
         data, train=train, test=train if data.test is data.train else test, classes=names
     )
+
+
+def count_holdings(data: ImageSet, parts: list[Rows]) -> tuple[tuple[str, ...], NDArray[np.int64]]:
+    """Count the training examples of each class, label or range, as names × parts."""
+    if data.task == "labels":
+        counts = [np.count_nonzero(data.train.labels[rows], axis=0) for rows in parts]
+    else:
+        data = by_strata(data)
+        counts = [np.bincount(data.train.labels[rows], None, len(data.classes)) for rows in parts]
+    return data.classes, np.stack(counts, axis=1)
 
 
 def _are_flags(targets: NDArray[Any]) -> bool:

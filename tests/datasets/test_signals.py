@@ -78,6 +78,12 @@ def test_bad_signals_are_refused_by_their_cause():
         load(x)
 
 
+def test_windows_that_were_reshaped_and_not_transposed_get_a_warning():
+    x = noise(40, 3, 64).cumsum(axis=2) + np.array([[0], [100], [-100]])
+    assert "reshaped" not in said(load(x))
+    assert "x.reshape(-1, 64, 3)" in said(load(x.transpose(0, 2, 1).reshape(40, 3, 64)))
+
+
 def test_too_many_values_are_refused_from_the_header_alone():
     np.savez("data.npz", y_train=CLASSES)
     with zipfile.ZipFile("data.npz", "a") as archive, archive.open("x_train.npy", "w") as file:

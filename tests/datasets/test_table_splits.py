@@ -140,14 +140,15 @@ def test_the_digest_knows_the_names_of_categories():
     assert len(digests) == 2
 
 
-@pytest.mark.parametrize(
-    ("task", "words"),
-    [("labels", ["no label", "Labels (2): cough ("]), ("regression", ["Targets of a regression"])],
-)
-def test_partition_shows_who_holds_what(task, words, capsys):
-    assert main(["partition", *save(task, people()), "clients=3", "out=shown"]) == 0
-    shown = capsys.readouterr().out
-    assert all(each in shown for each in ["Read 600 rows of 3 columns", *words])
+@pytest.mark.parametrize("task", ["labels", "regression"])
+def test_partition_shows_who_holds_what(task, capsys):
+    words = *save(task, columns := people()), "clients=3", "validation=0", "dataset.test_share=0"
+    assert main(["partition", *words, "out=shown"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    (total,) = (line.split()[4:] for line in lines if line.split()[:1] == ["all"])
+    held = [columns["cough"].sum(), columns["rash"].sum()] if task == "labels" else [60] * 10
+    assert list(map(int, total)) == pytest.approx(held, abs=task == "regression")
+    assert any(line.startswith("Read 600 rows of 3 columns") for line in lines)
 
 
 @pytest.mark.slow

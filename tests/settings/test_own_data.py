@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedweave.conf.compose import compose_settings
+from fedweave.conf.compose import compose_settings, parse_overrides
 from fedweave.errors import UsageError
 from tests.support.images import write_digits
 
@@ -33,7 +33,7 @@ def test_a_benchmark_keeps_its_label_skew():
 @pytest.mark.parametrize("pattern", [r"^(\w{2,3})_[a-z]", r"p(\d+)${x}", "a,b"])
 def test_a_group_pattern_is_taken_as_typed(pattern):
     words = [*FOLDER, "partition=iid", f"dataset.group_pattern={pattern}"]
-    assert compose_settings(words).as_dict()["dataset"]["group_pattern"] == pattern
+    assert parse_overrides(words).as_dict()["dataset"]["group_pattern"] == pattern
 
 
 @pytest.mark.parametrize("pattern", ["(a", "*.png", "a{99999999999999999999}"])
@@ -61,5 +61,5 @@ def test_folds_are_refused_where_they_cannot_choose_the_test_images(given, messa
 
 @pytest.mark.parametrize("typed", ["[fold,7]", "'fold, 7'"])
 def test_what_to_ignore_is_a_list_of_names(typed):
-    settings = compose_settings([*FOLDER, "partition=iid", f"dataset.ignore={typed}"])
+    settings = parse_overrides([*FOLDER, f"dataset.ignore={typed}"])
     assert settings.dataset.ignore == ["fold", "7"]

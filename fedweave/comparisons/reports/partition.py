@@ -14,12 +14,11 @@ from fedweave.core.settings.inputs import FromFile, Natural
 from fedweave.core.settings.run import Settings
 from fedweave.core.settings.values import shorten
 from fedweave.datasets.images import ImageSet
-from fedweave.datasets.partitions.class_counts import count_classes
 from fedweave.datasets.partitions.groups import group_of
 from fedweave.datasets.partitions.partition import Partition
 from fedweave.datasets.partitions.partition_file import read_client_names
 from fedweave.datasets.partitions.partitioners import newcomers_of
-from fedweave.datasets.strata import by_strata
+from fedweave.datasets.strata import count_holdings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,8 +38,7 @@ class Holdings:
 
     @classmethod
     def of(cls, data: ImageSet, partition: Partition, settings: Settings) -> Self:
-        data = by_strata(data)
-        counts = count_classes(data.train.labels, partition.train, len(data.classes))
+        classes, counts = count_holdings(data, partition.train)
         clients, scheme = len(partition.train), settings.partition
         notes: dict[str, Sequence[object]] = {}
         if isinstance(scheme, Natural):
@@ -51,10 +49,10 @@ class Holdings:
             notes["group"] = [group_of(client, clients, scheme) for client in range(clients)]
         if newcomers := newcomers_of(settings):
             notes["newcomer"] = ["yes" if client in newcomers else "." for client in range(clients)]
-        return cls(data.classes, partition, counts, notes)
+        return cls(classes, partition, counts, notes)
 
     def table(self) -> str:
-        """List each client's split sizes and its training examples by class, or by stratum."""
+        """List each client's split sizes and its training examples by class, label or range."""
         by_class = len(self.classes) <= MOST_CLASS_COLUMNS
         header = ["client", *self.notes, "train", "validation", "test"]
         header += self.classes if by_class else ["classes", "most held"]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedweave.core.settings.inputs import DatasetSettings
-from fedweave.datasets.notes import how_to_ignore, ignored, note
+from fedweave.datasets.notes import how_to_ignore, ignored, note, warn
 from fedweave.datasets.sources.members import Member, infer_pixel_range
 from fedweave.errors import UsageError
 
@@ -16,6 +16,7 @@ MOST_CHANNELS = 4096
 LONGEST = 2**20
 MOST_VALUES = 2**31
 LARGEST_VALUE = 1e30
+SAMPLE, SMOOTHER = 64, 3  # windows that are looked at; times, for a warning
 SLENDER = 4  # times as long as it has channels, a window is no picture
 AS_SIGNALS = "If it holds signals, add dataset.kind=signal."
 
@@ -69,6 +70,7 @@ class SignalArrays:
             raise UsageError(f"{self._members[0]} holds only NaN.")
         if missing:
             note(f"{missing} values are NaN. They count as missing, and get their channel's mean.")
+        _warn_if_reshaped(values[:: len(values) // SAMPLE + 1], self._members[0])
         return values
 
 
@@ -97,6 +99,19 @@ def _window_shape(member: Member, settings: DatasetSettings) -> tuple[int, int]:
             f"{MOST_CHANNELS:,} and {LONGEST:,}."
         )
     return channels, length
+
+
+def _warn_if_reshaped(windows: NDArray[Any], member: Member) -> None:
+    """Warn of windows that are far smoother when their values are read as steps × channels."""
+    count, channels, length = windows.shape
+    stored = np.nan_to_num(windows.astype(np.float64))
+    undone = stored.reshape(count, length, channels).transpose(0, 2, 1)
+    if length > 1 and np.abs(np.diff(stored)).mean() > SMOOTHER * np.abs(np.diff(undone)).mean():
+        warn(
+            f"{member} looks as if it was reshaped from steps × channels, and not transposed, "
+            "which mixes its channels. If so, save "
+            f"x.reshape(-1, {length}, {channels}).transpose(0, 2, 1)."
+        )
 
 
 def _check_values(windows: NDArray[Any], member: Member, first_row: int) -> None:
