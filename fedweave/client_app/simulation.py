@@ -71,6 +71,9 @@ class Simulation:
             earlier=init_folder(settings) if settings.init else None,
             graphs=self._graphs,
         )
+        # Each of `client_models` has a runtime of its own, and this is the first.
+        others = [{"model": each, "client_models": None} for each in settings.client_models or ()]
+        self._by_network = [self, *(Simulation(settings.model_copy(update=o)) for o in others[1:])]
         if device.type == "cuda":
             torch.cuda.synchronize()  # other streams are to read all this
 
@@ -78,6 +81,8 @@ class Simulation:
         settings = self.settings
         if client >= settings.clients:  # a spare node
             return Introduction(client)
+        if (own := self._by_network[client % len(self._by_network)]) is not self:
+            return own.answer(request, message, client)
         masker = Masker(
             lambda _: simulated_identity(client, settings.clients),
             SIMULATED_RUN,

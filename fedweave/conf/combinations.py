@@ -33,9 +33,23 @@ def check_combination(settings: Settings, given_keys: set[str]) -> None:
             "pacing.over_select has no effect under pacing=buffered, which leaves no client out. "
             "Raise participation to have more clients train at a time."
         )
+    if settings.selector.args and not settings.selector.name:
+        raise UsageError("selector.args has no effect without selector.name.")
+    _check_local_work(settings, given_keys)
     _check_folds(settings, given_keys)
     _check_privacy(settings, given_keys)
     _check_faults(settings.faults, given_keys)
+
+
+def _check_local_work(settings: Settings, given_keys: set[str]) -> None:
+    recipe = settings.train
+    # Under DP-SGD, the epochs say how large the steps' batches are.
+    epochs = () if settings.privacy.per_record else ("epochs",)
+    replaced = {"client_epochs": ("epochs", "steps", "client_steps")}
+    for own, names in (replaced | {"client_steps": (*epochs, "steps", "min_steps")}).items():
+        for name in names:
+            if getattr(recipe, own) and getattr(recipe, name) and f"train.{name}" in given_keys:
+                raise UsageError(f"train.{name} has no effect with train.{own}. Leave one out.")
 
 
 def _check_faults(faults: FaultSettings, given_keys: set[str]) -> None:

@@ -13,6 +13,7 @@ clients: 10
 rounds: 20
 seed: 0
 participation: 1.0  # a fraction, or [low,high] drawn afresh each round
+client_models: null # networks that the clients take in turn, as in [cnn4,resnet18]
 validation: 0.1     # share of each client's training data held out
 folds: null         # cross-validation by subject; `compare` runs every fold
 fold: null          # the fold that this run tests on, from 0
@@ -30,6 +31,8 @@ train:
   epochs: null        # 2, and then a small client takes min_steps
   min_steps: null     # the fewest steps in a round; 20, unless epochs or steps is set
   steps: null         # a fixed number of local steps, in place of epochs
+  client_epochs: null # epochs that the clients take in turn, as in [1,2,5]
+  client_steps: null  # likewise
   batch_size: 32
   optimizer: sgd      # or adam, adamw
   lr: 0.02            # lower by default under adam and adamw, and for a pretrained body
@@ -45,6 +48,10 @@ train:
   compile: false      # torch.compile, which each worker pays for once
   native: null        # C kernels for the four built-in networks on a CPU; on if they can be built
   winograd: true      # Winograd's method in the C kernels, for 3×3 convolutions
+
+selector:
+  name: null  # the import path of your own choice of each round's clients
+  args: {}
 
 eval:
   every: 1

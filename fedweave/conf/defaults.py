@@ -54,7 +54,8 @@ def _fill_in_steps(train: dict[str, Any], given_keys: set[str]) -> None:
     if train.get("epochs") is not None:
         return
     train["epochs"] = EPOCHS
-    if not (train.get("steps") or train.get("min_steps") or "train.min_steps" in given_keys):
+    is_chosen = any(map(train.get, ("steps", "min_steps", "client_epochs", "client_steps")))
+    if not (is_chosen or "train.min_steps" in given_keys):
         train["min_steps"] = MIN_STEPS
 
 

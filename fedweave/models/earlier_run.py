@@ -47,6 +47,8 @@ class EarlierRun:
             settings = folder.read_settings()
         except (UsageError, OSError) as error:
             raise UsageError(f"init={path} cannot be used: {error}") from error
+        if settings.client_models:
+            raise UsageError(f"init={path} cannot be used: its clients have different networks.")
         if not folder.is_finished():
             raise UsageError(f"init={path} has not finished. Carry it on with `fedweave resume`.")
         served = served_round(folder, "last" if init_round == "last" else None)

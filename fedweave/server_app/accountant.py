@@ -7,7 +7,7 @@ of the run then gets more noise. A client that cannot pay even with that is no l
 import logging
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -93,9 +93,9 @@ class PrivacyAccountant:
         privacy, settings = self._privacy, self._settings
         if not (budget := privacy.epsilon):
             assert privacy.noise_multiplier
-            each = self._round(privacy.noise_multiplier, float(np.max(settings.participation)))
-            whole = [*self._inherited, (each, ONCE * settings.rounds)]
-            budget = epsilon_of(whole, privacy.delta)
+            rate, times = float(np.max(settings.participation)), ONCE * settings.rounds
+            rounds = self._rounds(privacy.noise_multiplier, rate, times)
+            budget = epsilon_of([*self._inherited, *rounds], privacy.delta)
         noise = least_noise(lambda n: [*self._inherited, (Release(n), ONCE)], budget, privacy.delta)
         return noise / math.sqrt(ENCODING_SHARE)
 
@@ -112,11 +112,11 @@ class PrivacyAccountant:
 
     def payers(self, run: RunState, cohort: Cohort, clients: list[int]) -> list[int] | None:
         """Return those of these clients that the budget has room for, or None if it is spent."""
-        if self._fits(self._cost(run, cohort, clients)):
+        if self._fits(*self._costs(run, cohort, clients)):
             return clients
-        release, payers = self._release(run, cohort, self._most_noise(run)), []
+        at_most, payers = partial(self._exchange, run, cohort, self._most_noise(run)), []
         if self._privacy.per_record:
-            payers = [each for each in clients if self._fits((release, self._times([each])))]
+            payers = [each for each in clients if self._fits(*at_most(self._times([each])))]
         if len(payers) >= run.strategy.least_cohort:  # fewer could not form a masked sum
             return payers
         if cohort.server_round == 1:
@@ -131,10 +131,10 @@ class PrivacyAccountant:
 
         Call this before the release exists, so that no kill hides one.
         """
-        release, times = cost = self._cost(run, cohort, clients)
-        if not self._fits(cost):
+        if not self._fits(*(costs := self._costs(run, cohort, clients))):
             raise self._stop_in(cohort)
-        self._ledger.add(release, times)
+        for release, times in costs:
+            self._ledger.add(release, times)
         self._ledger.exchanges += 1
         self._ledger.is_draw_biased = False
         self._ledger.write(self._folder.privacy)
@@ -145,24 +145,24 @@ class PrivacyAccountant:
         self._ledger.is_draw_biased = True
         self._ledger.write(self._folder.privacy)
 
-    def _cost(self, run: RunState, cohort: Cohort, clients: Sequence[int]) -> Cost:
+    def _costs(self, run: RunState, cohort: Cohort, clients: Sequence[int]) -> list[Cost]:
         """Price an exchange, with what is left of the budget spread over it and those to come."""
         times = self._times(clients) if self._privacy.per_record else ONCE
 
-        def now(noise: float) -> Cost:
-            return self._release(run, cohort, noise), times
+        def now(noise: float) -> list[Cost]:
+            return self._exchange(run, cohort, noise, times)
 
         if given := self._privacy.noise_multiplier:
             return now(given)
         spent = list(self._ledger.spent.items())
         if run.strategy.release_share():
-            if self._fits(now(self._noise_of_one_release)):
+            if self._fits(*now(self._noise_of_one_release)):
                 return now(self._noise_of_one_release)
-            noise = self._least_noise(lambda noise: [*spent, now(noise)], times > 0)
+            noise = self._least_noise(lambda noise: [*spent, *now(noise)], times > 0)
             return now(min(noise, self._most_noise(run)))
         later = self._rounds_from(run, cohort.server_round + 1)
-        if not (self._noise > 0 and self._fits(now(self._noise), later(self._noise))):
-            noise = self._least_noise(lambda noise: [*spent, now(noise), later(noise)])
+        if not (self._noise > 0 and self._fits(*now(self._noise), *later(self._noise))):
+            noise = self._least_noise(lambda noise: [*spent, *now(noise), *later(noise)])
             self._noise = min(noise, self._most_noise(run)) if self.releases else noise
         return now(self._noise)
 
@@ -171,7 +171,7 @@ class PrivacyAccountant:
             return MOST_NOISE_RISE * self._noise_of_one_release
         whole = self._rounds_from(run, 1)
         return MOST_NOISE_RISE * self._least_noise(
-            lambda noise: [*self._before_rounds, whole(noise)]
+            lambda noise: [*self._before_rounds, *whole(noise)]
         )
 
     @cached_property
@@ -182,7 +182,7 @@ class PrivacyAccountant:
     def _before_rounds(self) -> list[Cost]:
         return [*self._inherited, *((Release(noise), ONCE) for noise in self._ledger.encoding)]
 
-    def _rounds_from(self, run: RunState, first: int) -> Callable[[float], Cost]:
+    def _rounds_from(self, run: RunState, first: int) -> Callable[[float], list[Cost]]:
         """Return the cost of all rounds from `first` on, for any noise."""
         rounds, rate = range(first, self._settings.rounds + 1), np.max(run.strategy.participation)
         times = ONCE * len(rounds)
@@ -191,19 +191,21 @@ class PrivacyAccountant:
                 self._members, self._cohorts = members, {}
             self._cohorts |= {at: run.draw(at).clients for at in rounds - self._cohorts.keys()}
             times = self._times([each for at in rounds for each in self._cohorts[at]])
-        return lambda noise: (self._round(noise, float(rate)), times)
+        return lambda noise: self._rounds(noise, float(rate), times)
 
-    def _release(self, run: RunState, cohort: Cohort, noise: float) -> Release:
+    def _exchange(self, run: RunState, cohort: Cohort, noise: float, times: Times) -> list[Cost]:
         """Describe the exchange that is about to be sent, given the noise of the whole run."""
         if share := run.strategy.release_share():
-            return Release(noise / math.sqrt(share))
-        return self._round(noise, 1.0 if self._ledger.is_draw_biased else cohort.rate)
+            return [(Release(noise / math.sqrt(share)), times)]
+        return self._rounds(noise, 1.0 if self._ledger.is_draw_biased else cohort.rate, times)
 
-    def _round(self, noise: float, rate: float) -> Release:
+    def _rounds(self, noise: float, rate: float, times: Times) -> list[Cost]:
         if self._privacy.per_record:  # the server knows the cohort, so its rate hides nothing
-            return release_of(self._settings.train, noise)
+            recipes = self._settings.train.by_client()
+            taken = np.arange(self._settings.clients) % len(recipes)
+            return [(release_of(r, noise), times * (taken == at)) for at, r in enumerate(recipes)]
         # Rounds that miss a quorum are not released, so the others are not a Poisson sample.
-        return Release(noise, 1.0 if self._settings.quorum else rate)
+        return [(Release(noise, 1.0 if self._settings.quorum else rate), times)]
 
     def _least_noise(self, spending: Callable[[float], Spending], among: Any = 1) -> float:
         """Return the least noise that keeps the clients that `among` marks within the budget."""

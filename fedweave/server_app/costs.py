@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from datetime import timedelta
+from itertools import cycle, islice
 from typing import Any
 
 from rich.filesize import decimal
@@ -11,6 +12,7 @@ from fedweave.federation.clock.clock import Clock
 from fedweave.federation.clock.profile import Profile
 from fedweave.federation.state import RunState
 from fedweave.federation.traffic import Traffic
+from fedweave.server_app.client_models import client_models
 from fedweave.server_app.plan import Plan
 from fedweave.store.run_folder import RoundRecord
 from fedweave.training.flops import count_flops
@@ -20,7 +22,9 @@ def make_clock(plan: Plan) -> Clock | None:
     """Start a simulation's clock. Without a fleet, the deadline is in real time."""
     if not plan.transport.clients_read_folder:
         return None
-    settings, flops = plan.settings, count_flops(plan.model)
+    settings = plan.settings
+    networks = map(count_flops, client_models(settings, plan.model))
+    flops = list(islice(cycle(networks), settings.clients))
     if settings.fleet and plan.strategy.is_federated:
         return Clock(plan.fleet, flops, settings.seed, settings.deadline)
     return Clock([Profile()] * settings.clients, flops, settings.seed, deadline=None)

@@ -35,6 +35,8 @@ from fedweave.models.digests import input_digests
 from fedweave.models.model import Model
 from fedweave.models.network import Layout
 from fedweave.models.start import keep_init, starting_model
+from fedweave.server_app.client_models import check_differing_clients
+from fedweave.server_app.client_selection import check_selector
 from fedweave.server_app.console import also_warning
 from fedweave.server_app.dealing import deal, subjects_digest, write_holdings
 from fedweave.server_app.dealing import dealing as dealing
@@ -253,6 +255,8 @@ def validate(plan: Plan) -> None:
     check_pacing(settings, half, lambda: _begun_twin(plan))
     check_private_method(settings, half)
     check_attack(settings, plan.model.data)
+    check_selector(settings, plan.strategy)
+    check_differing_clients(settings, plan.model, plan.strategy, half)
     if not plan.awaits_agreement:
         warn_of_unused(plan.metadata.encoding, settings)
     if plan.model.settings != settings.model:  # a stand-in, so the rest is checked later

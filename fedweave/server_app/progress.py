@@ -24,9 +24,10 @@ def showing_progress(folder: RunFolder, done: int) -> Iterator[Callable[[RoundRe
     """Yield a function to call with each finished round."""
     settings, summary = folder.read_settings(), folder.read_summary()
     hardware = summary["hardware"]["clients"]
+    networks = " / ".join(map(_described, settings.client_models or [settings.model]))
     rounds = folder.expected_rounds(done)
     print(
-        f"{settings.strategy.name}: {_described(settings.model)} on {settings.dataset.name}, "
+        f"{settings.strategy.name}: {networks} on {settings.dataset.name}, "
         f"{counted(settings.clients, 'client')}, {counted(rounds, 'round')}"
         + (f", on {hardware}" if hardware else "")
         + (f", resumed after round {done}" if done else ""),

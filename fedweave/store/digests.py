@@ -11,7 +11,14 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
-IMPORT_PATH_KEYS = ("model.name", "strategy.server", "strategy.client", "transfer", "faults.kind")
+IMPORT_PATH_KEYS = (
+    "model.name",
+    "strategy.server",
+    "strategy.client",
+    "transfer",
+    "faults.kind",
+    "selector.name",
+)
 WEIGHTS_FILE = "the file model.pretrained"
 PARTITION_FILE = "the file partition.path"
 FLEET_FILE = "the file fleet"
@@ -55,7 +62,9 @@ def code_digests(values: Mapping[str, Any]) -> dict[str, str]:
 
     Nothing is imported. Comments and layout do not count, and neither do other libraries.
     """
-    modules = {str(values.get(key)).rpartition(".")[0] for key in IMPORT_PATH_KEYS}
+    paths = [values.get(key) for key in IMPORT_PATH_KEYS]
+    paths += [each["name"] for each in values.get("client_models") or ()]
+    modules = {str(path).rpartition(".")[0] for path in paths}
     packages = {module.partition(".")[0] for module in modules}
     waiting, seen, digests = list(modules), set(), {}
     while waiting:

@@ -23,6 +23,7 @@ class FedGH(ServerHalf):
     lr: NonNegative = 0.01
     server_epochs: Epochs = 1
 
+    needs_alike = "features"
     broadcast_parts = ("model",)
 
     def shared(self) -> tuple[str, ...]:

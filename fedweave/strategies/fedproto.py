@@ -22,6 +22,7 @@ from fedweave.training.predictors import Predictor
 
 @dataclass(kw_only=True, eq=False)
 class FedProto(SummingServer):
+    needs_alike = "features"
     broadcast_parts = ("prototypes",)
     weighting: ClassVar[Mapping[str, Weighting]] = {"prototypes": "counts"}
 

@@ -25,6 +25,7 @@ LEAST_GAIN = 0.01  # in the mean loss; on separable data it would keep falling f
 class Local(SummingServer):
     ignores_participation: bool = False
 
+    needs_alike = None
     obstacle_to_privacy = "its clients send no model, so there is nothing to add noise to"
 
     def __post_init__(self) -> None:

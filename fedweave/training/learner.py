@@ -59,7 +59,7 @@ class Learner(LiveWeights):
             network.taps.criterion = self.task.loss
         if recipe.compile:
             network.body.compile()
-        self.recipe = self._unscheduled = recipe
+        self.recipe, self._unscheduled, self._by_client = recipe, recipe, recipe.by_client()
         self.stepper, self.scoring_batch = Stepper(network, graphs), scoring_batch
         self._prepare = prepared_in_c if recipe.native else None
         self._layers = list(network.modules())
@@ -79,9 +79,10 @@ class Learner(LiveWeights):
         self.mean_loss = torch.zeros((), device=self.device)
         self._is_training_round = job == "train"
         seed_device(self.device, derive_seed(seed, f"{job} dropout", server_round, client))
-        if self._unscheduled.schedule != "constant":
+        recipe = self._unscheduled if data.pool else self._by_client[client % len(self._by_client)]
+        if recipe.schedule != "constant" or self._by_client[0] is not self._unscheduled:
             # Fine-tuning for an evaluation keeps the full rate, or it would fade to nothing.
-            self.recipe = scheduled(self._unscheduled, server_round if job == "train" else 1)
+            self.recipe = scheduled(recipe, server_round if job == "train" else 1)
         self.load(self.initial)
 
     @property

@@ -187,7 +187,7 @@ def test_a_strategy_that_asks_everyone_waits_for_the_absent_and_a_centralized_on
 
 
 def test_clients_are_there_as_often_as_their_availability_says():
-    clock = Clock([Profile(), Profile(availability=0.3)], Flops(0, 0), seed=0, deadline=None)
+    clock = Clock([Profile(), Profile(availability=0.3)], [Flops(0, 0)] * 2, seed=0, deadline=None)
     assert 250 < sum(1 in clock.present(at, [0, 1]) for at in range(1000)) < 350
 
 

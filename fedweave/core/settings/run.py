@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Ge, Le, Lt, MinLen
-from pydantic import AfterValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, Strict, ValidationError, field_validator
 
 from fedweave.core.settings.framing import LIBRARY
 from fedweave.core.settings.inputs import (
@@ -39,6 +39,7 @@ from fedweave.core.settings.values import (
 from fedweave.errors import UsageError
 
 MOST_FOLDS = 100
+ALIKE = {"client_epochs": None, "client_steps": None}  # in a recipe
 OWN_HALVES = "fedweave.strategies."
 FLOAT_TRANSFERS = ("float32", "float16")
 TRANSFERS = (*FLOAT_TRANSFERS, "compressed")
@@ -89,6 +90,16 @@ class Recipe(Section):
     schedule: Literal["constant", "cosine", "step", "exponential"] = "constant"
     schedule_rounds: Rounds | None = None
     decay: PositiveShare | None = None
+    client_epochs: Annotated[tuple[Epochs, ...], MinLen(1), Strict(False)] | None = None
+    client_steps: Annotated[tuple[Epochs, ...], MinLen(1), Strict(False)] | None = None
+
+    def by_client(self) -> list[Self]:
+        """Return the recipes that the clients take in turn."""
+        if not (self.client_steps or self.client_epochs):
+            return [self]
+        own: list[dict[str, Any]] = [{"steps": each} for each in self.client_steps or ()]
+        own += [{"steps": None, "epochs": each} for each in self.client_epochs or ()]
+        return [self.model_copy(update=ALIKE | each) for each in own]
 
     @field_validator("native", mode="before")
     @classmethod
@@ -122,6 +133,11 @@ class PacingSettings(Section):
         return "pacing.over_select" if self.over_select not in (None, 1) else None
 
 
+class SelectorSettings(Section):
+    name: str | None = None  # an import path
+    args: dict[str, Any] = Field(default_factory=dict)
+
+
 class LocalEngine(Section):
     name: Literal["local"]
     workers: Annotated[int, Ge(0), Le(MOST_WORKERS)] | None
@@ -153,12 +169,14 @@ class Settings(Section):
     dataset: DatasetSettings
     partition: PartitionSettings = Field(discriminator="name")
     model: ModelSettings
+    client_models: Annotated[list[ModelSettings], MinLen(1)] | None = None  # taken in turn
     engine: LocalEngine | FlowerEngine = Field(discriminator="name")
     task: TaskName | None = None  # None until the targets have been seen
     clients: Clients
     rounds: Rounds
     seed: Seed
     participation: Participation
+    selector: SelectorSettings = SelectorSettings()
     validation: BelowOne
     folds: Annotated[int, Ge(2), Le(MOST_FOLDS)] | None = None
     fold: Annotated[int, Ge(0), Lt(MOST_FOLDS)] | None = None  # the one that is tested

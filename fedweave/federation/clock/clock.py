@@ -16,7 +16,7 @@ PAUSE_SECONDS = 60  # after which an absent client has its chance of being there
 
 class Clock:
     def __init__(
-        self, fleet: Sequence[Profile], flops: Flops, seed: int, deadline: float | None
+        self, fleet: Sequence[Profile], flops: Sequence[Flops], seed: int, deadline: float | None
     ) -> None:
         self.now = 0.0
         self.deadline = deadline  # for a request, in simulated seconds
@@ -29,7 +29,7 @@ class Clock:
 
     def set_up(self, client: int, down: int, extracted: int) -> None:
         """Busy a client from time 0 with a download, and with the features of some examples."""
-        flops = extracted * self._flops.body
+        flops = extracted * self._flops[client].body
         self._ready[client] = self._fleet[client].seconds(down=down, flops=flops)
 
     def ready_at(self, client: int) -> float:
@@ -37,8 +37,8 @@ class Clock:
 
     def duration(self, client: int, down: int, work: Work, up: int) -> float:
         """Return the seconds from a request's start until its reply is in."""
-        flops = work.body * self._flops.body + work.head * self._flops.head
-        profile = self._fleet[client]
+        profile, network = self._fleet[client], self._flops[client]
+        flops = work.body * network.body + work.head * network.head
         return ROUND_TRIP_SECONDS + profile.seconds(down=down, steps=work.steps, flops=flops, up=up)
 
     def present(self, server_round: int, clients: Sequence[int], least: int = 1) -> list[int]:

@@ -123,7 +123,8 @@ class CompressedSum:
         move = max(spread_of(starts_of(group, self._sent)), usual_weight)
         if group.base and not self._is_noised:
             examples = max(map(self._training.size_of, self._training.contributors))
-            move = min(move, farthest_move(self._recipe, examples))
+            recipes = self._recipe.by_client()
+            move = min(move, max(farthest_move(each, examples) for each in recipes))
         return FIRST_SIZE * move
 
     def _open(self, arrays: Arrays, survivors: Sequence[int]) -> Bundle:

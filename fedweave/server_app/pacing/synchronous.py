@@ -15,6 +15,7 @@ from fedweave.federation.state import RunState
 from fedweave.federation.transports.base import Pending
 from fedweave.federation.transports.masks import MaskedPending, MaskedSums
 from fedweave.server_app.accountant import PrivacyAccountant
+from fedweave.server_app.client_selection import ClientSelection
 from fedweave.server_app.pacing.base import Scoring, as_json
 from fedweave.server_app.plan import Plan
 from fedweave.store.run_folder import RoundRecord
@@ -36,9 +37,12 @@ class Synchronous:
     ) -> None:
         self._plan, self._settings, self._transport = plan, plan.settings, plan.transport
         self._run, self._masks, self._accountant = run, masks, accountant
+        self._selection = None
+        if plan.settings.selector.name:
+            self._selection = ClientSelection(plan.settings, run, plan.folder.read_metrics())
 
     def queue(self, server_round: int) -> None:
-        self._training = Training(self._run, self._run.select(server_round))
+        self._training = Training(self._run, (self._selection or self._run).select(server_round))
         self._uploads = self._submit(self._training)
         if self._masks:
             self._prepare_sums(self._masks, server_round)
@@ -48,6 +52,8 @@ class Synchronous:
 
     def aggregate(self) -> RoundRecord:
         metrics = self._aggregate(self._training, self._received)
+        if self._selection:
+            metrics |= self._selection.record(self._training.cohort, self._training.losses)
         del self._received  # or it would be in memory beside the next round's
         return metrics | self._follow_up(metrics)
 
