@@ -41,6 +41,7 @@ class Received:
     receipts: dict[int, Receipt]
     total: Total | None
     uploads: list[Upload]  # in client order
+    losses: dict[int, float]  # by client, unless they were masked
 
     @property
     def is_empty(self) -> bool:
@@ -69,7 +70,7 @@ class Training(SummingExchange[Received]):
         self._buffer = SpillBuffer(run.scratch)
         self._sent: dict[int, Parts] = {}
         self._uploads: dict[int, Upload] = {}
-        self.losses: dict[int, float] = {}  # of the accepted replies, unless they are masked
+        self._losses: dict[int, float] = {}
         self._downloads: dict[int, int] = {}  # bytes, by client
         self._on_rounded: set[int] = set()  # whose model is summed as a change to a float16 one
         self._bytes_down = self._bytes_up = 0
@@ -142,7 +143,7 @@ class Training(SummingExchange[Received]):
         except RunError as error:
             if strategy.privacy.per_client:
                 if isinstance(error, NoQuorumError) and not strategy.quorum:
-                    return Received({}, None, [])  # a private round can do without clients
+                    return Received({}, None, [], {})  # a private round can do without clients
                 if self._run.accountant:
                     self._run.accountant.note_failed_draw()
             raise
@@ -210,7 +211,7 @@ class Training(SummingExchange[Received]):
                 upload = self._decode(client, reply)
             receipt, loss = Receipt.read(reply, held), protocol.read_finite(reply, "train-loss")
             self._add(client, Contribution(upload, receipt.examples, loss))
-            self.losses[client] = loss
+            self._losses[client] = loss
         if transfer == "float16" and (self.unmask or read_bases(reply).get("model") == "model"):
             self._on_rounded.add(client)
         self._bytes_up += protocol.count_bytes(reply)
@@ -245,16 +246,17 @@ class Training(SummingExchange[Received]):
     def _outcome(self, told: dict[int, Receipt], total: Total | None) -> Received:
         if total and self._on_rounded:
             self._restore_rounding(total, told)
-        return Received(told, total, [self._uploads[client] for client in sorted(self._uploads)])
+        uploads = [self._uploads[client] for client in sorted(self._uploads)]
+        return Received(told, total, uploads, self._losses)
 
     def _forget_replies(self) -> None:
         super()._forget_replies()
-        self._uploads, self.losses = {}, {}
+        self._uploads, self._losses = {}, {}
 
     def _keep(self, client: int, trained: Trained) -> Receipt:
         if trained.loss > self._run.largest_loss:
             raise BadReplyError(f"its train-loss is {trained.loss:.3g}{protocol.DIVERGED}")
         sent, returned = self._sent[client], self._buffer.keep(trained.upload)
         self._uploads[client] = Upload(client, trained.examples, trained.loss, sent, returned)
-        self.losses[client] = trained.loss
+        self._losses[client] = trained.loss
         return trained.in_clear()

@@ -53,7 +53,7 @@ class Synchronous:
     def aggregate(self) -> RoundRecord:
         metrics = self._aggregate(self._training, self._received)
         if self._selection:
-            metrics |= self._selection.record(self._training.cohort, self._training.losses)
+            metrics |= self._selection.record(self._training.cohort, self._received.losses)
         del self._received  # or it would be in memory beside the next round's
         return metrics | self._follow_up(metrics)
 
