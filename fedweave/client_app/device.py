@@ -26,12 +26,12 @@ from fedweave.core.tensors import Tensors
 from fedweave.datasets.batches.examples import ClientData
 from fedweave.datasets.batches.resident import examples_on
 from fedweave.datasets.cache import CachedSet
-from fedweave.datasets.device_images import describe_images
+from fedweave.datasets.device_data import describe_data, for_this_device, with_outputs_of
+from fedweave.datasets.encoded import encoded
 from fedweave.datasets.holdout import seen_in
 from fedweave.datasets.identities import identities_of
-from fedweave.datasets.images import ImageSet, Split
+from fedweave.datasets.images import ImageSet
 from fedweave.datasets.loading import load_dataset
-from fedweave.datasets.names import label_numbers
 from fedweave.errors import RefusalError
 from fedweave.federation import protocol
 from fedweave.federation.device_account import DeviceAccount
@@ -60,7 +60,7 @@ from fedweave.federation.transports.starts import (
 )
 from fedweave.federation.transports.vouching import tell_key
 from fedweave.federation.version import Release
-from fedweave.models.model import Model, build_model
+from fedweave.models.model import Model, model_for
 from fedweave.store.device_folder import DeviceConfig, DeviceFolder
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.sent_log import Sent, record_sent
@@ -92,13 +92,15 @@ class Device:
         check_strategy(policy, request.strategy)
         check_protection(policy, request.secure, request.privacy)
         check_budget(policy, request.privacy, self._account)
-        images = describe_images(self._own(request.dataset))
-        size = request.dataset.size or images.size
-        data = load_dataset(self._own(request.dataset.model_copy(update={"size": size})))
-        images = images.model_copy(update={"is_in_doubt": any(n.is_doubt for n in data.notes)})
-        classes = list(data.classes) if policy.share_scores else []
-        content = ClassList(self._config.client, classes, images).to_content()
-        sent = Sent.of(content, request=request.kind, texts=classes, **method_of(request.strategy))
+        described, data = describe_data(self._config.data(self._folder, request.dataset))
+        # A regression's outputs are named after columns, and show nothing of the cells.
+        classes = list(data.classes) if policy.share_scores or data.task == "regression" else []
+        content, method = (
+            ClassList(self._config.client, classes, described).to_content(),
+            method_of(request.strategy),
+        )
+        texts = [*classes, *described.columns]
+        sent = Sent.of(content, request=request.kind, texts=texts, **method)
         record_sent(self._folder, message, [sent])
         return content
 
@@ -106,20 +108,20 @@ class Device:
         assignment, messages, records = unpack_requests(batch)
         requests = list(map(read_client_request, messages))
         self._admit(assignment, requests)
-        images = cache(partial(self._images, assignment))
-        runtime = cache(lambda: self._runtime(assignment, images()))
+        data = cache(partial(self._data, assignment))
+        runtime = cache(lambda: self._runtime(assignment, data()))
         weights = KeptWeights(self._folder, assignment)
         with using_threads(self._config.threads):
             if assignment.start and (manifest := Manifest.read(records, assignment.start)):
                 # The data comes first, so that a device that cannot take part is sent no weights.
-                draw = partial(_draw, assignment, images())
+                draw = partial(_draw, assignment, data())
                 sent = protocol.from_record(records.array_records.get(WEIGHTS, ArrayRecord()))
                 # A find in its own models would tell the server that a guess at those is right.
                 from_models = not self._is_private(assignment)
                 if lacking := weights.gather(manifest, sent, draw, from_models):
                     return self._ask_for(lacking, assignment, batch, weights.notices)
             answers = [
-                self._answer(assignment, request, message, runtime)
+                self._answer(assignment, request, message, runtime, data)
                 for request, message in zip(requests, messages, strict=True)
             ]
         goes_on = any(isinstance(each, Train | Evaluate) for each in requests)
@@ -154,11 +156,12 @@ class Device:
         request: ClientRequest,
         message: Message,
         runtime: Callable[[], ClientRuntime],
+        data: Callable[[], CachedSet],
     ) -> tuple[RecordDict, Sent, list[str]]:
         conduct = Conduct()
 
         def responder() -> DeviceClient:
-            return DeviceClient(runtime(), self._config, self._account, conduct)
+            return DeviceClient(runtime(), self._config, self._account, conduct, data)
 
         if LEFT_OUT in message.content:
             put_back(message.content, runtime().model)
@@ -199,44 +202,43 @@ class Device:
         return bool(assignment.privacy.per_record or self._config.policy.max_epsilon)
 
     def _own(self, wanted: DatasetSettings) -> DatasetSettings:
-        return self._config.data(self._folder, wanted)
+        return for_this_device(self._config.data(self._folder, wanted))
 
-    def _images(self, assignment: Assignment) -> CachedSet:
-        """List the images anew for each message, since their owner may add some."""
+    def _data(self, assignment: Assignment) -> CachedSet:
+        """List the examples anew for each message, since their owner may add some."""
         own, client = self._own(assignment.dataset), self._config.client
-        images = split_for_run(load_dataset(own), own, self._folder.runs, assignment, client)
-        _label_numbers(images, assignment)  # which refuses a class that the run lacks
-        return images
+        data = split_for_run(load_dataset(own), own, self._folder.runs, assignment, client)
+        return with_outputs_of(data, own, assignment.dataset)
 
-    def _runtime(self, assignment: Assignment, images: CachedSet) -> ClientRuntime:
+    def _runtime(self, assignment: Assignment, data: CachedSet) -> ClientRuntime:
         run = RunFolder(self._folder.runs / assignment.run)
         weights = KeptWeights(self._folder, assignment)
         written = weights.times() if assignment.start else None
-        key = run.path, repr(self._config), assignment.model_dump_json(), images.digest, written
+        key = run.path, repr(self._config), assignment.model_dump_json(), data.digest, written
         if key not in _resident:
             _resident.clear()  # or both would be in memory
             start = weights.load() if assignment.start else None
             if assignment.start and not start:
                 raise RefusalError("it has lost the weights that the run started from")
-            _resident[key] = self._build_runtime(assignment, run, images, start)
+            _resident[key] = self._build_runtime(assignment, run, data, start)
         return _resident[key]
 
     def _build_runtime(
-        self, assignment: Assignment, run: RunFolder, images: CachedSet, start: Start | None
+        self, assignment: Assignment, run: RunFolder, data: CachedSet, start: Start | None
     ) -> ClientRuntime:
         device = prepare_device(self._config.device, assignment.train)
-        model = _build_model(assignment, images, start)
+        model = replace(_build_model(assignment, data, start), reading=self._config.dataset.reading)
         half = build_client_half(assignment.strategy)
-        data = _client_data(images, model, assignment, device)
+        own = _client_data(data, model, assignment, device)
         return ClientRuntime(
             model,
             assignment.train,
             half,
             device,
-            lambda _: data,
+            lambda _: own,
             run,
             durable=True,
-            data_digest=images.digest,
+            data_digest=data.digest,
             feature_cache=self._folder.features,
             earlier=RunFolder(self._folder.runs / assignment.init) if assignment.init else None,
         )
@@ -247,39 +249,25 @@ def method_of(strategy: StrategySettings | None) -> dict[str, Any]:
     return {"strategy": strategy.name, "code": strategy.client} if strategy else {}
 
 
-def _build_model(assignment: Assignment, data: ImageSet, start: Start | None) -> Model:
+def _build_model(assignment: Assignment, data: CachedSet, start: Start | None) -> Model:
     if assignment.model.is_backbone and not (start and start.backbone):
         raise RefusalError("it was not sent its backbone, and never fetches one itself")
-    classes = tuple(assignment.dataset.classes or ())
     settings = assignment.model.model_copy(update={"pretrained": None})
     weights = start.as_pretrained() if start else None
-    model = build_model(settings, data.shape, classes, assignment.seed, weights)
-    return replace(model, pixel_range=data.pixel_range)
+    metadata = data.metadata.with_encoding(assignment.encoding)
+    return model_for(settings, metadata, assignment.seed, weights)
 
 
-def _draw(assignment: Assignment, data: ImageSet, body: Start | None) -> Tensors:
+def _draw(assignment: Assignment, data: CachedSet, body: Start | None) -> Tensors:
     return _build_model(assignment, data, body).starting_weights()
-
-
-def _label_numbers(data: ImageSet, assignment: Assignment) -> list[int | None]:
-    if None in (numbers := label_numbers(data.classes, tuple(assignment.dataset.classes or ()))):
-        rest = "which the run started without. Start a run with every class in dataset.classes"
-        raise RefusalError(
-            f"it has a class {rest}",
-            f"it has the class {data.classes[numbers.index(None)]!r}, {rest}",
-        )
-    return numbers
 
 
 def _client_data(
     data: ImageSet, model: Model, assignment: Assignment, device: torch.device
 ) -> ClientData:
-    """Give the data the run's label numbers, and set its validation rows apart."""
-    renumbered = np.array(_label_numbers(data, assignment), np.int64)
-    train, test = (
-        examples_on(device, Split(split.images, renumbered[split.labels]), model.mean, model.std)
-        for split in (data.train, data.test)
-    )
+    """Encode the data, and set its validation rows apart."""
+    data = encoded(data, assignment.encoding)
+    train, test = (examples_on(device, s, model.mean, model.std) for s in (data.train, data.test))
     held = data.train.held_out
     assert held is not None
     validation = train.select(np.flatnonzero(held & bool(assignment.validation)))

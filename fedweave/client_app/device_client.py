@@ -1,15 +1,24 @@
 """Answers one request on a real device, within its policy and its privacy account."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import numpy as np
+from flwr.app import Message
 
 from fedweave.client_app.policy import PolicyError, check_masks
 from fedweave.client_app.promotion import has_ended
 from fedweave.client_app.runtime import ClientRuntime, StoredClient
 from fedweave.client_app.state import StateStore
 from fedweave.core.tensors import Bundle
+from fedweave.datasets.cache import CachedSet
+from fedweave.datasets.encoding.questions import Magnitudes
+from fedweave.datasets.encoding.samples import sample_of
+from fedweave.errors import RefusalError
 from fedweave.federation.device_account import DeviceAccount
-from fedweave.federation.replies import Introduction, Saved, Scored, Trained
-from fedweave.federation.requests import Evaluate, Handshake, SaveModel, Train
+from fedweave.federation.exchanges.agreement import Answered, with_noise
+from fedweave.federation.replies import Introduction, Reply, Saved, Scored, Trained
+from fedweave.federation.requests import Agree, ClientRequest, Evaluate, Handshake, SaveModel, Train
 from fedweave.store.device_folder import DeviceConfig
 from fedweave.store.service import Service
 from fedweave.training.mechanisms import Release
@@ -31,16 +40,41 @@ class DeviceClient(StoredClient):
     is_device = True
 
     def __init__(
-        self, runtime: ClientRuntime, config: DeviceConfig, account: DeviceAccount, conduct: Conduct
+        self,
+        runtime: ClientRuntime,
+        config: DeviceConfig,
+        account: DeviceAccount,
+        conduct: Conduct,
+        raw: Callable[[], CachedSet],
     ) -> None:
         super().__init__(runtime, config.client)
         self._policy, self._account, self._conduct = config.policy, account, conduct
+        self._raw, self._min_subjects = raw, config.dataset.min_subjects
         self.shares_scores = config.policy.share_scores
 
     @property
     def _is_masked(self) -> bool:
         """Whether this very reply goes into a masked sum, whatever the run says of itself."""
         return self.least_survivors > 1
+
+    def answer(self, request: ClientRequest, message: Message) -> Reply:
+        return (
+            self.agree(request) if isinstance(request, Agree) else super().answer(request, message)
+        )
+
+    def agree(self, request: Agree) -> Answered:
+        """Answer a question about its training rows, with its own noise if records are hidden."""
+        check_masks(self._policy, self._is_masked)
+        data, question = self._raw(), request.question
+        assert data.train.held_out is not None
+        rows = np.flatnonzero(~data.train.held_out)
+        sample = sample_of(data, rows, request.of, self._min_subjects)
+        if not request.run.privacy.per_record:
+            return Answered(len(rows), question.contribute(sample))
+        if not (isinstance(question, Magnitudes) and question.unit == "record"):
+            raise RefusalError("it is asked for exact sums, in a run that hides its records")
+        self.spend(Release(question.noise))
+        return Answered(len(rows), with_noise(question.contribute(sample), question.deviation))
 
     def introduce(self, request: Handshake) -> Introduction:
         if request.run.own_start and not self.own_start_file(request):

@@ -9,7 +9,7 @@ import numpy as np
 from fedweave.core.seeding import derive_seed
 from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.datasets.cache import CachedSet
-from fedweave.datasets.device_images import check_joining
+from fedweave.datasets.device_data import check_joining
 from fedweave.datasets.history import Listed
 from fedweave.datasets.holdout import hold_out, own_validation
 from fedweave.datasets.identities import identities_of

@@ -20,7 +20,17 @@ Values = dict[str, Any]
 
 GROUPS = ("strategy", "dataset", "partition", "model")
 ABSENT = ...  # the value of a key that a run does not have
-FOUND_ON_DEVICES = ("clients", "dataset.classes", "dataset.devices", "dataset.size")
+FOUND_ON_DEVICES = (
+    "clients",
+    "dataset.classes",
+    "dataset.devices",
+    "dataset.size",
+    "task",
+    "dataset.task",
+    "dataset.kind",
+    "dataset.columns",
+    "dataset.shape",
+)
 
 
 @dataclass(frozen=True)

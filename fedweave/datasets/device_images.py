@@ -27,7 +27,6 @@ class DeviceImages(Section):
     size: tuple[Side, Side] = (SMALLEST_SIDE, SMALLEST_SIDE)  # that it would choose for itself
     pixel_range: tuple[Real, Real] | None = None  # of pixels with more than 8 bits
     is_range_guessed: bool = False
-    is_in_doubt: bool = False  # why stays on the device, since it names files
 
 
 def describe_images(settings: DatasetSettings) -> DeviceImages:
@@ -49,16 +48,8 @@ def agree_on_size(sizes: Iterable[Size]) -> Size:
     return max(height, SMALLEST_SIDE), max(width, SMALLEST_SIDE)
 
 
-def check_readings(devices: Mapping[int, DeviceImages]) -> PixelRange | None:
-    """Refuse a run whose devices would misread their images, or scale them differently.
-
-    Return the range of their deep pixels, if they all have the same.
-    """
-    if doubtful := [client for client in sorted(devices) if devices[client].is_in_doubt]:
-        raise RunError(
-            f"Device {some_of(doubtful)} would probably misread its data. Run "
-            "`fedweave deploy check` there, which says what to correct."
-        )
+def agree_on_pixel_range(devices: Mapping[int, DeviceImages]) -> PixelRange | None:
+    """Return the range of the devices' deep pixels, and refuse guesses that differ."""
     by_range = defaultdict(list)
     for client in sorted(devices):
         if pixel_range := devices[client].pixel_range:
@@ -73,13 +64,8 @@ def check_readings(devices: Mapping[int, DeviceImages]) -> PixelRange | None:
     return next(iter(by_range)) if len(by_range) == 1 else None
 
 
-def check_joining(data: CachedSet, own: DatasetSettings, run: DatasetSettings) -> None:
-    """Make the same checks on a device that is new to a run, which may have begun without it."""
-    if doubts := [each.text for each in data.notes if each.is_doubt]:
-        raise RefusalError(
-            "it would probably misread its data. Run `fedweave deploy check` there",
-            "\n".join(doubts),
-        )
+def check_pixel_range(data: CachedSet, own: DatasetSettings, run: DatasetSettings) -> None:
+    """Make the same check on a device that is new to a run."""
     if not own.pixel_range and data.pixel_range not in (None, run.pixel_range):
         agreed = as_key(run.pixel_range) if run.pixel_range else "none"
         raise RefusalError(

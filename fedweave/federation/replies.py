@@ -14,7 +14,7 @@ from flwr.app import ConfigRecord, ConfigRecordValues, Message, RecordDict
 
 from fedweave.core.settings.values import MOST_CLIENTS
 from fedweave.core.tensors import Bundle
-from fedweave.datasets.device_images import DeviceImages
+from fedweave.datasets.device_data import DeviceData
 from fedweave.federation import protocol
 from fedweave.federation.protocol import BadReplyError, read_count
 from fedweave.federation.quantizer import Contribution
@@ -179,11 +179,11 @@ class ClassList:
 
     client: int
     classes: list[str]
-    images: DeviceImages = field(default_factory=DeviceImages)
+    data: DeviceData = field(default_factory=DeviceData)
 
     def to_content(self) -> RecordDict:
         about: dict[str, ConfigRecordValues] = {"classes": self.classes}
-        about["images"] = self.images.model_dump_json()
+        about["data"] = self.data.model_dump_json()
         return content_of({"client-id": self.client}, about=about)
 
     @classmethod
@@ -192,10 +192,10 @@ class ClassList:
         if len(classes) > most_classes:
             raise BadReplyError(f"it names {len(classes)} classes")
         try:
-            images = DeviceImages.model_validate_json(str(about_of(reply).get("images")))
+            data = DeviceData.model_validate_json(str(about_of(reply).get("data")))
         except ValueError:
-            raise BadReplyError("it describes its images in a way that cannot be right") from None
-        return cls(client, classes, images)
+            raise BadReplyError("it describes its data in a way that cannot be right") from None
+        return cls(client, classes, data)
 
 
 def read_client(reply: Message) -> int:

@@ -19,6 +19,7 @@ from fedweave.server_app.accountant import PrivacyAccountant
 from fedweave.server_app.encoding import asking_simulated
 from fedweave.server_app.plan import Plan
 from fedweave.server_app.uploads import check_enough_to_mask
+from fedweave.training.tasks import task_of
 
 Ask = Callable[[Question, Callable[[], None]], tuple[Sums, int]]
 """Returns the sum of the answers and their number. It calls the function before each asking."""
@@ -60,7 +61,11 @@ def _simulated(plan: Plan, schema: Schema) -> Ask:
 
 def _on_devices(grid: Grid, plan: Plan, schema: Schema) -> Ask:
     """Meet the devices, which build the plan's provisional model and never train it."""
-    run, transport, steps = RunState(plan.strategy, plan.options), plan.transport, count()
+    run, transport, steps = (
+        RunState(plan.strategy, plan.options, task=task_of(plan.model.data)),
+        plan.transport,
+        count(),
+    )
     run.registry.is_masked, run.traffic = plan.is_masked, plan.traffic
     transport.connect(grid, run, plan.model)
     masks = MaskedSums(transport, run, plan.settings.train) if plan.is_masked else None

@@ -9,6 +9,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedweave.conf.compose import composing_new
+from fedweave.conf.found import with_defaults_for_data
 from fedweave.conf.run_config import RunConfig
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.loading import listing_once
@@ -133,7 +134,15 @@ def _complete_settings(grid: Grid, folder: RunFolder, plan: Plan | None) -> Sett
     if not stored.awaits_devices:
         return stored
     with _recording_a_false_start(folder):
-        settings = transport_for(stored).discover(grid, (plan or make_plan(stored)).is_masked)
+        before = plan or make_plan(stored)
+        settings = with_defaults_for_data(transport_for(stored).discover(grid, before.is_masked))
+        # Only the images' classes and size were open, unless the model was not yet tried.
+        if (
+            settings.task != "classes"
+            or before.model.settings != settings.model
+            or settings.dataset.kind
+        ):
+            validate(make_plan(settings))
     if settings != stored:
         folder.partition.unlink(missing_ok=True)  # it is written again, for these clients
         folder.write_settings(settings)

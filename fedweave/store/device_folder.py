@@ -27,6 +27,7 @@ from fedweave.core.settings.values import (
 from fedweave.errors import RefusalError, UsageError
 from fedweave.store.formats import DEVICE
 
+STRUCTURED = ("pixel_range", "label_column", "ignore", "types")  # which travel as JSON text
 OUR_HALVES = re.compile(r"fedweave\.strategies\.[a-z][a-z_]*\.[A-Z]\w*")
 
 
@@ -103,9 +104,10 @@ class DeviceFolder:
             tables = tomllib.loads(content.decode(json.detect_encoding(content)))
         except (OSError, ValueError) as error:
             raise UsageError(f"{self.config} cannot be read as TOML in UTF-8: {error}.") from error
-        match tables:
-            case {"dataset": {"pixel_range": list() as given} as dataset}:
-                tables["dataset"] = {**dataset, "pixel_range": json.dumps(given, default=str)}
+        if isinstance(dataset := tables.get("dataset"), dict):
+            for key in STRUCTURED:
+                if isinstance(dataset.get(key), list | dict):
+                    dataset[key] = json.dumps(dataset[key], default=str, ensure_ascii=False)
         return tables
 
     def read_node_config(self) -> dict[str, Any]:
@@ -165,10 +167,10 @@ class DeviceConfig(Section):
                 values[table] = {**values.get(table, {}), name: value}
             elif key != "num-partitions":
                 values[key] = value
-        match values:
-            case {"dataset": {"pixel_range": str() as text} as dataset}:
+        for key in STRUCTURED if isinstance(dataset := values["dataset"], dict) else ():
+            if isinstance(text := dataset.get(key), str) and text.startswith(("[", "{")):
                 with suppress(ValueError):  # the validation says what it should be
-                    values["dataset"] = {**dataset, "pixel_range": json.loads(text)}
+                    values["dataset"] = {**values["dataset"], key: json.loads(text)}
         values = DEVICE.upgrade(values, Path("device.toml"))
         try:
             config = cls.model_validate(values)
@@ -181,11 +183,19 @@ class DeviceConfig(Section):
         return config
 
     def data(self, folder: DeviceFolder, run: DatasetSettings) -> DatasetSettings:
-        """Return the settings for its own images, in the shape that a run asks for."""
+        """Return the settings for its own data, in the form that a run asks for."""
         path = self.dataset.path and str(folder.path / os.path.expanduser(self.dataset.path))  # noqa: PTH111
         size = None if run.framing else run.size  # so that small images are not stored enlarged
-        wanted = {"path": path, "size": size, "channels": run.channels, "classes": run.classes}
-        return self.dataset.model_copy(update=wanted | {"framing": run.framing})
+        wanted: dict[str, Any] = {
+            "path": path,
+            "size": size,
+            "channels": run.channels,
+            "classes": run.classes,
+        }
+        wanted |= {"framing": run.framing, "task": run.task or self.dataset.task}
+        if self.dataset.name == "npz":
+            wanted["kind"] = self.dataset.kind or (run.kind if run.kind != "table" else None)
+        return self.dataset.model_copy(update=wanted | {"columns": run.columns})
 
     def check_allowed(
         self, strategy: StrategySettings, model: ModelSettings, *transfers: str

@@ -7,7 +7,7 @@ from fedweave.datasets.encoding.questions import Sample, Schema
 from fedweave.datasets.identities import Keys, identities_of
 from fedweave.datasets.images import ImageSet, Labels, Rows
 from fedweave.datasets.metadata import DataMetadata
-from fedweave.datasets.tables.table import Kind
+from fedweave.datasets.tables.table import Column, Kind
 
 
 def kinds_of(data: ImageSet) -> dict[str, Kind]:
@@ -27,10 +27,14 @@ def sample_of(data: ImageSet, rows: Rows, schema: Schema, min_subjects: int) -> 
     """Return what the schema names of these rows of the raw training split."""
     train = data.train
     inputs = train.images[rows] if schema.kinds or schema.channels else np.empty(0)
+    columns = columns_of(data.schema, inputs) if schema.kinds else {}
+    for name in schema.kinds.keys() - columns.keys():
+        missing = np.nan if name in schema.numeric else -1
+        columns[name] = Column(schema.kinds[name], np.full(len(rows), missing))
     return Sample(
         schema,
         number_units(identities_of(train)["subject"][rows]),
-        columns_of(data.schema, inputs) if schema.kinds else {},
+        columns,
         inputs if schema.channels else None,
         train.labels[rows] if schema.targets else None,
         min_subjects,

@@ -15,6 +15,7 @@ from fedweave.core.files import write_text
 from fedweave.core.settings.run import Settings
 from fedweave.core.tensors import Bundle, count_bytes
 from fedweave.errors import RunError, UsageError
+from fedweave.federation.exchanges.agreement import Agreement
 from fedweave.federation.exchanges.base import Exchange
 from fedweave.federation.exchanges.masked import Leg
 from fedweave.federation.masking import Roster, threshold
@@ -185,7 +186,8 @@ class DeviceTransport:
         """Send each device all its queued requests as one message, and take the replies in."""
         queue, self._queue = self._queue, []
         masked = sum(each.reply_bytes for each in queue if isinstance(each, Leg))
-        self._allow_replies(max(masked, count_bytes(self._run.strategy.upload_form())))
+        plain = sum(count_bytes(each.schema()) for each in queue if isinstance(each, Agreement))
+        self._allow_replies(max(masked, plain, count_bytes(self._run.strategy.upload_form())))
         orders = [Order(each.take, request) for each in queue for request in each.requests()]
         deliveries = Deliveries(self._nodes, self._run, self._batch)
         deliveries.send(orders, self._handshakes.ready())
@@ -216,10 +218,11 @@ class DeviceTransport:
         return Assignment(
             run=name.read_text().strip(),
             strategy=settings.strategy,
-            model=settings.model.model_copy(update=known),
+            model=model.settings.model_copy(update=known),
             start=start.manifest.digest if start else None,
             init=self._name_of_init(),
             dataset=settings.dataset,
+            encoding=model.encoding,
             train=settings.train,
             validation=settings.validation,
             seed=settings.seed,
