@@ -20,7 +20,7 @@ Sums = dict[str, NDArray[np.float64]]
 Shapes = dict[str, tuple[int, ...]]
 Bin = Annotated[int, Ge(0), Lt(numbers.BINS)]
 
-CHUNK = 2**18  # values at a time
+CHUNK, SIDE_BY_SIDE = 2**18, 256  # values and columns at a time
 HALF = 2**32  # a moment travels in two halves, whose sums float64 holds exactly
 MOST_CELLS = 2**20
 
@@ -71,16 +71,20 @@ class Sample:
 
     def chunks(self) -> Iterator[tuple[slice, NDArray[np.float64], NDArray[np.float64]]]:
         """Yield some series, values × those series, and weights that add up to 1 for a subject."""
-        columns = [self.columns[name].values for name in self.schema.numeric]
-        blocks = np.column_stack(columns) if columns else None, self.signals, self.targets
         weights, start = 1 / np.bincount(self.units)[self.units], 0
-        for block in (np.atleast_3d(each) for each in blocks if each is not None):
+        for block in map(np.atleast_3d, self._blocks()):
             _, series, length = block.shape
             where, rows = slice(start, start := start + series), CHUNK // (series * length) + 1
             for at in range(0, len(block), rows):
                 values = block[at : at + rows].transpose(0, 2, 1).reshape(-1, series)
                 shares = (weights[at : at + rows] / length).repeat(length)
                 yield where, values.astype(np.float64), shares
+
+    def _blocks(self) -> Iterator[NDArray[Any]]:
+        names = self.schema.numeric
+        for at in range(0, len(names), SIDE_BY_SIDE):
+            yield np.column_stack([self.columns[n].values for n in names[at : at + SIDE_BY_SIDE]])
+        yield from (each for each in (self.signals, self.targets) if each is not None)
 
 
 class Survey(Section):
