@@ -23,7 +23,8 @@ BINS = 2 * ZERO + 1
 _POWERS = np.ldexp(1.0, np.arange(-REACH, REACH + 1))
 MIDDLES = np.concatenate([-_POWERS[::-1], [0.0], _POWERS])
 
-TAIL, MARGIN = 0.01, 2  # a value in either 1% is an outlier if it is over two bins from the rest
+# A value in either 1% is an outlier if it lies beyond both so many bins and widths of the rest.
+TAIL, MARGIN, WIDTHS = 0.01, 2, 3
 FEWEST_VALUES = 5  # the mean of fewer would give them away
 LIMB, BITS = 16, 48  # a value is rounded to three limbs
 MOMENTS = 9  # the count, the sum of each limb, and the five sums of their products
@@ -53,13 +54,15 @@ def histogram(values: NDArray[Any], weights: NDArray[Any] | None = None) -> Coun
 def window_of(counts: Counts) -> Window | None:
     """Choose the bins that hold all but the outliers, or none if they hold too few values."""
     counts = np.pad(counts[1 : BINS - 1], 1)
-    total = counts.sum()
+    if (total := counts.sum()) < FEWEST_VALUES:
+        return None
     # Of those that are not 0, or a rare flag would be taken for outliers.
     tail = max(TAIL * (total - counts[ZERO]), total >= 2 * FEWEST_VALUES)
-    above, below = counts.cumsum() > tail, counts[::-1].cumsum()[::-1] > tail
-    bins = np.flatnonzero(counts)
-    bins = bins[above[(bins + MARGIN).clip(max=BINS - 1)] & below[(bins - MARGIN).clip(min=0)]]
-    return (int(bins[0]), int(bins[-1])) if counts[bins].sum() >= FEWEST_VALUES else None
+    low, high = np.searchsorted(counts.cumsum(), [np.floor(tail) + 1, total - np.floor(tail)])
+    bins, reach = np.flatnonzero(counts), WIDTHS * (MIDDLES[high] - MIDDLES[low])
+    is_near = (MIDDLES[low] - reach <= MIDDLES[bins]) & (MIDDLES[bins] <= MIDDLES[high] + reach)
+    bins = bins[is_near | ((low - MARGIN <= bins) & (bins <= high + MARGIN))]
+    return int(bins[0]), int(bins[-1])
 
 
 def moments(values: NDArray[Any], windows: list[Window | None]) -> NDArray[np.int64]:

@@ -1,0 +1,192 @@
+"""Tables and signals on devices, and the agreement on their encoding in whole runs."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fedweave.datasets.encoding.questions import Magnitudes
+from fedweave.errors import RunError, UsageError
+from fedweave.federation.accounting import epsilon_of
+from fedweave.federation.device_account import DeviceAccount
+from fedweave.federation.exchanges import agreement
+from fedweave.federation.requests import Agree
+from fedweave.models.saved import ModelMetadata
+from fedweave.server_app.app import serve
+from fedweave.store.run_folder import RunFolder
+from fedweave.training.mechanisms import Release
+from tests.support.fleet import Fleet, model_on, requests_in
+from tests.support.runs import metrics, mostly_exhaustive, refusal, run, saved_bits, summary
+from tests.support.table_sites import (
+    RARE,
+    clinics,
+    encoding_of,
+    fleet_of,
+    on_devices,
+    simulated,
+    write_table,
+)
+
+pytestmark = pytest.mark.slow
+
+TASKS = {"ill": "classes", "cost": "regression", "[old,hurts]": "labels"}
+PLAIN, SHORT = "secure=false", "rounds=1"
+
+
+def questions(fleet, client=0):
+    asked = (requests_in(message) for to, message in fleet.asked if to == client)
+    return [each.question for requests in asked for each in requests if isinstance(each, Agree)]
+
+
+def sent_by(client):
+    lines = Path(f"device{client}/sent.jsonl").read_text().splitlines()
+    return [each for each in map(json.loads, lines) if each.get("request") == Agree.kind]
+
+
+@pytest.mark.parametrize("label", mostly_exhaustive(TASKS, "cost"))
+def test_masked_devices_get_the_encoding_and_the_model_of_a_simulation(label):
+    fleet, replies = fleet_of(clinics(*label.strip("[]").split(",")), label), []
+    fleet.after = lambda client, message, reply: replies.append(repr(dict(reply.content)))
+    devices, alike = on_devices(fleet), run("alike", base=simulated(label))
+    assert summary(devices)["task"] == TASKS[label]
+    assert (encoding := encoding_of(devices)) == encoding_of(alike)
+    assert encoding.features[1].categories == ("kind 0", "kind 1", "kind 2", "none")
+    assert ModelMetadata.of(model_on(1)).encoding == encoding
+    assert [each["train_loss"] for each in metrics(devices)] == [
+        each["train_loss"] for each in metrics(alike)
+    ]
+    assert [each["masked"] for each in sent_by(0)] == [True, True]
+    assert not any(name in "".join(replies) for name in (RARE, "kind 1"))
+
+
+def test_only_training_rows_of_members_decide_the_encoding():
+    tables = clinics("ill")
+    for table in tables:
+        table["split"] = ["train"] * 40 + ["validation"] * 10 + ["test"] * 10
+    fleet_of(tables, "ill")
+    first = run("first", SHORT, "partition.newcomers=0.3", base=simulated("ill"))
+    trained = metrics(first)[0]["sampled"]
+    ages = [age for site in trained for age in tables[site]["age"][:40]]
+    scale = encoding_of(first).features[0].scale
+    assert len(trained) == 2
+    assert (scale.centre, scale.deviation) == pytest.approx((np.mean(ages), np.std(ages)))
+
+
+def test_signals_on_devices_are_scaled_by_channel():
+    random, windows = np.random.default_rng(0), []
+    for site in range(2):
+        Path(f"sites/site{site}").mkdir(parents=True)
+        windows.append(random.normal([[0], [500]], [[0.01], [20]], (30, 2, 32)))
+        test = {"x_test": windows[-1][:4] * 99, "y_test": [0, 1] * 2}
+        np.savez(f"sites/site{site}/w.npz", x_train=windows[-1], y_train=[0, 1] * 15, **test)
+    fleet = Fleet(Path("sites"))
+    for config in fleet.configs:
+        config |= {"dataset.name": "npz", "dataset.path": "data/w.npz", "dataset.kind": "signal"}
+    folder = on_devices(
+        fleet, SHORT, "validation=0", "dataset.classes=[0,1]", "transfer=compressed"
+    )
+    assert RunFolder(folder).read_settings().model.name == "cnn1d"
+    deviations = [each.deviation for each in encoding_of(folder).channels]
+    assert deviations == pytest.approx(np.concatenate(windows).std(axis=(0, 2)))
+
+
+def test_a_site_whose_targets_look_like_classes_follows_the_others():
+    tables = clinics("cost")
+    tables[0]["cost"] = [10**6, 10**6 + 1] * 30
+    folder = on_devices(fleet_of(tables, "cost"), PLAIN, SHORT)
+    assert (summary(folder)["task"], metrics(folder)[0]["sampled"]) == ("regression", [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("label", "column", "values", "message"),
+    [
+        ("ill", "age", ["young", "old"], "'age' differently: number on device 0, 2; category on"),
+        ("ill", "ill", [0, 1], "write yes and no differently"),
+        ("cost", "cost", ["cheap", "dear"], "targets of device 1 cannot be read for task=regr"),
+    ],
+)
+def test_devices_that_disagree_are_refused_without_their_cells(label, column, values, message):
+    tables = clinics(label)
+    tables[1][column] = values * 30
+    with pytest.raises(RunError, match=message):
+        on_devices(fleet_of(tables, label))
+    told = "".join(file.read_text() for file in Path("run").glob("*.*"))
+    assert summary("run")["status"] == "failed"
+    assert "young" not in told
+    assert "cheap" not in told
+
+
+def test_a_column_that_a_site_leaves_out_is_not_read_for_the_run():
+    fleet = fleet_of(clinics("ill"), "ill")
+    fleet.configs[2]["dataset.ignore"] = '["pain"]'
+    pain = encoding_of(on_devices(fleet, PLAIN, SHORT)).features[1]
+    assert (pain.categories, pain.flags_missing) == (("kind 0", "kind 1", "none"), True)
+
+
+def test_a_late_device_and_a_later_run_get_the_stored_encoding():
+    def join_late(fleet, client, message):
+        if any(each.kind == "train" for each in requests_in(message)):
+            fleet.online.add(2)
+
+    fleet = fleet_of(clinics("cost"), "cost", join_late)
+    fleet.online.remove(2)
+    first = on_devices(fleet, PLAIN, "clients=3", "rounds=3", "deadline=0.2")
+    assert metrics(first)[-1]["sampled"] == [0, 1, 2]
+    assert (encoding := encoding_of(first)).features[1].categories == ("kind 0", "kind 1", "none")
+    fleet.asked.clear()
+    assert encoding_of(on_devices(fleet, PLAIN, SHORT, "init=run", out="later")) == encoding
+    assert not questions(fleet)
+
+
+@pytest.mark.exhaustive
+def test_a_kill_between_the_questions_changes_no_bit():
+    def kill(fleet, client, message):
+        if client == 1 and any(getattr(each, "step", 0) for each in requests_in(message)):
+            fleet.before = lambda *_: False
+            raise KeyboardInterrupt
+
+    fleet = fleet_of(clinics("ill"), "ill")
+    whole = on_devices(fleet, SHORT, out="whole")
+    fleet.before = kill
+    with pytest.raises(KeyboardInterrupt):
+        on_devices(fleet, SHORT)
+    serve(fleet, RunFolder("run"))
+    assert saved_bits("run") == saved_bits(whole)
+
+
+def test_init_keeps_the_encoding_and_refuses_other_columns(capsys):
+    fleet_of(tables := clinics("cost"), "cost")
+    first = run("first", SHORT, base=simulated("cost"))
+    tables[0]["age"] = [age + 1000 for age in tables[0]["age"]]
+    write_table("pooled/site0.csv", tables[0])
+    later = run("later", SHORT, "init=first", base=simulated("cost"))
+    assert encoding_of(later) == encoding_of(first)
+    write_table("pooled/site0.csv", tables[0] | {"height": [1.5, 1.75] * 30})
+    assert "no input for the column height" in refusal(
+        capsys, "run", *simulated("cost"), "init=first"
+    )
+
+
+def test_private_devices_noise_their_answers_and_both_accounts_have_them(monkeypatch):
+    fleet, drawn, draw = fleet_of(clinics("ill"), "ill"), [], agreement.secret_normal
+    monkeypatch.setattr(agreement, "secret_normal", lambda n: drawn.append(n) or draw(n))
+    for config in fleet.configs:
+        config["policy.max_epsilon"] = 50
+    folder = on_devices(fleet, SHORT, "privacy.epsilon=40", "train.steps=1")
+    asked = questions(fleet)
+    assert {type(each) for each in asked} == {Magnitudes}
+    assert len(drawn) == 3 * len(asked)
+    assert all(each["noised"] and each["masked"] for each in sent_by(0))
+    assert "kind" not in {word for f in encoding_of(folder).features for word in f.categories}
+    releases = [(Release(each.noise), 1) for each in asked]
+    whole = epsilon_of([*releases, (Release(metrics(folder)[0]["noise_multiplier"]), 1)], 1e-5)
+    assert whole == pytest.approx(40, rel=0.01)
+    assert summary(folder)["privacy"]["epsilon"] == pytest.approx(whole)
+    assert DeviceAccount(Path("device0/privacy.json")).epsilon == pytest.approx(whole)
+
+
+def test_a_few_clients_cannot_be_hidden_and_still_agree():
+    with pytest.raises(UsageError, match="No numeric column can be scaled"):
+        on_devices(fleet_of(clinics("ill"), "ill"), "privacy.epsilon=1", "privacy.unit=client")
+    assert summary("run")["status"] == "failed"
