@@ -61,6 +61,7 @@ from fedweave.federation.transports.starts import (
 from fedweave.federation.transports.vouching import tell_key
 from fedweave.federation.version import Release
 from fedweave.models.model import Model, model_for
+from fedweave.models.start import reading_of
 from fedweave.store.device_folder import DeviceConfig, DeviceFolder
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.sent_log import Sent, record_sent
@@ -227,7 +228,8 @@ class Device:
         self, assignment: Assignment, run: RunFolder, data: CachedSet, start: Start | None
     ) -> ClientRuntime:
         device = prepare_device(self._config.device, assignment.train)
-        model = replace(_build_model(assignment, data, start), reading=self._config.dataset.reading)
+        reading = reading_of(self._config.dataset, data.metadata)
+        model = replace(_build_model(assignment, data, start), reading=reading)
         half = build_client_half(assignment.strategy)
         own = _client_data(data, model, assignment, device)
         return ClientRuntime(

@@ -46,7 +46,7 @@ def split_for_run(
     elif train.held_out is not None:
         held = train.held_out
     else:
-        identities, here = identities_of(train), np.full_like(train.labels, client)
+        identities, here = identities_of(train), np.full(len(train), client)
         salt = derive_seed(assignment.seed, "validation")
         held = hold_out(identities, train.labels, here, assignment.validation, Use.VALIDATED, salt)
     used = {Use.VALIDATED: positions[held], Use.TRAINED: positions[~held]}

@@ -49,7 +49,7 @@ def with_out(settings: Settings, out: str | Path) -> Settings:
 
 def _settle(overrides: Sequence[str], nodes: int | None) -> Settings:
     """Compose the settings and fit them to the data. `out` stays empty if none is given."""
-    keys = set(map(key_of, overrides))
+    keys, given = set(map(key_of, overrides)), list(overrides)
     if any(key_of(each) == "engine.connection" and each[-5:] != "=null" for each in overrides):
         overrides = ["engine=flower", "dataset=devices", *overrides]
     overrides = [*_model_of_init(overrides), *overrides]
@@ -61,7 +61,7 @@ def _settle(overrides: Sequence[str], nodes: int | None) -> Settings:
             "Move it into a module, or add engine.workers=0."
         )
     if settings.dataset.is_on_devices:
-        return _for_devices(settings, keys)
+        return _for_devices(settings, given)
     if (dataset := settings.dataset).name in OWN_SOURCES:
         is_named = dataset.path or dataset.repo
         if not keys & CHOOSE_PARTITION:
@@ -165,8 +165,9 @@ def _compose(overrides: list[str]) -> dict[str, Any]:
     return values
 
 
-def _for_devices(settings: Settings, keys: set[str]) -> Settings:
+def _for_devices(settings: Settings, given: list[str]) -> Settings:
     """Tell the devices how many they are, and to keep images as large as the network sees them."""
+    keys = set(map(key_of, given))
     if chosen := sorted(key for key in keys if key.startswith("partition")):
         raise UsageError(f"{chosen[0]} is for simulations. Each device has its own data.")
     devices = settings.clients if "clients" in keys else settings.dataset.devices
@@ -175,9 +176,14 @@ def _for_devices(settings: Settings, keys: set[str]) -> Settings:
     if settings.init and not changes["size"]:  # the earlier run's network fixes it
         from fedweave.models.earlier_run import EarlierRun  # which imports torch
 
-        changes["size"] = EarlierRun.open(settings.init).image_size
+        if (earlier := EarlierRun.open(settings.init)).settings.dataset.input_kind == "image":
+            changes["size"] = earlier.image_size
     dataset = settings.dataset.model_copy(update=changes)
-    return settings.model_copy(update={"dataset": dataset, "clients": devices or settings.clients})
+    clients = devices or settings.clients
+    settings = settings.model_copy(update={"dataset": dataset, "clients": clients})
+    if settings.awaits_devices:  # its defaults may have to follow their data
+        return settings.model_copy(update={"dataset": dataset.model_copy(update={"given": given})})
+    return settings.model_copy(update={"task": settings.task or "classes"})
 
 
 def set_texts(values: dict[str, Any], texts: Mapping[str, str | None]) -> None:

@@ -4,7 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.core.settings.run import Settings
 from fedweave.core.tensors import omit
 from fedweave.datasets.metadata import DataMetadata
@@ -31,8 +33,13 @@ def starting_model(settings: Settings, data: DataMetadata) -> Model:
             backbone = _backbone_so_far(folder)
     model = model_for(settings.model, data, settings.seed, start, backbone)
     # A later file may have too few dates to show whether the day or the month comes first.
-    types = data.date_orders | (settings.dataset.types or {})
-    return replace(model, reading=settings.dataset.reading | ({"types": types} if types else {}))
+    return replace(model, reading=reading_of(settings.dataset, data))
+
+
+def reading_of(dataset: DatasetSettings, data: DataMetadata) -> dict[str, Any]:
+    """Return the keys with which another table is read as this data was."""
+    types = data.date_orders | (dataset.types or {})
+    return dataset.reading | ({"types": types} if types else {})
 
 
 def keep_init(settings: Settings) -> None:

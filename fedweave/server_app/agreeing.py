@@ -68,6 +68,7 @@ def _on_devices(grid: Grid, plan: Plan, schema: Schema) -> Ask:
     )
     run.registry.is_masked, run.traffic = plan.is_masked, plan.traffic
     transport.connect(grid, run, plan.model)
+    run.begin(plan.model.initial)
     masks = MaskedSums(transport, run, plan.settings.train) if plan.is_masked else None
     if masks:
         check_enough_to_mask(len(run.candidates()), masks.least_cohort())

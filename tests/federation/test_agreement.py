@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fedweave.datasets.encoding.questions import Magnitudes
+from fedweave.datasets.partitions.partitioners import newcomers_of
 from fedweave.errors import RunError, UsageError
 from fedweave.federation.accounting import epsilon_of
 from fedweave.federation.device_account import DeviceAccount
@@ -66,7 +67,7 @@ def test_only_training_rows_of_members_decide_the_encoding():
         table["split"] = ["train"] * 40 + ["validation"] * 10 + ["test"] * 10
     fleet_of(tables, "ill")
     first = run("first", SHORT, "partition.newcomers=0.3", base=simulated("ill"))
-    trained = metrics(first)[0]["sampled"]
+    trained = {0, 1, 2} - newcomers_of(RunFolder(first).read_settings())
     ages = [age for site in trained for age in tables[site]["age"][:40]]
     scale = encoding_of(first).features[0].scale
     assert len(trained) == 2
@@ -95,7 +96,7 @@ def test_a_site_whose_targets_look_like_classes_follows_the_others():
     tables = clinics("cost")
     tables[0]["cost"] = [10**6, 10**6 + 1] * 30
     folder = on_devices(fleet_of(tables, "cost"), PLAIN, SHORT)
-    assert (summary(folder)["task"], metrics(folder)[0]["sampled"]) == ("regression", [0, 1, 2])
+    assert (summary(folder)["task"], metrics(folder)[0]["sampled"]) == ("regression", 3)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +133,7 @@ def test_a_late_device_and_a_later_run_get_the_stored_encoding():
     fleet = fleet_of(clinics("cost"), "cost", join_late)
     fleet.online.remove(2)
     first = on_devices(fleet, PLAIN, "clients=3", "rounds=3", "deadline=0.2")
-    assert metrics(first)[-1]["sampled"] == [0, 1, 2]
+    assert metrics(first)[-1]["sampled"] == 3
     assert (encoding := encoding_of(first)).features[1].categories == ("kind 0", "kind 1", "none")
     fleet.asked.clear()
     assert encoding_of(on_devices(fleet, PLAIN, SHORT, "init=run", out="later")) == encoding
