@@ -48,7 +48,7 @@ def sent_by(client):
 @pytest.mark.parametrize("label", mostly_exhaustive(TASKS, "cost"))
 def test_masked_devices_get_the_encoding_and_the_model_of_a_simulation(label):
     fleet, replies = fleet_of(clinics(*label.strip("[]").split(",")), label), []
-    fleet.after = lambda client, message, reply: replies.append(repr(dict(reply.content)))
+    fleet.after = lambda client, message, reply: replies.append(repr(reply))
     devices, alike = on_devices(fleet), run("alike", base=simulated(label))
     assert summary(devices)["task"] == TASKS[label]
     assert (encoding := encoding_of(devices)) == encoding_of(alike)
