@@ -32,6 +32,7 @@ from tests.support.table_sites import (
 pytestmark = pytest.mark.slow
 
 TASKS = {"ill": "classes", "cost": "regression", "[old,hurts]": "labels"}
+SPLITS = {"split": ["train"] * 40 + ["validation"] * 10 + ["test"] * 10}
 PLAIN, SHORT = "secure=false", "rounds=1"
 
 
@@ -47,7 +48,8 @@ def sent_by(client):
 
 @pytest.mark.parametrize("label", mostly_exhaustive(TASKS, "cost"))
 def test_masked_devices_get_the_encoding_and_the_model_of_a_simulation(label):
-    fleet, replies = fleet_of(clinics(*label.strip("[]").split(",")), label), []
+    tables = [each | SPLITS for each in clinics(*label.strip("[]").split(","))]
+    fleet, replies = fleet_of(tables, label), []
     fleet.after = lambda client, message, reply: replies.append(repr(reply))
     devices, alike = on_devices(fleet), run("alike", base=simulated(label))
     assert summary(devices)["task"] == TASKS[label]
@@ -62,10 +64,7 @@ def test_masked_devices_get_the_encoding_and_the_model_of_a_simulation(label):
 
 
 def test_only_training_rows_of_members_decide_the_encoding():
-    tables = clinics("ill")
-    for table in tables:
-        table["split"] = ["train"] * 40 + ["validation"] * 10 + ["test"] * 10
-    fleet_of(tables, "ill")
+    fleet_of(tables := [each | SPLITS for each in clinics("ill")], "ill")
     first = run("first", SHORT, "partition.newcomers=0.3", base=simulated("ill"))
     trained = {0, 1, 2} - newcomers_of(RunFolder(first).read_settings())
     ages = [age for site in trained for age in tables[site]["age"][:40]]
