@@ -171,6 +171,8 @@ def _is_data(sample: list[Line]) -> bool:
 
 def _are_units(sample: list[Line]) -> bool:
     """Tell whether the first line has only words, above quantities or in brackets."""
+    if sample and set(sample[0].cells) <= {"", "-"} and "-" in sample[0].cells:
+        return True
     columns = _first_and_rest(sample)
     if any(QUANTITY.fullmatch(first) or first in rest for first, rest, _ in columns):
         return False

@@ -1,6 +1,7 @@
 """Reads what is to be predicted, and decides the task from it unless `task` is given."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -104,16 +105,27 @@ def _task_of_one(column: RawColumn, of_images: bool) -> TaskName:
         doubt(
             f"The label {example!r} lists several classes, separated by {mark!r}. Add task=labels "
             "if an example can have several, or task=classes if each combination is a class."
+            + " If it is a number, add task=regression."
+            * is_numeric
         )
         return "classes"
     if all(cells.matches(r"\[.*\]")[cells.has_quantity].all() for cells in column.stack):
         return "labels" if any(cells.has_quantity.any() for cells in column.stack) else "classes"
     if column.kind == "date" and not of_images:
         raise UsageError(f"The target {column.name!r} holds dates. Make it a number of days.")
-    has_fractions = any((each.first % 1 > 0).any() for each in column.numbers)
-    if column.kind != "number" or (of_images and not (is_numeric or has_fractions)):
+    if column.kind != "number" or (of_images and _are_class_names(column, is_numeric)):
         return "classes"
     return _task_of_numbers(column, of_images)
+
+
+def _are_class_names(column: RawColumn, is_numeric: bool) -> bool:
+    """Tell whether the labels of images are names, though many of them look like numbers."""
+    uses: Counter[str] = Counter()
+    for cells in column.stack:
+        uses.update(dict(zip(cells.words, cells.counts.tolist(), strict=True)))
+    has_fractions = any((each.first % 1 > 0).any() for each in column.numbers)
+    are_few = len(uses) <= FEW_CLASSES and np.median(list(uses.values())) > 2
+    return bool(are_few or not (is_numeric or has_fractions))
 
 
 def _separator(column: RawColumn) -> tuple[str, str] | None:
@@ -129,7 +141,7 @@ def _task_of_numbers(column: RawColumn, of_images: bool) -> TaskName:
     name, span = bare(column.name), np.ptp(values) + 1
     are_few = len(values) <= FEW_CLASSES and np.median(counts) > 2
     if (values % 1).any():
-        return "classes" if of_images and are_few else "regression"
+        return "regression"
     if MEASURE_NAME.fullmatch(name) and span > FEW_CLASSES + 1:
         return "regression"
     is_named = bool(CLASS_NAME.fullmatch(name))
@@ -190,6 +202,7 @@ def _ticked(columns: Sequence[RawColumn]) -> Targets:
     for stack in zip(*(column.stack for column in columns), strict=True):
         says_no = any(cells.matches(no).any() for cells in stack)
         has_all = all(cells.name in cells.sheet for cells in stack)
+        has_all &= any(cells.has_quantity.any() for cells in stack)
         own = []
         for cells in stack:
             is_no = cells.matches(no if says_no or not has_all else "")
@@ -210,13 +223,11 @@ def _one_hot(labels: Targets) -> Targets:
 
 
 def _listed(column: RawColumn) -> Targets:
-    """Read cells such as `Effusion|Nodule`. An empty one lists no label."""
+    """Read cells such as `Effusion|Nodule`. An empty one lists no label, unless all are empty."""
     texts = [text for cells in column.stack for text in cells.words]
     marks = (mark for mark in "|;," if any(mark in text for text in texts))
     mark = next(marks, None) or (_separator(column) or ("|",))[0]
-    is_missing = [
-        c.matches(MISSING) & ~c.matches("-?") | (c.name not in c.sheet) for c in column.stack
-    ]
+    is_missing = [c.matches(MISSING) & ~c.matches("-?") | c.matches("").all() for c in column.stack]
     lists = [
         [] if is_void else [each for each in parts_of(text, mark) if bare(each) not in NO_LABEL]
         for text, is_void in zip(texts, np.concatenate(is_missing), strict=True)

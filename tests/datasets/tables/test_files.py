@@ -54,6 +54,7 @@ SAVED = {
     "numpy": "# " + PLAIN,
     "groups": "Body,,Other,\n" + PLAIN,
     "units": HEADER + "years,kg,,\n" + ROWS,
+    "no units": HEADER + "-,-,,\n" + ROWS,
     "empty rows and columns": each_line("{},,") + ",,,,,\n\n  \n",
     "empty first column": each_line(",{}"),
     "separator after rows": HEADER + each_line("{},", ROWS),

@@ -75,6 +75,13 @@ def test_several_labels_in_any_form(columns):
     assert targets(**columns) == ("labels", ["Mass", "Nodule"], [[1, 1], [0, 1], [0, 0], [1, 0]])
 
 
+@pytest.mark.parametrize("columns", [{"t": ["a|b", "a", "b"]}, {"a": "x x", "b": "xx "}])
+def test_a_file_without_answers_does_not_say_that_no_label_applies(columns):
+    save(as_text(x="123", **columns), "d/train.csv")
+    save(as_text(x="45", **dict.fromkeys(columns, "  ")), "d/test.csv")
+    assert read(Path("d"), label_column=list(columns)).splits.tolist() == ["train"] * 3
+
+
 def test_one_answer_in_several_spellings_is_one_class():
     assert targets(t=["Yes", "no", "TRUE", "0"]) == ("classes", ["no", "yes"], [1, 0, 1, 0])
     assert targets(t=["ill", "ILL", "ill", "None"]) == ("classes", ["ill", "None"], [0, 0, 0, 1])
@@ -147,6 +154,16 @@ def test_listed_images_take_the_same_targets(name, columns, expected):
         path = save(as_text(path=[f"{n}.png" for n in range(3)], **columns), "data/list.csv")
     found = listing(path, name, label_column=list(columns)).targets
     assert (found and (found.task, found.names, found.values.tolist())) == expected
+
+
+@pytest.mark.parametrize(
+    "grades", [("0", "0.5", "1"), ("5mm", "8mm", "1cm"), ("1.5", "2", "other")]
+)
+def test_a_few_grades_of_images_are_classes(grades):
+    write({f"{n}.png": n for n in range(9)})
+    save(as_text(path=[f"{n}.png" for n in range(9)], label=grades * 3), "data/list.csv")
+    found = listing("data/list.csv", "folder")
+    assert (found.targets, tuple(each.label for each in found.entries)) == (None, grades * 3)
 
 
 def test_columns_of_0_and_1_beside_images_need_no_key():
