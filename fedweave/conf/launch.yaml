@@ -7,6 +7,8 @@ defaults:
 run: null
 
 hydra:
+  job:
+    name: fedweave
   output_subdir: null
   sweep:
     subdir: .
