@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fedweave.conf.client_models import with_client_models
 from fedweave.conf.composer import compose_config
 from fedweave.conf.default_out import claiming_out, default_out
 from fedweave.conf.defaults import fill_in_defaults, model_for_inputs
@@ -89,6 +90,13 @@ def _settle(overrides: Sequence[str], nodes: int | None) -> Settings:
 def parse_overrides(overrides: Sequence[str], task: str | None = None) -> Settings:
     """Compose the settings as given, without looking at any data. `task` is what that has shown."""
     values, keys = _values_of(overrides), set(map(key_of, overrides))
+    if (entries := values.get("client_models")) is not None:
+
+        def with_keys(given: list[tuple[str, object]]) -> Settings:
+            own = (f"{key}={value if key == 'model' else _typed(value)}" for key, value in given)
+            return parse_overrides([*overrides, "client_models=null", *own], task)
+
+        return with_client_models(entries, with_keys, keys)
     if model := model_for_inputs(values, keys):
         return parse_overrides([f"model={model}", *overrides], task)
     fill_in_task(values, task)
