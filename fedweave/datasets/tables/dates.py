@@ -73,7 +73,7 @@ def _months(texts: Any) -> Floats:
     encoded = texts.dictionary_encode()
     found = map(MONTH.fullmatch, encoded.dictionary.to_pylist())
     numbers = [int(str(each.lastgroup)[1:]) if each else np.nan for each in found]
-    return np.take(np.array(numbers, float), encoded.indices.to_numpy())
+    return np.asarray(np.take(numbers, encoded.indices.to_numpy()), float)
 
 
 def _days(year: Floats, month: Floats, day: Floats) -> Floats:
