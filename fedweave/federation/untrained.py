@@ -1,4 +1,4 @@
-"""Decides whether a strategy can serve a site that has no training images."""
+"""Decides whether a strategy can serve a site that has no training examples."""
 
 from collections.abc import Sequence
 
@@ -20,6 +20,6 @@ def check_serves_untrained(strategy: Strategy, name: str, sites: Sequence[str]) 
     if sites and strategy.personal and not hands_out_whole_model(strategy):
         others = f" (nor have {len(sites) - 1} more)" if len(sites) > 1 else ""
         raise UsageError(
-            f"Client {sites[0]} has no training images{others}, and strategy={name} has no "
+            f"Client {sites[0]} has no training examples{others}, and strategy={name} has no "
             "whole model for such a client. Use one that has, such as fedprior or fedavg."
         )

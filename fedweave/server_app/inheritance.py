@@ -108,8 +108,8 @@ def check_held_out(settings: Settings, data: CachedSet, partition: Partition) ->
         return
     if count:
         raise UsageError(
-            f"init={settings.init} was trained on {count} of this run's validation images, so "
-            "they could not select a round. Name validation images that it has not trained on."
+            f"init={settings.init} was trained on {count} of this run's validation examples, so "
+            "they could not select a round. Name validation examples that it has not trained on."
         )
 
 
@@ -202,7 +202,7 @@ def _why_other_method(before: Settings, now: Settings) -> str | None:
             return f"it has strategy={before.strategy.name}, and this run has {now.strategy.name}"
         return f"it has {key}={old[key]}, and this run has {new[key]}"
     if build_client_half(now.strategy).needs_frozen_body:
-        return "its sums over images would stand in for this run's"
+        return "its sums over examples would stand in for this run's"
     return None
 
 

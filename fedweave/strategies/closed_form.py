@@ -76,7 +76,7 @@ class ClosedForm(SummingServer):
     min_examples: Count = 5
     examples_per_feature: NonNegative = 8.0
 
-    obstacle_to_privacy = "its clients send sums over their images, and not a model"
+    obstacle_to_privacy = "its clients send sums over their examples, and not a model"
     broadcast_parts = ("model",)
     exact_parts = ("model",)  # it is solved for once, and no later round would mend it
     planned_rounds = 1
@@ -235,7 +235,7 @@ class ClosedForm(SummingServer):
         if not classes or (classes == 1 and withheld and self.is_complete()):
             raise RunError(
                 f"Fewer than two classes have {rule} training examples, so no head can be fitted. "
-                "A smaller sum would give its images away. Lower that key only for public data."
+                "A smaller sum would give its examples away. Lower that key only for public data."
             )
         if withheld:
             log.warning(
@@ -351,7 +351,7 @@ class ClosedFormClient(ClientHalf):
         return with_prior(received["model"], learner.class_counts(), self.smoothing)
 
     def serve_newcomer(self, learner: Learner, received: Bundle) -> Predictor:
-        """Scale the head to fit this client's images, which it has not seen, and add the prior.
+        """Scale the head to fit this client's examples, which it has not seen, and add the prior.
 
         The head may be too sure of images unlike the members'. A client that is sent nothing fits
         such a head to its own images.

@@ -72,6 +72,16 @@ class TestFlwrRun:
         assert outcome(folder) == outcome(run("runs/local", *same.split(), base=limits))
 
     @pytest.mark.exhaustive
+    def test_a_table_gives_the_local_engines_bits(self, submit):
+        rows = (f"{'ab'[n % 2]},{n * 7 % 31},{n * 0.37:.2f},{n % 9 + 0.5}" for n in range(90))
+        Path("data.csv").write_text("\n".join(["site,dose,weight,hours", *rows]))
+        keys = "dataset.label_column=[weight,hours] rounds=2 device=cpu"
+        submit("-c", f"dataset='table' dataset-path='data.csv' overrides='{keys}'")
+        (folder,) = Path("runs").absolute().iterdir()
+        table = ("dataset=table", "dataset.path=data.csv")
+        assert outcome(folder) == outcome(run("runs/local", *keys.split(), base=table))
+
+    @pytest.mark.exhaustive
     def test_a_mistake_ends_in_one_line_and_a_failed_run(self, submit, shared):
         output = submit("-c", "learning-rate=-1")
         assert "learning-rate=-1 is refused" in last_logged(output)

@@ -217,7 +217,7 @@ def test_a_device_with_only_test_images_gets_the_same_model():
 def test_a_strategy_without_a_whole_model_for_such_a_site_is_refused(strategy, capsys):
     sites, choice = with_a_site_that_only_tests(), f"strategy={strategy}"
     message = refusal(capsys, "run", *in_simulation(sites), choice, "out=simulated")
-    assert "Client 1 (site1) has no training images" in message
+    assert "Client 1 (site1) has no training examples" in message
     assert not Path("simulated").exists()
-    with pytest.raises(UsageError, match="Client 1 has no training images"):
+    with pytest.raises(UsageError, match="Client 1 has no training examples"):
         deploy(Fleet(sites), choice)

@@ -207,7 +207,7 @@ def test_validation_images_that_the_start_trained_on_are_refused(personal, capsy
     Path("swapped.json").write_text(json.dumps(rows))
     words = ("partition=file", "partition.path=swapped.json", f"init={personal}")
     small = (word for word in SMALL if "alpha" not in word)
-    assert "of this run's validation images" in refusal(capsys, "run", *small, *words)
+    assert "of this run's validation examples" in refusal(capsys, "run", *small, *words)
 
 
 def test_a_run_without_its_copy_is_refused_if_the_start_has_lost_its_checkpoint(personal, capsys):
