@@ -16,6 +16,7 @@ from fedweave.core.settings.values import MOST_CLIENTS
 from fedweave.core.tensors import Bundle
 from fedweave.datasets.device_data import DeviceData
 from fedweave.federation import protocol
+from fedweave.federation.figures import Figures, as_metrics, read_figures
 from fedweave.federation.protocol import BadReplyError, read_count
 from fedweave.federation.quantizer import Contribution
 from fedweave.federation.refusals import short_text
@@ -88,6 +89,7 @@ class Receipt:
 
     examples: int  # which the server knows from the handshake
     kept_state: bool
+    figures: Figures = field(default_factory=dict)  # only read, from a reply without masks
 
     def to_content(self) -> RecordDict:
         return content_of({"num-examples": self.examples, "kept-state": int(self.kept_state)})
@@ -95,7 +97,7 @@ class Receipt:
     @classmethod
     def read(cls, reply: Message, most_examples: int) -> Self:
         examples = read_count(reply, "num-examples", 1, most_examples)
-        return cls(examples, bool(read_count(reply, "kept-state", most=1)))
+        return cls(examples, bool(read_count(reply, "kept-state", most=1)), read_figures(reply))
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class Trained:
     kept_state: bool
     upload: Bundle  # as it travels when it is sent, and decoded when it is read
     bases: dict[str, str] = field(default_factory=dict)  # of its coded parts; see `Packed`
+    figures: Figures = field(default_factory=dict)
 
     def to_content(self) -> RecordDict:
         metrics = {
@@ -114,7 +117,7 @@ class Trained:
             "train-loss": self.loss,
             "kept-state": int(self.kept_state),
         }
-        content = content_of(metrics, self.upload)
+        content = content_of(metrics | as_metrics(self.figures), self.upload)
         if self.bases:
             content[protocol.BASES] = ConfigRecord({**self.bases})
         return content
@@ -123,7 +126,7 @@ class Trained:
         return Contribution(self.upload, self.examples, self.loss)
 
     def in_clear(self, share_scores: bool = True) -> Receipt:
-        return Receipt(self.examples, self.kept_state)
+        return Receipt(self.examples, self.kept_state, self.figures)
 
     @classmethod
     def read(cls, reply: Message, upload: Bundle, most_examples: int) -> Self:
@@ -131,7 +134,7 @@ class Trained:
             Receipt.read(reply, most_examples),
             protocol.read_finite(reply, "train-loss"),
         )
-        return cls(receipt.examples, loss, receipt.kept_state, upload)
+        return cls(receipt.examples, loss, receipt.kept_state, upload, figures=receipt.figures)
 
 
 @dataclass(frozen=True)

@@ -134,11 +134,12 @@ class Responder:
             trained = half.trained_predictor(learner, received, upload, self.state)
             self.state = self.state | {TRAINED: trained.as_tensors()}
         weight = 1 if is_private else len(self.data.train)  # one record would change the true one
-        upload = to_host(upload | {METRICS: {"loss": torch.as_tensor(learner.mean_loss)}})
-        loss = float(upload.pop(METRICS)["loss"])
+        logged = learner.figures if self.shares_scores and not is_private else {}
+        upload = to_host(upload | {METRICS: logged | {"loss": torch.as_tensor(learner.mean_loss)}})
+        figures = {name: float(value) for name, value in upload.pop(METRICS).items()}
         packed, memory = self._pack(request, upload, memory)
         self.state = marked(self.state | memory) if is_noised else self.state | memory
-        return Trained(weight, loss, bool(self.state), *packed)
+        return Trained(weight, figures.pop("loss"), bool(self.state), *packed, figures)
 
     def evaluate(self, request: Evaluate, received: Bundle) -> Scored:
         received, own = self.begin(request, received, "evaluate")

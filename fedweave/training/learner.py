@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fedweave.core.figures import MOST_FIGURES, is_figure_name
 from fedweave.core.seeding import derive_seed, random_stream
 from fedweave.core.settings.run import Recipe
 from fedweave.core.tensors import Tensors
@@ -75,6 +76,7 @@ class Learner(LiveWeights):
         """Start on a message: back to the initial weights, with this job's random streams."""
         self.data, self.client, self.server_round = data, client, server_round
         self.mechanism, self.work = None, Work()
+        self.figures: Tensors = {}
         self.random: np.random.Generator = random_stream(seed, job, server_round, client)
         self.mean_loss = torch.zeros((), device=self.device)
         self._is_training_round = job == "train"
@@ -84,6 +86,21 @@ class Learner(LiveWeights):
             # Fine-tuning for an evaluation keeps the full rate, or it would fade to nothing.
             self.recipe = scheduled(recipe, server_round if job == "train" else 1)
         self.load(self.initial)
+
+    def log(self, **figures: float | Tensor) -> None:
+        """Report numbers of this round's training. A run records their means as `train_NAME`."""
+        for name, value in figures.items():
+            if not is_figure_name(name) or len({*self.figures, name}) > MOST_FIGURES:
+                raise RefusalError(
+                    f"learner.log cannot take {name!r}. It takes up to {MOST_FIGURES} names of "
+                    "up to 48 letters, digits and underscores, other than loss"
+                )
+            number = (
+                value.detach() if isinstance(value, Tensor) else torch.tensor(np.float64(value))
+            )
+            if number.numel() != 1:
+                raise RefusalError(f"learner.log takes one number for {name}, not {number.numel()}")
+            self.figures[name] = number.reshape(()).clone()
 
     @property
     def data(self) -> ClientData:

@@ -121,7 +121,8 @@ def test_candidates_are_tried_cheaply_and_only_the_choice_runs_in_full(capsys):
     }
     assert set(ran) == {(1e-6, 1, 3), (0.1, 1, 3), (0.1, 0, 4), (0.1, 1, 4)}
     assert seconds(ran[0.1, 1, 4])[:3] == seconds(ran[0.1, 1, 3])
-    assert "The candidates were tried for 3 rounds, with seeds [1]." in capsys.readouterr().out
+    (page,) = Path().rglob("report.html")
+    assert "The candidates were tried for 3 rounds, with seeds [1]." in page.read_text("utf-8")
     (row,) = fedweave.open_run("out").table.itertuples()
     assert (row.name, row.seeds, row.tuned) == ("Local", 2, "train.lr=0.1")
     assert row.loss == pytest.approx(found.results.selected_loss.mean())

@@ -255,7 +255,7 @@ def test_the_logs_and_later_output_neither_tell_of_the_site_nor_misstate_it(flee
     assert folder.warnings.read_text() == others
     serve(fleet, folder)
     assert main(["report", "run"]) == 0
-    said = " ".join(capsys.readouterr().out.split())
+    said = " ".join(capsys.readouterr().out.split()) + Path("run/results.md").read_text("utf-8")
     assert "still includes withdrawn client 1." in said
     assert "still include withdrawn sites: 1." in said
     assert "no test images" not in said

@@ -126,8 +126,8 @@ def test_names_reach_the_report_as_text(sites, capsys):
     folder = deploy(fleet, "rounds=1")
     assert main(["report", "run", "out=report"]) == 0
     accuracy = 100 * metrics(folder)[0]["client_accuracy"][1]
-    lines = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
-    assert ["<b>north", f"{accuracy:.1f}"] in lines
+    tables = Path("report/results.md").read_text(encoding="utf-8").replace(" ", "")
+    assert rf"|\<b\>north|{accuracy:.1f}(" in tables
     assert "&lt;b&gt;north" in Path("report/report.html").read_text()
 
 

@@ -95,4 +95,6 @@ def test_runs_without_the_kernels_are_reused_and_share_a_table_with_new_ones(cap
     assert main([*overrides, "strategies=[fedavg,local]"]) == 0
     assert "2 runs, of which 1 are to do" in capsys.readouterr().out
     assert main(["report", *map(str, Path("both/runs").iterdir()), "out=joined"]) == 0
-    assert capsys.readouterr().out.count("The runs differ in train.native") == 1
+    assert (
+        Path("joined/results.md").read_text("utf-8").count("The runs differ in train.native") == 1
+    )

@@ -81,7 +81,8 @@ def _lead(scenario: Scenario) -> str:
     """Say which rows the best one's lead is noise over, as the bold of the table does."""
     if len(scenario.leaders) < 2:
         return ""
-    (best, *close), words = scenario.leaders, scenario.metric.words
+    best, *close = scenario.leaders
+    words = "test " * scenario.metric.is_tested + scenario.metric.words
     gaps = [scenario.difference(row, best, scenario.metric) for row in close]
     names = ", ".join(row.name for row in close)
     others = names if len(close) <= MOST_NAMES else f"{len(close)} others"

@@ -76,7 +76,7 @@ def charts_of(scenarios: list[Scenario]) -> Iterator[Chart]:
         has_curve = any(each.metric.key in row.first.evaluations[-1] for row in each.scored_rows)
         y = each.metric if has_curve and each.metric.key not in GROWING else each.main
         pairs += [(y, x) for x in ("round", *along) if x]
-    for y, x in dict.fromkeys(pairs):
+    for y, x in {(y.key, x): (y, x) for y, x in pairs}.values():
         if x in axes:
             chart = Chart(y, Metric(x, axis_name(x)), "across", _across(scenarios, y, x, x))
         else:

@@ -61,9 +61,14 @@ class Metric:
         interval = "" if found.margin is None else f" ({low} to {high})"
         return f"{self.scale * found.mean:{sign}{spec}}{unit}{interval}"
 
+    def written_like(self, value: float) -> "Metric":
+        """Fix the decimals at those of `value`, so that scores and their differences line up."""
+        decimals = re.fullmatch(r",?\.(\d+)f", self._spec(value, self.digits))
+        return replace(self, decimals=int(decimals[1])) if decimals else self
+
     def _spec(self, value: float, digits: int) -> str:
         if self.decimals is not None:
-            return f".{self.decimals}f"
+            return f",.{self.decimals}f"
         power = math.floor(math.log10(abs(self.scale * value))) if value else 0
         return f",.{max(0, digits - 1 - power)}f" if -5 < power < 12 else f".{digits - 1}e"
 

@@ -36,10 +36,17 @@ VALUES = {
         "cnn4": "CNN",
         "resnet18": "ResNet18",
         "squeezenet": "SqueezeNet",
+        "linear": "linear model",
         "mlp": "MLP",
         "cnn1d": "1-D CNN",
     },
-    "partition": {"dirichlet": "Dirichlet", "iid": "IID", "pathological": "Pathological"},
+    "partition": {
+        "dirichlet": "Dirichlet",
+        "iid": "IID",
+        "pathological": "Pathological",
+        "natural": "natural partition",
+        "file": "given partition",
+    },
     "faults.kind": {
         "control": "No attack",
         "sign_flip": "Sign flip",

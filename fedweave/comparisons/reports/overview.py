@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
@@ -253,4 +254,7 @@ def _common_setting(rows: list[Row]) -> str:
         for key, found in values.items()
         if len(found) == 1 and found.isdisjoint([None, *OWN_SOURCES])
     ]
+    own = (row.first.settings.dataset for row in rows)
+    files = {data.name in OWN_SOURCES and (data.repo or Path(data.path or "").name) for data in own}
+    common = [str(file) for file in files if file and len(files) == 1] + common
     return f" ({', '.join(common)})" if common else ""

@@ -65,7 +65,9 @@ class Scenario:
 
     def named(self, key: str) -> Metric:
         better = self.display.better if key == self.display.metric else None
-        return metric_named(key, self.task, better)
+        metric = metric_named(key, self.task, better)
+        scores = (abs(row.mean(key)) for row in self.rows if row.by_seed(key))
+        return metric.written_like(min(scores, default=0)) if metric.is_tested else metric
 
     @cached_property
     def main(self) -> Metric:

@@ -17,6 +17,7 @@ from fedweave.federation.codecs.uploads import Uplink, read_bases
 from fedweave.federation.exchanges.base import NoQuorumError
 from fedweave.federation.exchanges.scores import ratio
 from fedweave.federation.exchanges.summing import SummingExchange
+from fedweave.federation.figures import mean_figures
 from fedweave.federation.privacy import UNPAID, private_upload
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.registry import needed_for
@@ -169,6 +170,7 @@ class Training(SummingExchange[Received]):
         return MetricRecord(
             {
                 "train_loss": math.nan if strategy.privacy.per_record else received.loss,
+                **mean_figures((r.examples, r.figures) for r in received.receipts.values()),
                 "bytes_up": self._bytes_up,
                 "bytes_down": self._bytes_down,
                 "sampled": len(self._clients),

@@ -31,7 +31,7 @@ class Dispatch(Training):
         """Say what came of a client whose reply has been taken, or will never be."""
         if receipt := self._accepted.get(client):
             told = receipt.examples, self._losses[client], receipt.kept_state
-            return Update(client, self.server_round, None, *told)
+            return Update(client, self.server_round, None, *told, figures=receipt.figures)
         absence = protocol.OFFLINE if client in self._registry.offline else protocol.TOO_LATE
         self._registry.on_failure(client, reason := self._refused.get(client, absence))
         if self._run.downlink:

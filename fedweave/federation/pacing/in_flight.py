@@ -1,7 +1,7 @@
 """Keeps the updates that no round has used yet, on disk, so that memory does not grow with them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ class Update:
     loss: float = 0.0
     kept_state: bool = False
     arrival: float = 0.0  # in simulated seconds
+    figures: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def all_in(cls, checkpoint: Mapping[str, Any]) -> list[Self]:

@@ -12,6 +12,7 @@ from fedweave.core.settings.run import PacingSettings
 from fedweave.errors import RunError
 from fedweave.federation import protocol
 from fedweave.federation.exchanges.base import ShortfallError
+from fedweave.federation.figures import mean_figures
 from fedweave.federation.pacing.dispatch import Dispatch
 from fedweave.federation.pacing.in_flight import InFlight, Update
 from fedweave.federation.pacing.quota import Quota
@@ -115,6 +116,7 @@ class PacedRound:
         bytes_up, bytes_down = self._trainers.end_round()
         return {
             "train_loss": total.loss if math.isfinite(total.loss) else None,
+            **mean_figures((update.examples, update.figures) for update in updates),
             "bytes_up": bytes_up,
             "bytes_down": bytes_down,
             "sampled": self._started,
