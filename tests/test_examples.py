@@ -20,7 +20,7 @@ PAPER = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tab
 
 def lenet_bytes(narrowing):
     one, two, three, four = (math.ceil(width / narrowing) for width in (6, 16, 120, 84))
-    layers = (25, one), (25 * one, two), (25 * two, three), (three, four), (four, 10)
+    layers = (25, one), (25 * one, two), (9 * two, three), (three, four), (four, 10)
     return 4 * sum((inputs + 1) * outputs for inputs, outputs in layers)
 
 

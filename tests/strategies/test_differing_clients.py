@@ -84,7 +84,7 @@ def test_each_clients_own_network_predicts_and_is_exported():
 
     folder = run("run", "strategy=fedgh", NETWORKS, "rounds=1")
     trust = "tests.support.plugins.narrow"
-    image = np.random.default_rng(0).integers(256, size=(1, 32, 32, 1), dtype=np.uint8)
+    image = np.random.default_rng(0).integers(256, size=(1, 24, 24, 1), dtype=np.uint8)
     wanted = load_model(folder, client=1, trust=[trust]).probabilities(image)
     assert main(["export", "run", "one.onnx", "--client", "1", "--trust", trust]) == 0
     session = onnxruntime.InferenceSession("one.onnx")

@@ -49,5 +49,5 @@ class CountsSteps(FedAvgClient):
 
 
 def narrow(num_classes, features):
-    layers = nn.Flatten(), nn.Linear(32 * 32, features), nn.ReLU(), nn.Linear(features, num_classes)
+    layers = nn.Flatten(), nn.Linear(24 * 24, features), nn.ReLU(), nn.Linear(features, num_classes)
     return nn.Sequential(*layers)
