@@ -1,7 +1,7 @@
 """Builds a user's class from its import path, and checks the arguments that settings give it."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import MISSING, fields
 from inspect import isabstract
 from typing import Any, TypeVar, get_type_hints
@@ -27,7 +27,7 @@ def import_plugin(key: str, path: str, base: type[Plugin]) -> type[Plugin]:
     return found
 
 
-def schema_of(plugin: Any, leaving_out: Any) -> type[Section]:
+def schema_of(plugin: Any, leaving_out: Container[str]) -> type[Section]:
     """Return a dataclass's fields as settings, without those that `leaving_out` names."""
     hints = get_type_hints(plugin, include_extras=True)
     declared: dict[str, Any] = {

@@ -34,6 +34,11 @@ def check_differing_clients(
             f"{subject} cannot have client_models, since it needs the same network at every "
             "client. Use fedproto, fedgh or local."
         )
+    if settings.is_compressed and strategy.shared():
+        raise UsageError(
+            f"{subject} cannot have client_models with transfer={settings.transfer}, which codes "
+            "what is sent by the layers of one network. Use transfer=float16."
+        )
     models = client_models(settings, first)
     heads = [model.network.head for model in models]
     if strategy.needs_alike and len({(h.in_features, h.bias is None) for h in heads}) > 1:

@@ -1,12 +1,13 @@
 """Builds the two halves from the `strategy.*` keys, and refuses settings that do not suit them."""
 
 import importlib
-from dataclasses import MISSING, fields, replace
+from dataclasses import fields, replace
 from functools import cache
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar
 
-from pydantic import ValidationError, create_model
+from pydantic import ValidationError
 
+from fedweave.core.plugins import schema_of
 from fedweave.core.settings.run import Settings, StrategySettings
 from fedweave.core.settings.values import Section, explain, suggest
 from fedweave.errors import UsageError
@@ -98,13 +99,7 @@ def _import_half(path: str, base: type[Half], side: str) -> type[Half]:
 @cache
 def hyperparameters(half: type[ServerHalf | ClientHalf]) -> type[Section]:
     """Return the schema of the `strategy.*` keys that `half` declares."""
-    hints = get_type_hints(half, include_extras=True)
-    declared: dict[str, Any] = {
-        field.name: (hints[field.name], ... if field.default is MISSING else field.default)
-        for field in fields(half)
-        if field.name not in SET_BY_THE_RUN
-    }
-    return create_model(half.__name__, __base__=Section, **declared)
+    return schema_of(half, SET_BY_THE_RUN)
 
 
 def _arguments(half: type[Half], strategy: StrategySettings) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 
 from fedweave import load_model
 from fedweave.cli.main import main
+from fedweave.conf.compose import compose_settings
+from fedweave.errors import UsageError
 from tests.support.plugins import CountsSteps
 from tests.support.runs import SMALL, metrics, mostly_exhaustive, outcome, refusal, run, summary
 
@@ -68,7 +70,7 @@ def test_the_account_charges_each_client_its_own_steps():
 
 
 @pytest.mark.parametrize("strategy", ["fedproto", "fedgh", "local"])
-@pytest.mark.parametrize("transfer", mostly_exhaustive(["float32", "compressed"], "float32"))
+@pytest.mark.parametrize("transfer", mostly_exhaustive(["float32", "float16"], "float32"))
 def test_clients_with_other_networks_resume_to_the_same_bits(strategy, transfer):
     words = f"strategy={strategy}", NETWORKS, f"transfer={transfer}"
     whole, broken = run("whole", *words), run("broken", *words, "rounds=2")
@@ -85,7 +87,7 @@ def test_each_clients_own_network_predicts_and_is_exported():
     folder = run("run", "strategy=fedgh", NETWORKS, "rounds=1")
     trust = "tests.support.plugins.narrow"
     image = np.random.default_rng(0).integers(256, size=(1, 24, 24, 1), dtype=np.uint8)
-    wanted = load_model(folder, client=1, trust=[trust]).probabilities(image)
+    wanted = load_model(folder, client=1, trust=trust).probabilities(image)
     assert main(["export", "run", "one.onnx", "--client", "1", "--trust", trust]) == 0
     session = onnxruntime.InferenceSession("one.onnx")
     found = session.run(None, {session.get_inputs()[0].name: image})[0]
@@ -104,6 +106,11 @@ def test_a_client_trains_and_is_timed_as_in_a_run_of_its_network():
     assert small["simulated_seconds"] < mixed["simulated_seconds"] == large["simulated_seconds"]
 
 
+def test_devices_have_one_network():
+    with pytest.raises(UsageError, match="cannot go with real devices"):
+        compose_settings(["dataset=devices", "strategy=local", "client_models=[lenet5,cnn4]"])
+
+
 def test_a_run_of_several_networks_is_no_start_for_another(capsys):
     run("first", "strategy=local", "client_models=[lenet5,linear]", "rounds=1")
     assert "have different networks" in refusal(capsys, "run", *SMALL, "init=first", "out=run")
@@ -116,7 +123,10 @@ def test_a_run_of_several_networks_is_no_start_for_another(capsys):
         ("client_models=[lenet5,cnn4]", "lenet5 has 84, cnn4 has 512"),
         ("client_models=[lenet5,cnn4] model=cnn4", "model has no effect"),
         ("client_models=[lenet5,cnn4] model.tune=head", "cannot go with model.tune=head"),
-        ("client_models=[lenet5,cnn4] dataset=devices", "cannot go with real devices"),
+        (
+            "client_models=[cnn4,resnet18] strategy=fedgh transfer=compressed",
+            "Use transfer=float16",
+        ),
         ("client_models=[lenet5,lenet6]", "lenet6"),
         ("client_models=cnn4", "should list networks"),
         ("client_models=[{norm:group}]", "should list networks"),

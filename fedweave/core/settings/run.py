@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Ge, Le, Lt, MinLen
-from pydantic import AfterValidator, ConfigDict, Field, Strict, ValidationError, field_validator
+from pydantic import ConfigDict, Field, Strict, ValidationError, field_validator
 
 from fedweave.core.settings.framing import LIBRARY
 from fedweave.core.settings.inputs import (
@@ -35,6 +35,7 @@ from fedweave.core.settings.values import (
     Share,
     Workers,
     explain,
+    named_or_imported,
 )
 from fedweave.errors import UsageError
 
@@ -44,15 +45,7 @@ OWN_HALVES = "fedweave.strategies."
 FLOAT_TRANSFERS = ("float32", "float16")
 TRANSFERS = (*FLOAT_TRANSFERS, "compressed")
 
-
-def _check_transfer(value: str) -> str:
-    is_path = "." in value and all(map(str.isidentifier, value.split(".")))
-    if not (is_path or value in TRANSFERS):
-        raise ValueError(f"should be {', '.join(TRANSFERS)}, or the import path of a codec")
-    return value
-
-
-Transfer = Annotated[str, AfterValidator(_check_transfer)]
+Transfer = Annotated[str, named_or_imported(TRANSFERS, "a codec")]
 Coarseness = Annotated[float, Ge(1e-3), Le(16)]
 
 
