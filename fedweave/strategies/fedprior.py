@@ -44,6 +44,9 @@ RAMP_ROUNDS = 4  # after which the average keeps half; young models improve too 
 DRIFT_KEPT = 0.8  # of d_k, for each round since the client last trained
 BLENDS = (0.0, 0.5, 1.0, 1.5)
 MISTAKE_COST = 0.5  # by which a validation mistake lowers the logarithm of a blend's weight
+# A loss follows the noise of a few examples closely, and the run would select the round that does
+# so best. So without classes, the blend leaves the usual one only on strong evidence.
+USUAL_BLEND, USUAL_LOG_ODDS = 0.5, 5.0
 EXAMPLES_FOR_BLEND = 256
 OFFSET_SHARED = 0.25
 
@@ -175,22 +178,23 @@ def blended(shared: Tensors, drift: Tensors, blend: float | Tensor) -> Tensors:
 def fitting_blend(learner: Learner, shared: Tensors, drift: Tensors) -> Tensor:
     """Average `BLENDS`, with more weight on those that do better on the validation examples.
 
-    Taking the best would follow the noise of a few examples. Without any, this gives the middle.
+    Taking the best would follow the noise of a few examples.
     """
     held_out, evidence = learner.data.validation, []
     held_out = held_out.select(learner.random.permutation(len(held_out))[:EXAMPLES_FOR_BLEND])
     for blend in BLENDS:
         learner.load(blended(shared, drift, blend))
-        evidence.append(_log_weight(learner, held_out))
+        evidence.append(_log_weight(learner, held_out, blend))
     weights = torch.stack(evidence).softmax(dim=0)
     return torch.stack([blend * each for blend, each in zip(BLENDS, weights, strict=True)]).sum()
 
 
-def _log_weight(learner: Learner, held_out: Examples) -> Tensor:
+def _log_weight(learner: Learner, held_out: Examples, blend: float) -> Tensor:
     if learner.task.has_classes:
         return MISTAKE_COST * learner.count_correct(held_out)
     # The likelihood of normal errors, at the variance that fits them. So it needs no scale.
-    return -len(held_out) / 2 * learner.tally(held_out)["loss"].clamp(min=1e-30).log()
+    fit = -len(held_out) / 2 * learner.tally(held_out)["loss"].clamp(min=1e-30).log()
+    return fit + USUAL_LOG_ODDS * (blend == USUAL_BLEND)
 
 
 def _regularization(learner: Learner, given: float | None, unaugmented: float) -> float:
