@@ -2,7 +2,7 @@ defaults:
   - strategy: fedprior
   - dataset: digits
   - partition: dirichlet
-  - model: lenet5
+  - model: lenet5  # for images; mlp for tables, and cnn1d for signals
   - pacing: sync
   - engine: local
   - _self_
@@ -35,13 +35,13 @@ train:
   client_steps: null  # likewise
   batch_size: 32
   optimizer: sgd      # or adam, adamw
-  lr: 0.02            # lower by default under adam and adamw, and for a pretrained body
+  lr: 0.02            # lower by default under adam and adamw, and for a pretrained body; see docs/models.md
   schedule: constant  # or cosine, step, exponential, over the rounds
   schedule_rounds: null  # the schedule's length; that of the run as it starts
   decay: null         # the factor of each step, or of each round under exponential
   momentum: 0.9       # Adam's β₁
   weight_decay: 0.0
-  max_grad_norm: null  # 5 for resnet18, and 1 for squeezenet or a pretrained body
+  max_grad_norm: null  # 5 for resnet18, linear, mlp and cnn1d; 1 for squeezenet or a pretrained body
   drop_last: null     # skip an epoch's short last batch, unless it is the only one; on, except in experiments
   augment: false      # random crop and horizontal flip
   precision: float32  # or bf16; or tf32, on a GPU

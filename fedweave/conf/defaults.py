@@ -17,7 +17,9 @@ from fedweave.models.kernels.compiler import NATIVE_MODELS, build_failure, has_a
 EPOCHS, MIN_STEPS = 2, 20
 UNDER_INIT = {"init_round": "best", "init_head": "grow"}
 MAX_GRAD_NORMS = {"resnet18": 5.0, "squeezenet": 1.0}  # SqueezeNet has no norm layers
-MAX_GRAD_NORMS |= dict.fromkeys(("linear", "mlp", "cnn1d"), 5.0)  # their inputs have no bounds
+SMALL_MODELS = ("linear", "mlp", "cnn1d")
+MAX_GRAD_NORMS |= dict.fromkeys(SMALL_MODELS, 5.0)  # their inputs have no bounds
+LABELS_LR = 0.1  # the loss is a mean over the labels, so each gets a small part of a step
 IMAGE_MODEL, MODELS = "lenet5", {"table": "mlp", "signal": "cnn1d"}
 ADAM_LR = 0.001
 CLOSED_FORM = "fedweave.strategies.closed_form.ClosedFormClient"
@@ -72,8 +74,11 @@ def _fill_in_batches(train: dict[str, Any], given_keys: set[str]) -> None:
 def _fill_in_tuning(values: dict[str, Any], given_keys: set[str]) -> None:
     """Choose which weights are trained, and at what rate."""
     train, model = values["train"], values["model"]
-    if train.get("optimizer", "sgd") != "sgd" and not given_keys & {"train.lr", "experiment"}:
-        train["lr"] = ADAM_LR
+    if not given_keys & {"train.lr", "experiment"}:
+        if train.get("optimizer", "sgd") != "sgd":
+            train["lr"] = ADAM_LR
+        elif values.get("task") == "labels" and model.get("name") in SMALL_MODELS:
+            train["lr"] = LABELS_LR
     if model.get("tune") is None:
         model["tune"] = "head" if values["strategy"].get("client") == CLOSED_FORM else "all"
 

@@ -85,3 +85,11 @@ def test_a_frozen_body_does_not_take_rows_for_its_features():
 )
 def test_the_default_model_follows_the_data(overrides, name):
     assert parse_overrides(overrides).model.name == name
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rate"),
+    [([], 0.02), (["task=labels"], 0.1), (["task=labels", "train.lr=0.03"], 0.03)],
+)
+def test_the_default_rate_follows_the_task_unless_it_is_given(overrides, rate):
+    assert parse_overrides([*TABLE, *overrides]).train.lr == rate
