@@ -10,13 +10,23 @@ from typing import TYPE_CHECKING
 from fedweave.errors import FedweaveError
 
 if TYPE_CHECKING:
-    from fedweave.api import Classifier, Comparison, Run, compare, load_model, open_run, run
+    from fedweave.api import (
+        Classifier,
+        Comparison,
+        Run,
+        TrainedModel,
+        compare,
+        load_model,
+        open_run,
+        run,
+    )
 
 __all__ = [
     "Classifier",
     "Comparison",
     "FedweaveError",
     "Run",
+    "TrainedModel",
     "compare",
     "load_model",
     "open_run",

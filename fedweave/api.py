@@ -14,14 +14,23 @@ from fedweave.comparisons.reports.records import overview_records, result_record
 from fedweave.comparisons.reports.results import make_scenarios
 from fedweave.comparisons.reports.sites import site_records
 from fedweave.errors import require_extra
-from fedweave.serving.prediction import Classifier, load_model
+from fedweave.serving.prediction import Classifier, TrainedModel, load_model
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.served_round import RoundChoice
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-__all__ = ["Classifier", "Comparison", "Run", "compare", "load_model", "open_run", "run"]
+__all__ = [
+    "Classifier",
+    "Comparison",
+    "Run",
+    "TrainedModel",
+    "compare",
+    "load_model",
+    "open_run",
+    "run",
+]
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class Run:
         client: int | str | None = None,
         trust: str | None = None,
         round: RoundChoice | None = None,
-    ) -> Classifier:
+    ) -> TrainedModel:
         """Load the global model, or that of `client`. See `load_model`."""
         return load_model(self.path, client, trust, round)
 

@@ -8,7 +8,6 @@ from collections import Counter
 from fedweave.datasets.names import printable
 from fedweave.errors import UsageError, require_extra
 from fedweave.models.saved import ModelMetadata
-from fedweave.serving.export import export_onnx
 from fedweave.serving.model_files import (
     client_as_typed,
     client_names,
@@ -21,11 +20,17 @@ from fedweave.serving.prediction import load_file
 from fedweave.store.served_round import served_round
 
 LONGEST_FILE_NAME = 60  # in characters, of up to four bytes each
+OTHER_FORMATS = (
+    *(".pt", ".pt2", ".pte", ".pth", ".pkl", ".joblib", ".safetensors", ".ort", ".pmml"),
+    *(".tflite", ".h5", ".keras", ".mlmodel", ".mlpackage", ".json", ".csv"),
+)
 
 
 def main(options: Namespace) -> None:
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra(module, "export", "fedweave export")
+    from fedweave.serving.exporting.export import export_onnx
+
     folder, out = run_at(options.folder), options.out
     client = client_as_typed(options.folder, options.client)
     client = client_number(folder, client) if isinstance(client, str) else client
@@ -33,8 +38,10 @@ def main(options: Namespace) -> None:
     served = served_round(folder, options.round)
     if out.suffix.lower() == ".onnx":
         targets = {client: out}
-    elif out.exists() and not out.is_dir():
-        raise UsageError(f"--out {out} should end in .onnx, or be a folder.")
+    elif not out.is_dir() and (out.exists() or out.suffix.lower() in OTHER_FORMATS):
+        raise UsageError(
+            f"export writes only ONNX: --out {out} should end in .onnx, or be a folder."
+        )
     else:
         clients = clients_with_models(served) if client is None else [client]
         files = _file_names({each: names.get(each, "") for each in clients})

@@ -121,12 +121,16 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     report.add_argument("overrides", nargs="+", metavar="DIR")
     predict = add_command(
         "predict",
-        "Label images with a run's model.",
-        "Prints a line for each image, with tabs between its path, its class and the probability.",
+        "Give a model's answers for images, rows or signals.",
+        "Prints CSV. For the classes of images, it prints each path, class and probability\n"
+        "between tabs. dataset.types and dataset.encoding say how a table is written.",
     )
     predict.add_argument("folder", type=Path, metavar="RUN_DIR", help="or a model file")
-    predict.add_argument("overrides", nargs="+", metavar="IMAGE", help="or a folder of images")
-    predict.add_argument("--top", type=int, default=1, metavar="N", help="print the best N classes")
+    predict.add_argument(
+        "overrides", nargs="+", metavar="PATH", help="images, CSV, Parquet, npy or npz, or a folder"
+    )
+    predict.add_argument("--out", type=Path, metavar="FILE.csv", help="write CSV into this file")
+    predict.add_argument("--top", type=int, metavar="N", help="print an image's best N classes")
     predict.add_argument(
         "--pixel-range",
         type=float,
@@ -136,7 +140,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     export = add_command(
         "export",
-        "Write a run's model as an ONNX file, from an image's bytes to probabilities.",
+        "Write a run's model as an ONNX file, from raw inputs to its answers.",
     )
     export.add_argument("folder", type=Path, metavar="RUN_DIR", help="or a model file")
     export.add_argument(
@@ -148,13 +152,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     evaluate = add_command(
         "evaluate",
-        "Score a run's models on labelled images, with figures for each class.",
-        "dataset.path=DIR names other images than the run's own test images. It also takes\n"
-        "the dataset.* keys that say how to read them. out=DIR replaces RUN_DIR/evaluation.",
+        "Score a run's models on labelled data, beside the trivial baseline.",
+        "dataset.path=PATH names other data than the run's own test examples. It also takes\n"
+        "the dataset.* keys that say how to read it. out=DIR replaces RUN_DIR/evaluation.",
     )
     evaluate.add_argument("folder", type=Path, metavar="RUN_DIR", help="or a model file")
     evaluate.add_argument(
-        "--include-seen", action="store_true", help="also score images that the run trained on"
+        "--include-seen", action="store_true", help="also score what the run trained on"
     )
     for command in (predict, export, evaluate):
         command.add_argument(
@@ -165,8 +169,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         command.add_argument("--trust", metavar="MODULE.CLASS", help="let it import your own code")
     personalize = add_command(
         "personalize",
-        "Make a model for a client that never took part, from a run and its own images.",
-        "Takes dataset.path=DIR and out=OUT. Also the other dataset.* keys but the size and the\n"
+        "Make a model for a client that never took part, from a run and its own data.",
+        "Takes dataset.path=PATH and out=OUT. Also the other dataset.* keys but the size and the\n"
         "channels, the train.* keys but the schedule, device and threads.",
     )
     personalize.add_argument("folder", type=Path, metavar="RUN_DIR", help="or a file of --pack")
@@ -174,6 +178,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "--pack", type=Path, metavar="FILE", help="only write the run's shared parts into FILE"
     )
     personalize.add_argument("--trust", metavar="MODULE.CLASS", help="let a file import this code")
+    for command in (predict, evaluate, personalize):
+        command.add_argument(
+            "--absent",
+            action="append",
+            default=[],
+            metavar="COLUMN",
+            help="let the table lack this column, whose values then count as missing",
+        )
     for command in (predict, export, evaluate, personalize):
         command.add_argument(
             "--round",
@@ -205,7 +217,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if rest and not hasattr(options, "overrides"):
         parser.error(f"unexpected argument {rest[0]}")
     options.overrides = getattr(options, "overrides", []) + rest
-    if getattr(options, "top", 1) < 1:
+    if getattr(options, "top", None) is not None and options.top < 1:
         parser.error("--top should be 1 or more")
     if own := getattr(options, "config_dir", None):
         if not own.is_dir():
@@ -236,6 +248,9 @@ def _add_deploy_actions(deploy: argparse.ArgumentParser) -> None:
     init.add_argument("--name", default="site", help="of the Flower connection (site)")
     init.add_argument(
         "--control-port", type=int, metavar="PORT", help="on the server's loopback (PORT + 1)"
+    )
+    init.add_argument(
+        "--label-column", metavar="NAME", help="for devices with a table: its target, or [a,b]"
     )
     add = add_action("add", "Admit one more device, or a revoked one with a new key.")
     add.add_argument("device", type=int, nargs="?", metavar="ID")

@@ -1,5 +1,6 @@
 """`fedweave personalize`: trains a newcomer's model from a run's shared parts."""
 
+import math
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -7,24 +8,35 @@ from pathlib import Path
 from fedweave.conf.compose import parse_overrides
 from fedweave.conf.default_out import claiming_out
 from fedweave.conf.overrides import key_of
+from fedweave.core.metrics import TASKS
 from fedweave.core.settings.inputs import OWN_SOURCES, DatasetSettings
 from fedweave.core.settings.run import Recipe
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.description import MOST_NAMES, describe, log_warnings, show
-from fedweave.datasets.loading import load_dataset
-from fedweave.datasets.names import label_numbers, some_of
+from fedweave.datasets.encoded import encoded
+from fedweave.datasets.for_model import load_for, settings_for
+from fedweave.datasets.names import some_of
 from fedweave.datasets.notes import refuse_doubts
 from fedweave.errors import UsageError
 from fedweave.serving.personalizing import Newcomer, Score
+from fedweave.serving.readers import reader_for
+from fedweave.serving.readers.base import Reader
 from fedweave.serving.shared_parts import RunMetadata, SharedParts
 from fedweave.store.device_folder import foreign_code
 from fedweave.store.run_folder import RunFolder
 from fedweave.training.accelerators import prepare_device, warn_of_unused_gpu
 from fedweave.training.newcomers import newcomer_recipe
+from fedweave.training.tasks import task_of
 from fedweave.training.threads import using_threads
 
 KEYS = ("dataset", "train", "device", "threads", "out")
-SET_BY_THE_RUN = ("dataset.size", "dataset.channels", "train.schedule", "train.decay")
+SET_BY_THE_RUN = (
+    "dataset.size",
+    "dataset.channels",
+    "dataset.kind",
+    "train.schedule",
+    "train.decay",
+)
 
 
 def main(options: Namespace) -> None:
@@ -35,11 +47,12 @@ def main(options: Namespace) -> None:
     for key in sorted(keys):
         if key.partition(".")[0] not in KEYS or key.startswith(SET_BY_THE_RUN):
             raise UsageError(f"personalize takes no {key}. See `fedweave personalize --help`.")
-    given = parse_overrides(["dataset=folder", *options.overrides])
+    shared = _open(options.folder, options.round, options.trust)
+    reader = reader_for(shared.metadata, shared.metadata.model.framing).expecting(options.absent)
+    given = parse_overrides([f"dataset={reader.source}", *options.overrides])
     with claiming_out(given.out, "newcomer") as path, using_threads(given.threads):
         (out := RunFolder(path)).check_unused()
-        shared = _open(options.folder, options.round, options.trust)
-        data = _read(given.dataset, shared.metadata, keys)
+        data = _read(given.dataset, reader, shared.metadata, keys)
         recipe = _recipe(shared, given.train, keys, len(data.train))
         warn_of_unused_gpu(given.device)
         newcomer = Newcomer(shared, data, recipe, prepare_device(given.device, recipe))
@@ -79,31 +92,28 @@ def _open(path: Path, wanted: str | None, trust: str | None) -> SharedParts:
     return shared
 
 
-def _read(own: DatasetSettings, run: RunMetadata, keys: set[str]) -> CachedSet:
-    """Read a newcomer's images in the run's shape. They are few, so none is a test by default."""
+def _read(own: DatasetSettings, reader: Reader, run: RunMetadata, keys: set[str]) -> CachedSet:
+    """Read a newcomer's examples as the run did. They are few, so none is a test by default."""
     if own.name not in OWN_SOURCES:
         raise UsageError(f"A newcomer's dataset is one of {', '.join(OWN_SOURCES)}.")
-    height, width, channels = run.image_shape
-    usual = {"test_share": 0.0, "pixel_range": run.pixel_range}
-    changes = {key: value for key, value in usual.items() if f"dataset.{key}" not in keys}
-    of_run = {"size": (height, width), "channels": channels, "classes": list(run.classes)}
-    if run.model.framing:  # from the images as they are, whatever size the run's had
-        of_run |= {"size": None, "framing": run.model.framing}
-    own = own.model_copy(update=changes | of_run)
-    data = load_dataset(own)
+    typed = [key.removeprefix("dataset.") for key in keys]
+    usual = {"test_share": 0.0, "pixel_range": run.pixel_range, **run.reading}
+    own = own.model_copy(update={key: value for key, value in usual.items() if key not in typed})
+    own = reader.checked(settings_for(own, run.data, run.model.framing), typed)
+    data = load_for(own, run.data)
     refuse_doubts(data.notes)
     log_warnings(data)
     show(describe(data, own))
-    if None in (numbers := label_numbers(data.classes, run.classes)):
-        unknown, known = data.classes[numbers.index(None)], some_of(run.classes, MOST_NAMES)
-        raise UsageError(f"The run has no class {unknown!r}. It has {known}.")
+    if unknown := data.classes[len(run.classes) :]:
+        output, known = TASKS[run.task].output, some_of(run.classes, MOST_NAMES)
+        raise UsageError(f"The run has no {output} {unknown[0]!r}. It has {known}.")
     train, test = data.train.first(own.train_limit), data.test.first(own.test_limit)
     if len(train) < 2:
-        raise UsageError("A newcomer needs at least two images, to validate with one.")
-    return replace(data, train=train, test=test)
+        raise UsageError(f"A newcomer needs at least two {data.inputs.noun}, to validate with one.")
+    return encoded(replace(data, train=train, test=test), run.encoding)
 
 
-def _recipe(shared: SharedParts, given: Recipe, keys: set[str], images: int) -> Recipe:
+def _recipe(shared: SharedParts, given: Recipe, keys: set[str], examples: int) -> Recipe:
     changes = {key: value for key, value in given if f"train.{key}" in keys}
     if "optimizer" in changes:  # each has its own usual rate
         changes["lr"] = given.lr
@@ -112,16 +122,23 @@ def _recipe(shared: SharedParts, given: Recipe, keys: set[str], images: int) -> 
     )
     if changes.keys() & {"epochs", "steps"}:
         return recipe
-    return newcomer_recipe(recipe, images, is_alone=not shared.sent)
+    return newcomer_recipe(recipe, examples, is_alone=not shared.sent)
 
 
 def _report(scores: dict[str, Score], out: RunFolder, run: RunMetadata) -> None:
     summary: dict[str, object] = {"status": "finished", "strategy": run.strategy.name}
     summary["round"] = run.round
+    task, noun = task_of(run.data), run.data.inputs.noun
+    metric = task.metric
     for split, score in scores.items():
-        if score.images:
-            own, alone = score.personalized / score.images, score.alone / score.images
-            summary[split] = {"images": score.images, "accuracy": own, "accuracy_alone": alone}
-            print(f"{split} accuracy {own:.1%}, and {alone:.1%} alone, on {score.images} images")
+        if not (count := score.examples):
+            continue
+        own, alone = (task.metrics(each)[metric.name] for each in (score.personalized, score.alone))
+        summary[split] = {noun: count}
+        if math.isnan(own):
+            print(f"The {count} {split} {noun} give no {metric.label}: no label has both values.")
+            continue
+        summary[split] = {noun: count, metric.name: own, f"{metric.name}_alone": alone}
+        print(f"{split} {metric.describe(own)}, and {metric.show(alone)} alone, on {count} {noun}")
     out.write_summary(summary)
     show([f"The model, made from round {run.round} of the run, is in {out.path}"])

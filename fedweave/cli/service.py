@@ -9,6 +9,7 @@ from typing import Any
 from tabulate import tabulate
 
 from fedweave.cli.asking import confirm
+from fedweave.core.metrics import METRICS
 from fedweave.deployment.kit import Kit, ServerFolder
 from fedweave.errors import UsageError
 from fedweave.store.device_folder import DeviceFolder
@@ -18,6 +19,7 @@ from fedweave.store.service import Service
 from fedweave.store.tensor_files import is_intact, load_metadata
 
 STATES = {"promoted": "served before", "worse": "held back", "unjudged": "held back"}
+OF_DECISION = ("metric", "score", "right", "images", "verdict", "reason", "time")
 
 
 def models(options: Namespace) -> None:
@@ -28,7 +30,7 @@ def models(options: Namespace) -> None:
     elif not runs:
         print("This device has been in no run yet.")
     else:
-        headers = ("Run", "State", "Round", "Classes", "Validation", "Settings")
+        headers = ("Run", "State", "Round", "Outputs", "Validation", "Settings")
         table = tabulate(map(_row, runs), headers, disable_numparse=True)
         said = [f"{run['run']}: {run['verdict']}. {run['reason']}" for run in runs if run["reason"]]
         _show([*table.splitlines(), *([""] if said else []), *said])
@@ -99,6 +101,8 @@ def _describe(service: Service, name: str) -> dict[str, Any]:
     note, file = service.note(name), service.model(name)
     metadata = load_metadata(file) if file and is_intact(file) else {}
     decision = note.decision.model_dump() if note.decision else {}
+    if decision.get("images") and decision["right"] is not None:
+        decision["score"] = decision["right"] / decision["images"]
     states = {
         "damaged": file and not metadata,
         "in service": name == service.in_service(),
@@ -112,13 +116,15 @@ def _describe(service: Service, name: str) -> dict[str, Any]:
         "run": name,
         "state": next(state for state, holds in states.items() if holds),
         **{key: metadata.get(key) for key in ("round", "classes")},
-        **{key: decision.get(key) for key in ("right", "images", "verdict", "reason", "time")},
+        **{key: decision.get(key) for key in OF_DECISION},
         "settings": {key: value for key, value in settings.items() if value is not None},
     }
 
 
 def _row(run: dict[str, Any]) -> list[object]:
-    score = run["images"] and f"{run['right'] / run['images']:.1%} of {run['images']}"
+    score = None
+    if run["score"] is not None:
+        score = f"{METRICS[run['metric']].describe(run['score'])} on {run['images']}"
     settings = _as_text(" ".join(f"{key}={value}" for key, value in run["settings"].items()))
     classes = run["classes"] and len(run["classes"])
-    return [run["run"], run["state"], run["round"], classes, score or None, settings]
+    return [run["run"], run["state"], run["round"], classes, score, settings]

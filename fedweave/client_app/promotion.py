@@ -1,37 +1,43 @@
 """Scores a finished run's model on a device, and puts it into service unless it is clearly worse.
 
-Each model is read from its file and given the images in its own shape, as `predict` would.
+Each model is read from its file and given the examples in its own shape and scales.
 """
 
+import math
 import sys
 from collections.abc import Callable
-from itertools import chain
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fedweave.client_app.judging import ENOUGH_IMAGES, Answers, judge
+from fedweave.client_app.judging import ENOUGH_EXAMPLES, Answers, judge
+from fedweave.client_app.judging_scores import Outputs, judge_scores
 from fedweave.client_app.runtime import RESIZED_SCORING_BATCH
+from fedweave.core.metrics import TASKS
 from fedweave.core.settings.inputs import DatasetSettings
-from fedweave.datasets.batches.examples import Examples
+from fedweave.datasets.device_data import for_this_device
+from fedweave.datasets.for_model import load_encoded, settings_for
 from fedweave.datasets.history import Listed
 from fedweave.datasets.holdout import Mask
 from fedweave.datasets.images import Rows
-from fedweave.datasets.loading import load_dataset
+from fedweave.datasets.loading import listing_once, load_dataset
 from fedweave.datasets.names import label_numbers, some_of
 from fedweave.errors import RefusalError, UsageError
 from fedweave.federation.requests import Assignment
-from fedweave.models.decision_rule import WithRule
-from fedweave.models.model import restore_model
 from fedweave.models.saved import ModelMetadata
 from fedweave.store.documents import now
 from fedweave.store.fleet_records import timestamp
 from fedweave.store.service import Decision, Service, Verdict
 from fedweave.store.splits import Use
 from fedweave.store.tensor_files import is_intact
+from fedweave.training.restored import Restored
+from fedweave.training.tasks import task_of
 
-MOST_TRAINING_IMAGES = 500  # to score, where validation images are few
+MOST_TRAINING_EXAMPLES = 500  # to score, where validation examples are few
 
 SAID = {
     "promoted": "is now in service.",
@@ -63,6 +69,32 @@ def has_ended(service: Service, name: str, last: int) -> Decision | None:
     return note.decision if is_same and service.model(name) else None
 
 
+@dataclass(frozen=True)
+class _Scored:
+    """Holds a model's outputs for some examples, and their targets in its order and scales."""
+
+    model: ModelMetadata
+    outputs: Tensor
+    targets: Tensor
+
+    def answers(self, is_unseen: Mask) -> Answers:
+        best, answers = self.outputs.max(dim=1)
+        is_right, is_known = (
+            best.isfinite() & (answers == self.targets),
+            self.targets < len(self.model.classes),
+        )
+        return Answers(is_right.numpy(), is_unseen, is_known.numpy())
+
+    def for_decision(self) -> dict[str, Any]:
+        task, count = task_of(self.model.data), len(self.targets)
+        if task.has_classes:
+            right = int(self.answers(np.ones(count, bool)).is_right.sum())
+            return {"images": count, "right": right}
+        score = task.score(self.outputs, self.targets) if count else math.nan
+        score_if_any = score if math.isfinite(score) else None
+        return {"images": count, "metric": task.metric.name, "score": score_if_any}
+
+
 class Promotion:
     """Decides on one run. `own` turns a run's `dataset` keys into those of the device's data."""
 
@@ -79,19 +111,18 @@ class Promotion:
     def decide(self, last: int) -> Verdict:
         """Decide once, so that an end which is sent again does not undo a rollback."""
         service, name = self._service, self._name
-        with service.locked():
+        with service.locked(), listing_once():
             if decided := has_ended(service, name, last):
                 return decided.verdict
             if not (file := service.model(name)):
                 raise RefusalError("it has not saved the run's model")
             self._listed = Listed(load_dataset(self._own(self._wanted)))
             uses = self._uses(name)
-            validation = np.flatnonzero(uses == Use.VALIDATED)
-            scored, _ = self._score(file, validation)
+            scored = self._score(file, np.flatnonzero(uses == Use.VALIDATED))
             verdict, reason = self._compare(file, uses, scored)
             if verdict == "promoted":
                 service.serve(name)
-            score = {"right": int(scored.sum()), "images": len(validation)}
+            score = scored.for_decision()
             decision = Decision(verdict=verdict, reason=reason, round=last, time=now(), **score)
             service.update_note(name, decision=decision, is_under_way=False)
         remedy = "" if verdict == "promoted" else f" To overrule: fedweave deploy promote {name}"
@@ -99,8 +130,8 @@ class Promotion:
         print(line, file=sys.stderr, flush=True)
         return verdict
 
-    def _compare(self, file: Path, uses: Rows, scored: Mask) -> tuple[Verdict, str]:
-        """Compare the new model, which was right on `scored` of its validation images."""
+    def _compare(self, file: Path, uses: Rows, scored: _Scored) -> tuple[Verdict, str]:
+        """Compare the new model, whose validation examples are `scored` already."""
         current = self._service.in_service()
         if not current or current == self._name or not (old_file := self._service.model(current)):
             return "promoted", "No other model was in service."
@@ -109,56 +140,80 @@ class Promotion:
         try:
             old_uses = self._uses(current)
             rows = self._rows(uses, old_uses)
-            old_right, is_known = self._score(old_file, rows)
+            old = self._score(old_file, rows, like=scored.model)
         except UsageError as error:
             return "unjudged", f"That one cannot be scored: {error}"
-        is_unseen, is_right = uses[rows] == Use.VALIDATED, np.zeros(len(rows), bool)
-        is_right[is_unseen] = scored[np.isin(np.flatnonzero(uses == Use.VALIDATED), rows)]
-        is_right[~is_unseen] = self._score(file, rows[~is_unseen])[0]
-        new = Answers(is_right, is_unseen, np.ones_like(is_known))
-        verdict, reason = judge(new, Answers(old_right, old_uses[rows] != Use.TRAINED, is_known))
-        had = ModelMetadata.of(old_file).classes
-        numbers = label_numbers(had, ModelMetadata.of(file).classes)
+        is_unseen, is_unseen_by_old = uses[rows] == Use.VALIDATED, old_uses[rows] != Use.TRAINED
+        kept = np.isin(np.flatnonzero(uses == Use.VALIDATED), rows)
+        trained = self._score(file, rows[~is_unseen])
+        order = np.argsort(np.concatenate([rows[is_unseen], rows[~is_unseen]]))
+        outputs = torch.cat([scored.outputs[kept], trained.outputs])[order]
+        new = _Scored(
+            scored.model, outputs, torch.cat([scored.targets[kept], trained.targets])[order]
+        )
+        verdict, reason = _judge(new, old, is_unseen, is_unseen_by_old)
+        had, output = old.model.classes, TASKS[old.model.task].output
+        numbers = label_numbers(had, new.model.classes)
         gone = [name for name, number in zip(had, numbers, strict=True) if number is None]
-        return verdict, reason + (f" It no longer has the class {some_of(gone)}." if gone else "")
+        return verdict, reason + (
+            f" It no longer has the {output} {some_of(gone)}." if gone else ""
+        )
 
     def _uses(self, name: str) -> Rows:
-        """Say what a run did with each image. If that is not known, it may have trained on all."""
+        """Say what a run did with each example. If that is unknown, it may have trained on all."""
         share = self._own(self._wanted).test_share
         split = self._listed.split_on_device(self._service.runs / name, share)
-        return self._listed.uses(split) if split else np.full_like(self._listed.labels, Use.TRAINED)
+        return self._listed.uses(split) if split else np.full(len(self._listed.labels), Use.TRAINED)
 
     def _rows(self, uses: Rows, old_uses: Rows) -> Rows:
-        """Choose the images to compare on. None is a test image of either run."""
+        """Choose the examples to compare on. None is a test example of either run."""
         may_decide = old_uses != Use.TESTED
         validation = np.flatnonzero(may_decide & (uses == Use.VALIDATED))
         training = np.flatnonzero(may_decide & (uses == Use.TRAINED))
-        # Images that the old run validated with are of its classes, so these will be enough.
-        if np.sum(old_uses[validation] == Use.VALIDATED) >= ENOUGH_IMAGES:
+        # Examples that the old run validated with are of its classes, so these will be enough.
+        if np.sum(old_uses[validation] == Use.VALIDATED) >= ENOUGH_EXAMPLES:
             return validation
         order = np.argsort(self._listed.identities["content"][training], kind="stable")
-        return np.sort(np.concatenate([validation, training[order[:MOST_TRAINING_IMAGES]]]))
+        return np.sort(np.concatenate([validation, training[order[:MOST_TRAINING_EXAMPLES]]]))
 
-    @torch.no_grad()
-    def _score(self, file: Path, rows: Rows) -> tuple[Mask, Mask]:
-        """Tell for each image whether the model in `file` is right, and has its class at all."""
-        metadata, listed = ModelMetadata.of(file), self._listed
-        if (metadata.image_shape, metadata.framing) != (listed.data.shape, self._wanted.framing):
-            *size, channels = metadata.image_shape
-            shape = {"size": tuple(size), "channels": channels, "framing": metadata.framing}
-            listed = Listed(load_dataset(self._own(self._wanted.model_copy(update=shape))))
-        model, rule = restore_model(metadata, file)
-        network = (WithRule(model.network, rule) if rule else model.network).to(self._device).eval()
+    def _score(self, file: Path, rows: Rows, like: ModelMetadata | None = None) -> _Scored:
+        """Run the model in `file`, which must take and give the same kind of thing as `like`."""
+        model = ModelMetadata.of(file)
+        if like and (model.task, model.inputs.kind) != (like.task, like.inputs.kind):
+            raise UsageError(f"it is for task={model.task} on {model.inputs.noun}.")
+        dataset = self._own(self._wanted)
+        if like:  # decoding takes long, so the data is read anew only in another shape
+            wanted = settings_for(dataset, replace(model.data, classes=like.classes), model.framing)
+            if wanted != settings_for(dataset, like.data, like.framing):
+                dataset = for_this_device(wanted)
+        listed = Listed(load_encoded(dataset, model.data))
+        if len(listed.labels) != len(self._listed.labels):
+            raise UsageError(f"it would be given other {model.inputs.noun}.")
+        restored = Restored.of(file, model)
+        restored.network.to(self._device)
+        outputs = restored.outputs(listed.batches(rows, RESIZED_SCORING_BATCH))
+        return _Scored(model, outputs, torch.from_numpy(listed.labels[rows]))
 
-        def answer(pixels: torch.Tensor) -> list[int]:
-            examples = Examples.of(pixels, pixels.new_zeros(len(pixels)), model.mean, model.std)
-            ((images, _),) = examples.batches(len(pixels))
-            best, labels = network(images).max(dim=1)
-            return list(labels.where(best.isfinite(), -1).tolist())
 
-        batches = map(torch.from_numpy, listed.batches(rows, RESIZED_SCORING_BATCH))
-        answers = chain.from_iterable(answer(each.to(self._device)) for each in batches)
-        numbers = label_numbers(listed.data.classes, model.classes)
-        labels = [numbers[label] for label in listed.labels[rows]]
-        is_right = [answer == label for answer, label in zip(answers, labels, strict=True)]
-        return np.array(is_right, bool), np.array([each is not None for each in labels], bool)
+def _judge(new: _Scored, old: _Scored, of_new: Mask, of_old: Mask) -> tuple[Verdict, str]:
+    """Judge on what both predict. The masks say which examples each has not trained on."""
+    data = new.model.data
+    if task_of(data).has_classes:
+        return judge(new.answers(of_new), old.answers(of_old), data.inputs.noun)
+    numbers = label_numbers(old.model.classes, data.classes)
+    theirs = [at for at, number in enumerate(numbers) if number is not None]
+    if not (ours := [number for number in numbers if number is not None]):
+        return "unjudged", f"The two have no {TASKS[data.task].output} in common."
+    before = old.outputs[:, theirs]
+    if data.encoding and data.encoding.targets:  # the runs have scaled them differently
+        encoding = data.encoding.model_copy(
+            update={"targets": [data.encoding.targets[n] for n in ours]}
+        )
+        values = task_of(old.model.data).answers(old.outputs)[:, theirs].numpy()
+        data, before = (
+            replace(data, encoding=encoding),
+            torch.from_numpy(encoding.scale_targets(values)),
+        )
+    task = task_of(replace(data, classes=tuple(data.classes[n] for n in ours)))
+    outputs = Outputs(new.outputs[:, ours], of_new), Outputs(before, of_old)
+    return judge_scores(task, new.targets[:, ours], *outputs, data.inputs.noun)

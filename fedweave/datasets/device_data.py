@@ -1,9 +1,7 @@
 """Describes a device's data without its values, and fits it to a run."""
 
-from dataclasses import replace
 from typing import Annotated
 
-import numpy as np
 from annotated_types import Len, MaxLen
 from pydantic import Field
 
@@ -12,7 +10,7 @@ from fedweave.core.settings.values import Count, Section
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.device_images import DeviceImages, check_pixel_range, describe_images
 from fedweave.datasets.encoding.samples import kinds_of
-from fedweave.datasets.images import Split
+from fedweave.datasets.for_model import needs_every_output, renumbered
 from fedweave.datasets.loading import load_dataset, with_kind
 from fedweave.datasets.names import label_numbers
 from fedweave.datasets.tables.limits import MOST_COLUMNS
@@ -95,22 +93,12 @@ def output_numbers(data: CachedSet, own: DatasetSettings, run: DatasetSettings) 
             f"it has a {noun} {rest}",
             f"it has the {noun} {data.classes[numbers.index(None)]!r}, {rest}",
         )
-    # A list that never names a label means no. A column that is not there means nothing.
-    has_columns = data.task == "labels" and (len(own.label_columns) > 1 or own.name == "npz")
-    if len(set(numbers)) < len(outputs) and (has_columns or data.task == "regression"):
+    if len(set(numbers)) < len(outputs) and needs_every_output(data, own):
         raise RefusalError("it lacks one of the run's targets")
     return [number for number in numbers if number is not None]
 
 
 def with_outputs_of(data: CachedSet, own: DatasetSettings, run: DatasetSettings) -> CachedSet:
     """Give the data the run's classes, labels or targets, in the run's order."""
-    numbers, outputs = np.array(output_numbers(data, own, run), np.int64), tuple(run.classes or ())
-
-    def renumber(split: Split) -> Split:
-        if data.task == "classes":
-            return replace(split, labels=numbers[split.labels])
-        values = np.zeros((len(split), len(outputs)), split.labels.dtype)
-        values[:, numbers] = split.labels
-        return replace(split, labels=values)
-
-    return replace(data, train=renumber(data.train), test=renumber(data.test), classes=outputs)
+    outputs = tuple(run.classes or ())
+    return renumbered(data, output_numbers(data, own, run), outputs, len(outputs))

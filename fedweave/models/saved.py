@@ -36,12 +36,9 @@ OWN_RULES = (
 )
 
 
-class ModelMetadata(BaseModel):
-    """Describes a saved model well enough to build its network again."""
+class ModelData(BaseModel):
+    """Says what a stored model takes and gives."""
 
-    model: str
-    norm: Literal["batch", "group"] | None
-    args: dict[str, JsonValue] | None
     shape: tuple[Side, Side, Literal[1, 3]] | tuple[Count, Count] | tuple[Count] = Field(
         validation_alias=AliasChoices("shape", "image_shape")
     )
@@ -49,25 +46,7 @@ class ModelMetadata(BaseModel):
     task: TaskName = "classes"
     encoding: Encoding | None = None
     reading: dict[str, JsonValue] = {}  # the `dataset.*` keys that name a table's columns
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    size: Side | None
-    framing: FramingText | None
-    stem: Literal["imagenet", "cifar"]
-    fold: bool  # the file holds whole kernels either way
-    head: str | None  # if the user had to choose
-    rule: str | None  # the import path of a decision rule
     pixel_range: PixelRange | None
-    backbone: Backbone | None
-    frozen: str | None  # the hash of the weights that the file leaves out
-    round: int | None
-
-    @classmethod
-    def of(cls, file: Path) -> "ModelMetadata":
-        try:
-            return cls.model_validate(load_metadata(file))
-        except ValidationError as error:
-            raise UsageError(f"{file} is not a model that fedweave saved.") from error
 
     @field_validator("encoding", mode="before")
     @classmethod
@@ -88,6 +67,32 @@ class ModelMetadata(BaseModel):
     def image_shape(self) -> ImageShape:
         """The shape of a model that is known to take images."""
         return cast(ImageShape, self.shape)
+
+
+class ModelMetadata(ModelData):
+    """Describes a saved model well enough to build its network again."""
+
+    model: str
+    norm: Literal["batch", "group"] | None
+    args: dict[str, JsonValue] | None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    size: Side | None
+    framing: FramingText | None
+    stem: Literal["imagenet", "cifar"]
+    fold: bool  # the file holds whole kernels either way
+    head: str | None  # if the user had to choose
+    rule: str | None  # the import path of a decision rule
+    backbone: Backbone | None
+    frozen: str | None  # the hash of the weights that the file leaves out
+    round: int | None
+
+    @classmethod
+    def of(cls, file: Path) -> "ModelMetadata":
+        try:
+            return cls.model_validate(load_metadata(file))
+        except ValidationError as error:
+            raise UsageError(f"{file} is not a model that fedweave saved.") from error
 
     @property
     def settings(self) -> ModelSettings:

@@ -1,117 +1,116 @@
-"""Labels images with a saved model. The model's file is all that it needs."""
+"""Predicts with a saved model. The model's file is all that it needs."""
 
-import logging
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedweave.core.settings.framing import Framing
 from fedweave.core.settings.inputs import PixelRange
-from fedweave.datasets.batches.examples import Examples
-from fedweave.datasets.decoding.depth import Scale
-from fedweave.datasets.decoding.image import UnreadableError, decode_image
-from fedweave.datasets.images import ImageLike, ImageShape, Pixels
+from fedweave.datasets.for_model import needed_columns
+from fedweave.datasets.images import ImageShape
 from fedweave.errors import RunError, UsageError
-from fedweave.models.decision_rule import WithRule
-from fedweave.models.model import restore_model
 from fedweave.models.saved import ModelMetadata
+from fedweave.serving.answers import Wording, wording_of
 from fedweave.serving.model_files import model_file
+from fedweave.serving.readers import reader_for
+from fedweave.serving.readers.base import Batches, Reader
 from fedweave.store.served_round import RoundChoice
-
-BATCH = 32
-
-log = logging.getLogger(__name__)
+from fedweave.training.restored import Restored
+from fedweave.training.tasks import Task
 
 
 @dataclass(frozen=True)
-class Classifier:
-    """A saved model, with the preprocessing of its run."""
+class TrainedModel:
+    """A saved model, with the preprocessing of its run.
 
-    network: nn.Module  # from normalized images, count × channels × height × width, to scores
-    classes: tuple[str, ...]
-    image_shape: ImageShape
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    pixel_range: PixelRange | None = None  # black and white, in images of more than 8 bits
-    is_range_given: bool = False  # by the user, for the images at hand, and so beyond doubt
-    framing: Framing | None = None  # without one, images are stretched to `image_shape`
+    It takes a list of images, a table of raw rows, or an array of count × channels × length.
+
+    >>> load_model("runs/heart", "cleveland").predict([{"age": 63, "pain": "typical"}])
+    ['no']
+    """
+
+    restored: Restored
+    reader: Reader
+
+    def predict(self, examples: Any) -> Any:
+        """Return each example's likeliest class, its list of labels, or an array of values."""
+        return self.wording.predictions(self.answers(self.reader.read(examples)))
+
+    def probabilities(self, examples: Any) -> NDArray[np.float32]:
+        """Return the probabilities, as examples × classes or labels."""
+        return self.wording.probabilities(self.answers(self.reader.read(examples)))
 
     def with_pixel_range(self, black: float, white: float) -> Self:
         """Return the model for images of more than 8 bits whose range is this."""
-        if not -np.inf < black < white < np.inf:
-            raise UsageError("--pixel-range takes two numbers, with the lower one first.")
-        return replace(self, pixel_range=(black, white), is_range_given=True)
+        return replace(self, reader=self.reader.with_pixel_range(black, white))
 
-    def predict(self, images: Iterable[ImageLike]) -> list[str]:
-        """Return the likeliest class of each image."""
-        return [self.classes[label] for label in self.probabilities(images).argmax(axis=1)]
+    def with_absent(self, *columns: str) -> Self:
+        """Return the model for tables that may lack these columns, which then count as missing."""
+        return replace(self, reader=self.reader.expecting(columns))
 
-    @torch.no_grad()
-    def probabilities(self, images: Iterable[ImageLike]) -> NDArray[np.float32]:
-        """Return the probabilities, as images × classes. Arrays have their channels last."""
-        is_one_array = isinstance(images, np.ndarray) and images.shape[2:] in ((), (1,), (3,), (4,))
-        if is_one_array or isinstance(images, str | bytes | Path):
-            raise UsageError("Give a list of images, even if there is only one.")
-        scale = Scale(self.pixel_range)
-        read = (self._read(image, number, scale) for number, image in enumerate(images))
-        scores = [torch.empty(0, len(self.classes))]
-        while pixels := list(islice(read, BATCH)):
-            scores.append(scores_of(self, np.stack(pixels)))
-        if not self.is_range_given:
-            _check_range(scale)
-        return torch.cat(scores).float().softmax(dim=1).numpy()
+    def answers(self, batches: Batches) -> NDArray[Any]:
+        """Return the probabilities or the values for what a reader has read."""
+        return self.restored.task.answers(self.outputs(batches)).numpy()
 
-    def _read(self, image: ImageLike, number: int, scale: Scale) -> Pixels:
-        height, width, channels = self.image_shape
-        try:
-            return decode_image(image, self.framing or (height, width), channels, scale)
-        except UnreadableError as error:
-            name = image if isinstance(image, str | Path) else f"Image {number}"
-            raise UsageError(f"{name} {error}.") from error
+    def outputs(self, batches: Batches) -> Tensor:
+        return checked_outputs(self.restored.outputs(batches), self.restored.task)
+
+    @property
+    def wording(self) -> Wording:
+        return wording_of(self.reader.model.data)
+
+    @property
+    def network(self) -> nn.Module:
+        """The module from normalized or encoded inputs to scores."""
+        return self.restored.network
+
+    @property
+    def task(self) -> str:
+        return self.reader.model.task
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the classes, the labels or the targets."""
+        return self.reader.model.classes
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The kind of each column that it reads from a table."""
+        return dict(needed_columns(self.reader.model.encoding))
+
+    @property
+    def image_shape(self) -> ImageShape:
+        return self.reader.model.image_shape
+
+    @property
+    def mean(self) -> tuple[float, ...]:
+        return self.restored.metadata.mean
+
+    @property
+    def std(self) -> tuple[float, ...]:
+        return self.restored.metadata.std
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """Black and white, in images of more than 8 bits."""
+        return self.reader.model.pixel_range
 
 
-@torch.no_grad()
-def scores_of(model: Classifier, pixels: Pixels) -> Tensor:
-    """Return the scores, before the softmax, of one batch that is in the model's shape."""
-    images, no_labels = torch.from_numpy(pixels), torch.zeros(len(pixels))
-    ((batch, _),) = Examples.of(images, no_labels, model.mean, model.std).batches(len(pixels))
-    return checked_scores(model.network(batch))
+Classifier = TrainedModel
 
 
-def checked_scores(scores: Tensor) -> Tensor:
-    """Refuse scores that make no probabilities. A class may be ruled out with −∞, but not all."""
-    if not scores.amax(dim=1).isfinite().all():
+def checked_outputs(outputs: Tensor, task: Task) -> Tensor:
+    """Refuse outputs that make no answer. A class may be ruled out with −∞, but not all."""
+    if not task.answers(outputs).isfinite().all():
         raise RunError(
             "The model gives scores that are not finite, so its run diverged. "
             "Train again with a lower train.lr."
         )
-    return scores
-
-
-def _check_range(scale: Scale) -> None:
-    """Refuse images of more than 8 bits if most do not fit the range, and warn if a few do not."""
-    given = scale.pixel_range
-    if not (odd := [each for each in scale.seen if each.is_dark(given) or each.is_glaring(given)]):
-        return
-    black, white = given or odd[0].usual_range
-    finding = (
-        f"{len(odd)} of {len(scale.seen)} images with more than 8 bits are nearly black or white "
-        f"in the model's range of {black:g} to {white:g}."
-    )
-    if 2 * len(odd) > len(scale.seen):
-        raise UsageError(
-            f"{finding} Give their range, even if it is that one, with --pixel-range BLACK WHITE, "
-            "or with_pixel_range(black, white) in Python."
-        )
-    log.warning("%s If theirs is another, predict them apart, with --pixel-range.", finding)
+    return outputs
 
 
 def load_model(
@@ -119,7 +118,7 @@ def load_model(
     client: int | str | None = None,
     trust: str | None = None,
     round: RoundChoice | None = None,
-) -> Classifier:
+) -> TrainedModel:
     """Load the model in a file, or a run's global model or that of `client`, a number or a name.
 
     It is of the round that validation selected, or else the last, unless `round` is "last" or
@@ -129,7 +128,7 @@ def load_model(
     return load_file(model_file(Path(path), client, round), trust)
 
 
-def load_file(file: Path, trust: str | None, fold: bool = True) -> Classifier:
+def load_file(file: Path, trust: str | None, fold: bool = True) -> TrainedModel:
     metadata = ModelMetadata.of(file)
     if not set(metadata.imports) <= set((trust or "").split(",")):
         paths = ",".join(metadata.imports)
@@ -137,8 +136,5 @@ def load_file(file: Path, trust: str | None, fold: bool = True) -> Classifier:
             f"{file} needs {paths!a}, and loading it runs that code. "
             f"If you trust it, add --trust {paths!a}, or trust={paths!a} in Python."
         )
-    model, rule = restore_model(metadata.model_copy(update={"fold": fold and metadata.fold}), file)
-    network = WithRule(model.network, rule) if rule else model.network
-    preprocessing = (model.image_shape, model.mean, model.std, metadata.pixel_range)
-    framing = Framing.of(metadata.framing)
-    return Classifier(network.eval(), model.classes, *preprocessing, framing=framing)
+    metadata = metadata.model_copy(update={"fold": fold and metadata.fold})
+    return TrainedModel(Restored.of(file, metadata), reader_for(metadata, metadata.framing))

@@ -4,20 +4,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from fedweave.core.settings.inputs import ModelSettings, PixelRange
+from fedweave.core.settings.inputs import ModelSettings
 from fedweave.core.settings.run import Recipe, Settings, StrategySettings
 from fedweave.core.tensors import Bundle, Tensors, omit
-from fedweave.datasets.images import ImageShape
+from fedweave.datasets.encoding.stored import read_encoding
+from fedweave.datasets.metadata import DataMetadata
 from fedweave.datasets.partitions.partitioners import newcomers_of
 from fedweave.errors import UsageError
 from fedweave.federation.registry import ClientInfo
 from fedweave.models.libraries.base import Backbone
-from fedweave.models.model import Model, build_model
+from fedweave.models.model import Model, model_for
 from fedweave.models.network import Layout
 from fedweave.models.pretrained import with_metadata
-from fedweave.models.saved import ModelMetadata
+from fedweave.models.saved import ModelData, ModelMetadata
 from fedweave.models.start import load_kept_weights
 from fedweave.store.formats import SETTINGS
 from fedweave.store.run_folder import RunFolder
@@ -28,15 +29,12 @@ from fedweave.strategies.loading import build_server_half
 START = "starting weights"  # a part of the file, beside the strategy's
 
 
-class RunMetadata(BaseModel):
+class RunMetadata(ModelData):
     strategy: StrategySettings
     model: ModelSettings
     train: Recipe
     seed: int
     round: int
-    image_shape: ImageShape
-    classes: tuple[str, ...]
-    pixel_range: PixelRange | None
     backbone: Backbone | None
 
 
@@ -78,10 +76,13 @@ class SharedParts:
             train=settings.train,
             seed=settings.seed,
             round=committed["round"],
-            image_shape=model.image_shape,
+            shape=model.inputs.shape,
             classes=model.classes,
             pixel_range=model.pixel_range,
             backbone=model.backbone,
+            task=model.task,
+            encoding=model.encoding,
+            reading=model.reading,
         )
         is_pretrained = settings.model.pretrained or model.backbone or model.frozen
         start = model.starting_weights() if is_pretrained else {}
@@ -110,30 +111,26 @@ class SharedParts:
         start = with_metadata({"": self.start}, {"kind": "weights"})
         start = replace(start, backbone=metadata.backbone)
         is_pretrained = self.start or metadata.backbone
-        model = build_model(
-            metadata.model,
-            metadata.image_shape,
-            metadata.classes,
-            metadata.seed,
-            start if is_pretrained else None,
+        model = model_for(
+            metadata.model, metadata.data, metadata.seed, start if is_pretrained else None
         )
-        return replace(model, pixel_range=metadata.pixel_range)
+        return replace(model, reading=metadata.reading)
 
 
 def _starting_model(folder: RunFolder, settings: Settings) -> Model:
     """Build the run's starting model without its data, or what clients had trained for `init`."""
     saved = (folder.global_model, *map(folder.client_model, range(settings.clients)))
-    model, dataset, pixel_range, backbone = settings.model, settings.dataset, None, None
+    model, dataset, backbone, reading = settings.model, settings.dataset, None, {}
     if file := next(filter(Path.exists, saved), None):
         metadata = ModelMetadata.of(file)
-        shape, pixel_range, backbone = metadata.image_shape, metadata.pixel_range, metadata.backbone
+        data, backbone, reading = metadata.data, metadata.backbone, metadata.reading
         model = model.model_copy(update={"mean": list(metadata.mean), "std": list(metadata.std)})
-    elif dataset.height_and_width and dataset.channels:
-        shape = (*dataset.height_and_width, dataset.channels)
+    elif dataset.is_on_devices:
+        data = DataMetadata.declared(dataset).with_encoding(read_encoding(folder))
     else:
         raise UsageError(f"{folder.path} has no models in its models/ folder.")
     has_kept = model.tune != "all" or folder.starting_weights.exists()
     start = load_kept_weights(folder, settings) if has_kept else None
     classes = tuple(folder.read_holdings()[0])
-    built = build_model(model, shape, classes, settings.seed, start, backbone)
-    return replace(built, pixel_range=pixel_range)
+    built = model_for(model, replace(data, classes=classes), settings.seed, start, backbone)
+    return replace(built, reading=reading)

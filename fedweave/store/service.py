@@ -33,8 +33,10 @@ class Decision(Section):
     reason: str
     round: int  # the run's last
     time: str
-    right: int  # of the validation images
-    images: int
+    images: int  # or other examples, that it was validated on
+    right: int | None = None  # of those, under classes
+    metric: str = "accuracy"
+    score: float | None = None  # under other tasks, if the examples give one
 
 
 class RunNote(Document):

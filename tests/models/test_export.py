@@ -106,10 +106,11 @@ def test_a_decision_rule_is_exported_on_trust_and_without_validation_the_last_ro
 
 @pytest.mark.slow
 def test_a_file_that_differs_from_torch_is_not_written(trained, monkeypatch, capsys):
-    def shifted(wrapper, pixels):  # which leaves every probability as it is
-        return (wrapper.network(pixels * wrapper.scale + wrapper.shift) + 1).softmax(dim=1)
+    def shifted(traced, pixels):  # which leaves every probability as it is
+        scores = traced.network(traced.normalization(pixels)) + 1
+        return scores.softmax(dim=1), scores
 
-    monkeypatch.setattr("fedweave.serving.export._FromPixels.forward", shifted)
+    monkeypatch.setattr("fedweave.serving.exporting.export._Traced.forward", shifted)
     assert main(["export", str(trained), "--client", "0", "--out", "a.onnx"]) == 1
     assert "differs from torch's" in capsys.readouterr().err
     assert not Path("a.onnx").exists()

@@ -20,16 +20,16 @@ Group = tuple[str, Labels, Labels]
 """A client's name, its labels and its predictions."""
 
 
-def confusion_plots(groups: Sequence[Group], classes: Sequence[str]) -> Iterator[Plot]:
+def confusion_plots(groups: Sequence[Group], classes: Sequence[str], noun: str) -> Iterator[Plot]:
     """Plot the confusion matrices. The first group is that of all clients together."""
     if len(classes) > MOST_CLASSES:
         return
     names = [shorten(name, LONGEST_NAME) for name in classes]
     figure, (axes,) = make_panels(1, 1, height=6.5)
     cells = _draw(axes, groups[0], names, MOST_NAMED_CLASSES, size=10)
-    figure.colorbar(cells, label="share of the class's images", format=PercentFormatter(1))
+    figure.colorbar(cells, label=f"share of the class's {noun}", format=PercentFormatter(1))
     axes.set(xlabel="predicted", ylabel="label")
-    yield Plot("confusion", "What the images of each class are taken for.", figure)
+    yield Plot("confusion", f"What the {noun} of each class are taken for.", figure)
     if len(clients := groups[1 : 1 + MOST_PANELS]) > 1:
         figure, panels = make_panels(len(clients), 3, height=2.8)
         for group, axes in zip(clients, panels, strict=True):

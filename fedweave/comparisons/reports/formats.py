@@ -1,6 +1,5 @@
 """Formats findings for a terminal, a page, Markdown and CSV, with every name as plain text."""
 
-import csv
 import html
 import io
 import re
@@ -14,6 +13,7 @@ from tabulate import tabulate
 
 from fedweave import __version__
 from fedweave.comparisons.reports.findings import Bold, Finding, Table
+from fedweave.core.spreadsheets import write_rows
 
 
 def one_line(text: str) -> str:
@@ -76,13 +76,8 @@ def as_markdown(findings: list[Finding]) -> str:
 
 
 def as_csv(records: list[dict[str, Any]]) -> str:
-    def inert(cell: object) -> object:
-        """Quote text that a spreadsheet would run as a formula."""
-        risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if risky else cell
-
     output = io.StringIO()
     keys = list(dict.fromkeys(key for record in records for key in record))
     lines = [keys, *(map(record.get, keys) for record in records)]
-    csv.writer(output, lineterminator="\n").writerows(map(inert, line) for line in lines)
+    write_rows(output, lines)
     return output.getvalue()

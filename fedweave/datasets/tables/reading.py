@@ -33,7 +33,7 @@ class Features:
 
     columns: dict[str, Column]
     ids: dict[str, list[str]]  # the columns that name a row, its subject or its site, as written
-    absent: tuple[str, ...]  # the wanted columns that the source lacks
+    absent: tuple[str, ...]  # the wanted columns that some file of the source lacks
     header: tuple[str, ...]  # those that it has
     lines: Rows  # each row's number, as a spreadsheet shows it
 
@@ -98,7 +98,10 @@ def read_features(
         and (sounds_like_identifier(name) or SITE_NAME.fullmatch(key) or name in naming)
     }
     columns = {name: roles.column(name).read(kind) for name, kind in kinds.items()}
-    return Features(columns, ids, roles.absent(kinds), header, _lines(sheets))
+    absent = tuple(name for name in kinds if any(len(each) and name not in each for each in sheets))
+    if len(sheets) > 1:
+        ids = {"file": [sheet.name for sheet in sheets for _ in sheet.lines]} | ids
+    return Features(columns, ids, absent, header, _lines(sheets))
 
 
 def _lines(sheets: Sequence[Sheet]) -> Rows:

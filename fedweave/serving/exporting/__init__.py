@@ -1,0 +1,1 @@
+"""Writes a model as an ONNX file that takes raw images, columns or signals."""
