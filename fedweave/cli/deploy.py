@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from fedweave.cli import service
 from fedweave.client_app.strategy_names import check_names
+from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.core.settings.values import explain
 from fedweave.deployment.kit import Kit, ServerFolder, ServerSettings
 from fedweave.errors import RunError, UsageError
@@ -44,7 +45,12 @@ def main(options: Namespace) -> None:
 
 def _init(options: Namespace) -> None:
     settings = ServerSettings.of(options.address, options.name, options.control_port)
-    settings = settings.model_copy(update={"policy": _policy(options, settings.policy)})
+    try:
+        DatasetSettings(name="table", label_column=options.label_column)
+    except ValidationError as error:
+        raise UsageError(explain(error, "dataset")) from error
+    of_devices = {"policy": _policy(options, settings.policy), "label_column": options.label_column}
+    settings = settings.model_copy(update=of_devices)
     kit = Kit.create(options.folder, settings, options.devices)
     print(
         f"Wrote a kit for {options.devices} devices into {kit.path}.",

@@ -12,9 +12,9 @@ import httpx
 from fedweave import __version__
 from fedweave.client_app.strategy_names import check_names
 from fedweave.core.settings.inputs import DEVICE_CHANNELS, DatasetSettings
-from fedweave.datasets.description import log_warnings
-from fedweave.datasets.device_images import describe_images
-from fedweave.datasets.loading import load_dataset
+from fedweave.datasets.description import MOST_NAMES, log_warnings
+from fedweave.datasets.device_data import describe_data
+from fedweave.datasets.names import some_of
 from fedweave.datasets.notes import refuse_doubts
 from fedweave.deployment.credentials import fingerprint, read_public_key
 from fedweave.deployment.gateway import ABOUT
@@ -60,12 +60,12 @@ class DeviceCheck:
         own = self._config.data(
             self._folder, DatasetSettings(name="devices", channels=DEVICE_CHANNELS)
         )
-        data = load_dataset(own.model_copy(update={"size": describe_images(own).size}))
+        data = describe_data(own)[1]
         refuse_doubts(data.notes)
         log_warnings(data)
-        shown = ", ".join(data.classes[:10]) + (", ..." if len(data.classes) > 10 else "")
         skipped = f"; {len(data.skipped)} skipped, as {data.skipped[0]}" if data.skipped else ""
-        found = f"{len(data.train)} training and {len(data.test)} test images of {shown}{skipped}"
+        counts = f"{len(data.train)} training and {len(data.test)} test {data.inputs.noun}"
+        found = f"{counts} of {some_of(data.classes, MOST_NAMES)}{skipped}"
         return "\n".join([found, *(note.text for note in data.notes if not note.is_warning)])
 
     def processor(self) -> str:

@@ -8,16 +8,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 import tomli_w
 import torch
 
 from fedweave.conf.compose import compose_settings
 from fedweave.core.settings.run import Settings
+from fedweave.datasets.batches.examples import Examples
 from fedweave.datasets.batches.resident import ResidentData
-from fedweave.datasets.images import ImageSet
+from fedweave.datasets.images import ImageSet, Split
 from fedweave.datasets.partitions.partition import Partition
 from fedweave.datasets.partitions.partitioners import client_names
+from fedweave.deployment.demo_data import keys_of_server, write_device_data
 from fedweave.deployment.kit import Kit, ServerSettings
 from fedweave.deployment.status import online_clients
 from fedweave.engines.launch import execute, prepare_new
@@ -57,36 +58,35 @@ def run_demo(settings: Settings) -> None:
 
 def _on_devices(settings: Settings, data: ImageSet, out: Path) -> Settings:
     usual = compose_settings([f"engine.connection={CONNECTION}", f"clients={settings.clients}"])
-    height, width, channels = data.shape
-    shape = {"size": (height, width), "channels": channels, "classes": list(data.classes)}
+    # Nothing is left to compose again, since these settings have followed the data already.
+    shape = {"classes": list(data.classes), "task": data.task, "given": None}
+    shape |= keys_of_server(data)
     changes = {"engine": usual.engine, "partition": usual.partition, "out": str(out)}
     return settings.model_copy(update=changes | {"dataset": usual.dataset.model_copy(update=shape)})
 
 
 def _give_data(kit: Kit, data: ImageSet, partition: Partition, settings: Settings) -> None:
-    names, classes = client_names(data, partition, settings), np.array(data.classes)
+    names = client_names(data, partition, settings)
     clients = ResidentData(data, partition, settings, ((0,), (1,)), torch.device("cpu"))
     for client in range(settings.clients):
-        folder, splits, held = kit.device_folder(client), clients.of_client(client), {}
-        for name, each in (
-            ("train", splits.train),
-            ("val", splits.validation),
-            ("test", splits.test),
-        ):
-            if len(each):
-                held[f"x_{name}"] = each.pixels(each.rows).numpy()  # with its group's shift
-                held[f"y_{name}"] = classes[each.labels[each.rows].numpy()]
-        np.savez(folder.path / "data.npz", allow_pickle=False, **held)
+        folder, held = kit.device_folder(client), clients.of_client(client)
+        splits = {
+            "train": _as_split(held.train, data.train),
+            "val": _as_split(held.validation, data.train),
+            "test": _as_split(held.test, data.test),
+        }
         own = {"device": settings.device, "threads": settings.threads}
         tables = folder.read_tables() | own | ({"name": names[client]} if names else {})
         tables["allow"] = f"{settings.strategy.client} {settings.model.name} {settings.transfer}"
-        tables["dataset"] = {
-            "name": "npz",
-            "path": "data.npz",
-            "exact_names": True,
-            "test_share": 0,
-        }
+        tables["dataset"] = write_device_data(folder.path, data, splits, settings.dataset)
         folder.config.write_text(tomli_w.dumps(tables), encoding="utf-8")
+
+
+def _as_split(examples: Examples, source: Split) -> Split:
+    """Return a client's raw examples, with the shift of its group."""
+    rows, known = examples.rows.numpy(), source.identities
+    identities = None if known is None else known[rows]
+    return Split(examples.pixels(examples.rows).numpy(), source.labels[rows], identities=identities)
 
 
 def _start(programs: ExitStack, kit: Kit, folders: Sequence[Path], wanted: int) -> None:

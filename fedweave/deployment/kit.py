@@ -38,6 +38,7 @@ class ServerSettings(Section):
     control_port: Port  # on loopback alone
     listen: str
     policy: Policy = templates.USUAL_POLICY  # that a new device is given
+    label_column: str | None = None  # if a new device is to read a table
 
     @property
     def address(self) -> str:
@@ -193,7 +194,9 @@ class Kit:
         device.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not device.config.exists():
             settings = server.settings()
-            text = templates.node_config(client, settings.address, policy or settings.policy)
+            text = templates.node_config(
+                client, settings.address, policy or settings.policy, settings.label_column
+            )
             device.config.write_text(text, encoding="utf-8")
         shutil.copyfile(server.authority, device.authority)
         _write_start_files(device.path, "device", "device")

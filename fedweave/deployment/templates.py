@@ -2,6 +2,8 @@
 
 import json
 
+import tomli_w
+
 from fedweave.store.device_folder import Policy
 from fedweave.store.formats import DEVICE
 
@@ -10,9 +12,15 @@ POLICY_NOTES = {
     "uploads": '"any", or "masked" to refuse a run in which the server sees this site\'s update',
     "max_epsilon": "the most that all runs together may spend of a record's privacy",
     "strategies": "the only ones that may run here",
-    "share_scores": "whether the server learns this site's own accuracy and class names",
+    "share_scores": "whether the server learns this site's own scores and class names",
 }
 POLICY_EXAMPLES = {"max_epsilon": 3.0, "strategies": ["fedavg", "closed_form"]}
+
+IMAGE_LINES = """\
+name = "folder"  # or "npz", or "table" with a label_column
+path = "data"
+# kind = "signal"  # for an npz file of count x channels x length
+"""
 
 START_SCRIPT = """\
 #!/bin/sh
@@ -63,7 +71,9 @@ WantedBy=multi-user.target
 """
 
 
-def node_config(client: int, address: str, policy: Policy = USUAL_POLICY) -> str:
+def node_config(
+    client: int, address: str, policy: Policy = USUAL_POLICY, label_column: str | None = None
+) -> str:
     return f"""\
 format = {DEVICE.version}
 partition-id = {client}
@@ -79,10 +89,17 @@ allow = ""       # import paths of your own client halves and networks, separate
 [policy]
 {_policy_lines(policy)}
 
-# This device's own images. A relative path starts from this folder.
+# This device's own data. A relative path starts from this folder.
 [dataset]
-name = "folder"  # or npz
-path = "data"
+{_table_lines(label_column) if label_column else IMAGE_LINES}"""
+
+
+def _table_lines(label_column: str) -> str:
+    return f"""\
+name = "table"
+path = "data"  # a CSV or Parquet file, or a folder of them
+{tomli_w.dumps({"label_column": label_column})}\
+# group_column = "patient"  # whose rows stay in one split
 """
 
 
