@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from fedweave.core.metrics import task_in
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.partitions.run_split import keep_split
 from fedweave.engines.connection import check_connection
@@ -39,7 +40,7 @@ def prepare_resume(path: Path, changes: dict[str, Any], trains: bool = True) -> 
             raise UsageError(
                 f"rounds={settings.rounds} is fewer than the {len(logged)} that the run has done."
             )
-        if logged and settings.rounds == len(logged) and "accuracy" not in logged[-1]:
+        if logged and settings.rounds == len(logged) and not task_in(logged[-1]):
             raise UsageError(
                 f"Round {len(logged)} was not evaluated, so the run cannot end there. "
                 f"Use rounds={len(logged) + 1} or more."
