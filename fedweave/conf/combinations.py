@@ -105,14 +105,14 @@ def _check_folds(settings: Settings, given_keys: set[str]) -> None:
             raise UsageError("fold has no effect without folds.")
         return
     if settings.dataset.is_on_devices:
-        raise UsageError("folds is for simulations. Each device keeps its own test images.")
+        raise UsageError("folds is for simulations. Each device keeps its own test examples.")
     for key, chooses_test_images in {
         "partition=file": settings.partition.name == "file",
         "partition.merge": settings.partition.merge,
         "dataset.test_share": "dataset.test_share" in given_keys,
     }.items():
         if chooses_test_images:
-            raise UsageError(f"folds and {key} both choose the test images. Leave one out.")
+            raise UsageError(f"folds and {key} both choose the test examples. Leave one out.")
     if fold is None or fold >= folds:
         raise UsageError(
             f"A run with folds={folds} needs a fold from 0 to {folds - 1}, as in fold=0. "

@@ -33,8 +33,8 @@ def load_benchmark(settings: DatasetSettings) -> CachedSet:
         folder = Path(settings.path) if settings.path else cache_root() / "downloads"
         source = locate(name, folder) if settings.path else download(name, folder)
         data = cached(name, source.files, lambda: _decode(name, source.read(), folder), str(folder))
-    framing = Framing.of(settings.framing)
-    needs_framing = framing and not is_framed_by_network(data.shape[:2], framing)
+    framing, (height, width, _) = Framing.of(settings.framing), data.shape
+    needs_framing = framing and not is_framed_by_network((height, width), framing)
     if not (settings.size or settings.channels or needs_framing):
         return data
     variant = f"{data.digest} {settings.height_and_width} {settings.channels} {framing}"
@@ -51,12 +51,13 @@ def _testing_every_fifth(listing: Listing) -> Listing:
 
 def _list_rows(data: ImageSet) -> Listing:
     splits = {"train": data.train, "test": data.test}
+    height, width, _ = data.shape
     entries = [Entry(data.classes[label], name) for name in splits for label in splits[name].labels]
     return Listing(
         entries,
         lambda: (("An image", image) for split in splits.values() for image in split.images),
         data.classes,
-        inspect=lambda: Inspection(Counter({data.shape[:2]: len(entries)})),
+        inspect=lambda: Inspection(Counter({(height, width): len(entries)})),
     )
 
 

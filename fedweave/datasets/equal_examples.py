@@ -38,7 +38,7 @@ def cell_keys(name: str, column: Column) -> Keys:
 
 def target_keys(values: NDArray[Any], names: Sequence[str]) -> Keys:
     if values.ndim == 1:
-        return name_keys(names)[values]
+        return np.take(name_keys(names), values)
     columns = zip(names, values.T, strict=True)
     return _total((cell_keys(name, Column("number", each)) for name, each in columns), len(values))
 

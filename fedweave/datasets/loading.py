@@ -13,9 +13,10 @@ from fedweave.datasets.benchmarks import NAMES, load_benchmark
 from fedweave.datasets.cache import CachedSet, CacheEntry, cached
 from fedweave.datasets.listing import Listing, Source
 from fedweave.datasets.notes import Note, collecting_notes, repeat
+from fedweave.datasets.numbering import sites_of, task_of
 from fedweave.datasets.sources.npz import holds_signals
 from fedweave.datasets.sources.own import find_path, find_source
-from fedweave.datasets.splits import assemble, sites_of, task_of
+from fedweave.datasets.splits import assemble
 from fedweave.datasets.streaming import StreamedSet
 from fedweave.errors import UsageError
 

@@ -19,8 +19,9 @@ from fedweave.datasets.grouping import join_equal
 from fedweave.datasets.images import Identities, Labels, Rows
 from fedweave.datasets.listing import Listing
 from fedweave.datasets.notes import note, warn
+from fedweave.datasets.numbering import Numbered, number_listing, with_test_split
 from fedweave.datasets.overlaps import in_stretches, overlapping
-from fedweave.datasets.splits import Numbered, divide, number_listing, with_test_split
+from fedweave.datasets.splits import divide
 from fedweave.datasets.streaming import Blocks, StreamedSet, blocks_of
 from fedweave.datasets.tables.table import Table
 

@@ -1,4 +1,4 @@
-"""Turns a listing into a data set: numbers its classes and sites, and makes its splits."""
+"""Turns a listing into a data set: decodes its images, and makes its splits."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedweave.core.settings.inputs import OWN_SOURCES, DatasetSettings, TaskName
+from fedweave.core.settings.inputs import OWN_SOURCES, DatasetSettings
 from fedweave.datasets.cache import writing_to_cache
 from fedweave.datasets.decoding.buffer import DecodeBuffer
 from fedweave.datasets.holdout import hold_out, seen_in
@@ -19,13 +19,13 @@ from fedweave.datasets.images import (
     Labels,
     Pixels,
     Rows,
-    Schema,
     TargetValues,
 )
 from fedweave.datasets.inputs import noun_of
 from fedweave.datasets.listing import Entry, Listing, NamedImages
-from fedweave.datasets.names import label_numbers, number_names, some_of
+from fedweave.datasets.names import some_of
 from fedweave.datasets.notes import note, of_the_split, warn
+from fedweave.datasets.numbering import Numbered, number_listing
 from fedweave.datasets.strata import strata_of
 from fedweave.datasets.streaming import StreamedSet
 from fedweave.errors import UsageError
@@ -34,18 +34,7 @@ from fedweave.store.splits import Use
 Digested = tuple[str, int]
 """An image's name for messages, and the digest of its content."""
 
-MOST_CLASSES = 25_000
 MOST_NAMED_PAIRS = 10
-
-
-class Numbered(NamedTuple):
-    classes: tuple[str, ...]
-    site_names: tuple[str, ...]
-    labels: TargetValues
-    sites: Labels  # −1 for none
-    splits: NDArray[np.str_]
-    task: TaskName = "classes"
-    schema: Schema = ()
 
 
 class Division(NamedTuple):
@@ -117,20 +106,6 @@ def divide(
                 _report_own_split(table, is_test, settings)
     train, test = _split_rows(table, is_test, sorted_by_class)
     return Division(_index(table, train, test), train, test, names_test)
-
-
-def with_test_split(splits: NDArray[np.str_]) -> NDArray[np.str_]:
-    """Test on the validation rows if there are no test rows, as ImageNet and its kin mean it."""
-    return splits if (splits == "test").any() else np.where(splits == "validation", "test", splits)
-
-
-def sites_of(listing: Listing, settings: DatasetSettings) -> tuple[str, ...]:
-    """Return the sites that `assemble` finds if it skips no image, without opening any."""
-    return number_listing(listing, settings).site_names
-
-
-def task_of(listing: Listing) -> TaskName:
-    return listing.targets.task if listing.targets else "classes"
 
 
 def choose_test(
@@ -242,68 +217,6 @@ def _index(table: Numbered, train: Rows, test: Rows) -> Index:
 
     splits = annotations(train), annotations(test)
     return Index(*splits, table.classes, table.site_names, table.task, table.schema)
-
-
-def number_listing(listing: Listing, settings: DatasetSettings) -> Numbered:
-    if not (entries := listing.entries):  # a device may well have only test examples
-        raise UsageError(f"{settings.path or settings.repo} has no training {noun_of(settings)}.")
-    if settings.task not in (None, task_of(listing)):
-        raise UsageError(
-            f"task={settings.task} needs a table or an array of targets, and "
-            f"{settings.path or settings.repo} has only a class for each example."
-        )
-    splits = with_test_split(np.array([entry.split for entry in entries]))
-    given = [entry.label for entry in entries]
-    if targets := listing.targets:
-        classes, labels = targets.names, targets.values
-    elif classes := listing.classes:
-        numbers: dict[str | int, int] = {name: number for number, name in enumerate(classes)}
-        labels = np.array([numbers.get(label, label) for label in given], np.int64)
-    else:
-        places = [(entry.split, entry.site) for entry in entries]
-        classes, labels = number_names(list(map(str, given)), places, settings.exact_names)
-        _check_classes(classes, labels, splits == "train", settings)
-    site_names, sites = _number_sites(entries, splits, settings)
-    return Numbered(classes, site_names, labels, sites, splits, task_of(listing))
-
-
-def _number_sites(
-    entries: list[Entry], splits: NDArray[np.str_], settings: DatasetSettings
-) -> tuple[tuple[str, ...], Labels]:
-    has_site, noun = np.array([bool(entry.site) for entry in entries]), noun_of(settings)
-    # A common test set is fine: it is shared out by class.
-    if has_site.any() and not (has_site.all() or (has_site == (splits != "test")).all()):
-        raise UsageError(
-            f"{np.count_nonzero(~has_site)} of the {len(entries)} {noun} name no client. "
-            f"Name one for all of them, or for all but the test {noun}."
-        )
-    placed = [entry for entry in entries if entry.site]
-    sites = np.full(len(entries), -1, np.int64)
-    names, sites[has_site] = number_names(
-        [e.site for e in placed], [e.split for e in placed], settings.exact_names
-    )
-    return names, sites
-
-
-def _check_classes(
-    classes: tuple[str, ...], labels: Labels, trained: NDArray[np.bool_], settings: DatasetSettings
-) -> None:
-    """Refuse labels that are not classes, or that the splits name differently.
-
-    The run's classes are known to one client of a run, whose rare classes may well be in one split.
-    """
-    if len(classes) > MOST_CLASSES:
-        raise UsageError(
-            f"The data has {len(classes)} classes, such as {classes[0]!r}, and the limit is "
-            f"{MOST_CLASSES}. Are these the labels?"
-        )
-    untrained = np.setdiff1d(labels[~trained], labels[trained])
-    untested = np.setdiff1d(labels[trained], labels[~trained])
-    if len(untrained) and len(untested) and None in label_numbers(classes, settings.classes or ()):
-        raise UsageError(
-            f"The class {classes[untrained[0]]!r} has no training {noun_of(settings)}, and "
-            f"{classes[untested[0]]!r} has only those. Name the classes alike in every split."
-        )
 
 
 def place_in_group(*columns: NDArray[np.int64 | np.bool_]) -> tuple[Rows, Rows]:

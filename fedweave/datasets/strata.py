@@ -58,11 +58,11 @@ def _are_flags(targets: NDArray[Any]) -> bool:
     return bool(((targets == 0) | (targets == 1)).all())
 
 
-def _rarest_labels(flags: NDArray[Any], known: NDArray[Any]) -> Labels:
+def _rarest_labels(values: NDArray[Any], known: NDArray[Any]) -> Labels:
     """Return each example's rarest label among those `known`, or one past the last for none."""
     is_known = (counts := np.count_nonzero(known, axis=0)) > 0
     order = np.argsort(counts, kind="stable")
-    has = ((flags > 0) & is_known)[:, order]
+    has = ((values > 0) & is_known)[:, order]
     strata = np.where(has.any(axis=1), order[has.argmax(axis=1)], len(order))
     return strata.astype(np.int64)
 

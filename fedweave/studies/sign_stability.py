@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fedweave.core.files import write_text
+from fedweave.core.metrics import task_in
 from fedweave.core.tensors import Bundle, Tensors
 from fedweave.datasets.images import Split
 from fedweave.datasets.partitions.run_split import load_partitioned
@@ -53,7 +54,7 @@ class SignStability:
         """Compare each evaluated round's signs with the last one's, and write the shares."""
         folder = self._folder
         # The log says which rounds count: a kill can leave signs of one that was never committed.
-        *earlier, last = (each["round"] for each in folder.read_metrics() if "accuracy" in each)
+        *earlier, last = (each["round"] for each in folder.read_metrics() if task_in(each))
         start, final = self._signs(self._plan.model), _read_signs(folder, last)
         by_round = {0: _compare(dict.fromkeys(final, start), final)}
         by_round |= {number: _compare(_read_signs(folder, number), final) for number in earlier}

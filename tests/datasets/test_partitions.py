@@ -110,7 +110,7 @@ def test_the_seed_decides_the_partition():
         (Iid(), 31, "clients=31 is more than the 30"),
         (Pathological(classes_per_client=4), 3, "more than the 3 classes"),
         (Pathological(classes_per_client=1), 2, "only 2 of the 3 classes"),
-        (Pathological(classes_per_client=3), 11, "more clients than it has images"),
+        (Pathological(classes_per_client=3), 11, "more clients than it has examples"),
     ],
 )
 def test_impossible_partitions_are_refused(scheme, clients, message):

@@ -10,7 +10,7 @@ from fedweave.core.settings.inputs import TaskName
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.encoding.stored import read_encoding
 from fedweave.datasets.names import WHOLE_NUMBER, name_key, number_names, some_of
-from fedweave.datasets.splits import MOST_CLASSES
+from fedweave.datasets.numbering import MOST_CLASSES
 from fedweave.errors import RunError
 from fedweave.federation import protocol
 from fedweave.federation.registry import DuplicateClientError
