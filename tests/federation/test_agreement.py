@@ -17,7 +17,7 @@ from fedweave.models.saved import ModelMetadata
 from fedweave.server_app.app import serve
 from fedweave.store.run_folder import RunFolder
 from fedweave.training.mechanisms import Release
-from tests.support.fleet import Fleet, model_on, requests_in
+from tests.support.fleet import Fleet, requests_in
 from tests.support.runs import metrics, mostly_exhaustive, refusal, run, saved_bits, summary
 from tests.support.table_sites import (
     RARE,
@@ -55,7 +55,9 @@ def test_masked_devices_get_the_encoding_and_the_model_of_a_simulation(label):
     assert summary(devices)["task"] == TASKS[label]
     assert (encoding := encoding_of(devices)) == encoding_of(alike)
     assert encoding.features[1].categories == ("kind 0", "kind 1", "kind 2", "none")
-    assert ModelMetadata.of(model_on(1)).encoding == encoding
+    assert (
+        ModelMetadata.of(next(Path("device1").rglob("client-1.safetensors"))).encoding == encoding
+    )
     assert [each["train_loss"] for each in metrics(devices)] == [
         each["train_loss"] for each in metrics(alike)
     ]
