@@ -22,7 +22,9 @@ from fedweave.core.settings.run import Settings
 from fedweave.datasets.partitions.partition import Partition
 from fedweave.engines.launch import check_engine
 from fedweave.errors import UsageError
-from fedweave.server_app.plan import Plan, check_data, dealing, make_plan, validate
+from fedweave.server_app.checks import validate
+from fedweave.server_app.dealing import dealing
+from fedweave.server_app.plan import Plan, check_data, make_plan
 from fedweave.server_app.private_run import check_private_inputs
 from fedweave.server_app.uploads import is_masked
 from fedweave.store.digests import SUBJECTS, first_change

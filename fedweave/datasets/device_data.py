@@ -1,32 +1,15 @@
 """Describes a device's data without its values, and fits it to a run."""
 
-from typing import Annotated
-
-from annotated_types import Len, MaxLen
-from pydantic import Field
-
-from fedweave.core.settings.inputs import DatasetSettings, InputKind, TaskName
-from fedweave.core.settings.values import Count, Section
+from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.device_images import DeviceImages, check_pixel_range, describe_images
+from fedweave.datasets.device_metadata import DeviceData
 from fedweave.datasets.encoding.samples import kinds_of
 from fedweave.datasets.for_model import needs_every_output, renumbered
 from fedweave.datasets.loading import load_dataset, with_kind
 from fedweave.datasets.names import label_numbers
-from fedweave.datasets.tables.limits import MOST_COLUMNS
-from fedweave.datasets.tables.table import Kind, column_key
+from fedweave.datasets.tables.table import column_key
 from fedweave.errors import RefusalError
-
-
-class DeviceData(Section):
-    """What a device tells the server of its data before a run, beside its classes."""
-
-    kind: InputKind = "image"
-    task: TaskName = "classes"
-    columns: Annotated[dict[str, Kind], MaxLen(MOST_COLUMNS)] = Field(default_factory=dict)
-    shape: Annotated[list[Count], Len(2, 2)] | None = None  # of a signal
-    images: DeviceImages = DeviceImages()
-    is_in_doubt: bool = False  # why stays on the device, since it names files and cells
 
 
 def describe_data(own: DatasetSettings) -> tuple[DeviceData, CachedSet]:

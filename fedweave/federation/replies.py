@@ -14,7 +14,7 @@ from flwr.app import ConfigRecord, ConfigRecordValues, Message, RecordDict
 
 from fedweave.core.settings.values import MOST_CLIENTS
 from fedweave.core.tensors import Bundle
-from fedweave.datasets.device_data import DeviceData
+from fedweave.datasets.device_metadata import DeviceData
 from fedweave.federation import protocol
 from fedweave.federation.figures import Figures, as_metrics, read_figures
 from fedweave.federation.protocol import BadReplyError, read_count

@@ -18,18 +18,12 @@ from fedweave.federation.discovery import count_nodes
 from fedweave.federation.transports.base import transport_for
 from fedweave.server_app.agreeing import agree_on_encoding
 from fedweave.server_app.checkpoint import check_resumable
+from fedweave.server_app.checks import validate
 from fedweave.server_app.console import LogFileHandler, also_warning, show_warnings
 from fedweave.server_app.flower_log import reported_in_one_line
 from fedweave.server_app.flower_nodes import chosen_nodes, grid_for
 from fedweave.server_app.loop import RoundLoop
-from fedweave.server_app.plan import (
-    Plan,
-    create_run,
-    make_plan,
-    record_holdings,
-    reopen_run,
-    validate,
-)
+from fedweave.server_app.plan import Plan, create_run, make_plan, record_holdings, reopen_run
 from fedweave.server_app.progress import show_result
 from fedweave.server_app.summary import write_summary
 from fedweave.store.pruning import check_not_pruned
@@ -136,12 +130,8 @@ def _complete_settings(grid: Grid, folder: RunFolder, plan: Plan | None) -> Sett
     with _recording_a_false_start(folder):
         before = plan or make_plan(stored)
         settings = with_defaults_for_data(transport_for(stored).discover(grid, before.is_masked))
-        # Only the images' classes and size were open, unless the model was not yet tried.
-        if (
-            settings.task != "classes"
-            or before.model.settings != settings.model
-            or settings.dataset.kind
-        ):
+        was_tried = before.model.settings == settings.model and not settings.dataset.kind
+        if not (was_tried and settings.task == "classes"):
             validate(make_plan(settings))
     if settings != stored:
         folder.partition.unlink(missing_ok=True)  # it is written again, for these clients

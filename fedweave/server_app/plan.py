@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
-from fedweave.attacks.loading import check_attack
 from fedweave.core.files import write_text
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.cache import CachedSet
-from fedweave.datasets.description import describe_run, log_warnings
+from fedweave.datasets.description import describe_run
 from fedweave.datasets.encoding.samples import kinds_of
 from fedweave.datasets.encoding.stored import write_encoding
 from fedweave.datasets.metadata import DataMetadata
@@ -26,43 +25,34 @@ from fedweave.errors import UsageError, require_extra
 from fedweave.federation.clock.fleet import check_present, make_fleet
 from fedweave.federation.clock.profile import Profile
 from fedweave.federation.masking import threshold
-from fedweave.federation.registry import ClientInfo, client_label
 from fedweave.federation.requests import RunOptions
 from fedweave.federation.traffic import Traffic
 from fedweave.federation.transports.base import Transport, transport_for
-from fedweave.federation.untrained import check_serves_untrained
 from fedweave.models.digests import input_digests
 from fedweave.models.model import Model
 from fedweave.models.network import Layout
 from fedweave.models.start import keep_init, starting_model
-from fedweave.server_app.client_models import check_differing_clients
-from fedweave.server_app.client_selection import check_selector
+from fedweave.server_app.checks import begun_twin, check_sites_without_training, validate
 from fedweave.server_app.console import also_warning
 from fedweave.server_app.dealing import deal, subjects_digest, write_holdings
-from fedweave.server_app.dealing import dealing as dealing
-from fedweave.server_app.encoding import Draft, declared_kinds, warn_of_unused, with_stand_in
+from fedweave.server_app.encoding import Draft, declared_kinds, with_stand_in
 from fedweave.server_app.inheritance import (
     Inheritance,
     check_held_out,
     check_start_is_whole,
     inheritance,
 )
-from fedweave.server_app.pacing.checks import check_pacing
 from fedweave.server_app.private_run import (
     check_private_inputs,
-    check_private_method,
-    without_statistics,
 )
-from fedweave.server_app.trial import try_network
 from fedweave.server_app.uploads import check_enough_to_mask, is_masked
 from fedweave.store.digests import choice_digests, fleet_digest
 from fedweave.store.run_folder import RunFolder
-from fedweave.strategies.base.server import ServerHalf, validate_strategy
+from fedweave.strategies.base.server import ServerHalf
 from fedweave.strategies.loading import (
     build_client_half,
     build_server_half,
     check_halves_match,
-    check_training_suits,
 )
 from fedweave.training.threads import using_threads
 
@@ -206,7 +196,7 @@ def validate_new_run(
         check_present(settings, plan.fleet, trainers, len(trainers) if asks_any else needed)
     if settings.eval.patience and not (settings.validation or any(map(len, partition.validation))):
         raise UsageError("eval.patience needs validation data. Set validation=0.1.")
-    _check_sites_without_training(plan, partition)
+    check_sites_without_training(plan, partition)
     if plan.is_masked and plan.data:
         check_enough_to_mask(len(trainers), least)
     if settings.init and plan.data:
@@ -223,61 +213,12 @@ def check_data(plan: Plan) -> None:
         refuse_doubts(plan.source.notes)
 
 
-def _check_sites_without_training(plan: Plan, partition: Partition) -> None:
-    sizes = enumerate(zip(partition.train, partition.test, strict=True))
-    if clients := [client for client, (train, test) in sizes if len(test) and not len(train)]:
-        names = dict(enumerate(plan.client_names(partition)))
-        sites = [client_label(client, names.get(client, "")) for client in clients]
-        check_serves_untrained(_begun_twin(plan), plan.settings.strategy.name, sites)
-
-
-def _begun_twin(plan: Plan) -> ServerHalf:
-    """Build a second server half in its initial state, before any client has joined."""
-    twin = build_server_half(plan.settings, plan.strategy.layout)
-    twin.begin(plan.model.initial, [ClientInfo(0, 1, 0, 0, twin.statistics_form())] * twin.clients)
-    return twin
-
-
 def foresee_inheritance(plan: Plan, partition: Partition) -> Inheritance:
     """Work out what the run takes over from `init`, on a twin of the strategy."""
     if not plan.settings.init:
         return Inheritance()
-    twin = _begun_twin(plan)
+    twin = begun_twin(plan)
     return inheritance(plan.settings, plan.metadata, partition, plan.client_names(partition), twin)
-
-
-def validate(plan: Plan) -> None:
-    """Refuse if the strategy does not suit the rest, and warn of what is unwise."""
-    settings = plan.settings
-    if plan.data:
-        log_warnings(plan.data)
-    check_training_suits(settings, plan.strategy, half := build_client_half(settings.strategy))
-    check_pacing(settings, half, lambda: _begun_twin(plan))
-    check_private_method(settings, half)
-    check_attack(settings, plan.model.data)
-    check_selector(settings, plan.strategy)
-    check_differing_clients(settings, plan.model, plan.strategy, half)
-    if not plan.awaits_agreement:
-        warn_of_unused(plan.metadata.encoding, settings)
-    if plan.model.settings != settings.model:  # a stand-in, so the rest is checked later
-        return
-    advice = without_statistics(settings.model)
-    validate_strategy(plan.strategy, plan.model.initial, advice, settings.strategy.name)
-    for note in plan.model.notes:
-        log.warning("%s", note)
-    try_network(plan.model, settings, half)
-    model = settings.model
-    if model.tune != "all" and not (model.pretrained or model.is_backbone or settings.init):
-        log.warning(
-            "model.tune=%s freezes random weights. Add model.pretrained, or use a backbone such "
-            "as model=timm:resnet18.a1_in1k.",
-            model.tune,
-        )
-    if plan.model.lost_statistics:
-        log.warning(
-            "model.pretrained was trained with BatchNorm. GroupNorm takes over its scales and "
-            "shifts but not its statistics, so the features start worse than they could."
-        )
 
 
 def create_run(settings: Settings, split_of: RunFolder | None = None) -> Plan:

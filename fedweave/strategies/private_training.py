@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedweave.core.tensors import Bundle
 from fedweave.datasets.batches.examples import ClientData
-from fedweave.datasets.encoding.samples import number_units
+from fedweave.datasets.units import number_units
 from fedweave.errors import RefusalError
 from fedweave.federation.requests import Train
 from fedweave.strategies.base.client import ClientHalf

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from fedweave.datasets.encoding.questions import Magnitudes
+from fedweave.datasets.history import Listed
+from fedweave.datasets.loading import load_dataset
 from fedweave.datasets.partitions.partitioners import newcomers_of
 from fedweave.errors import RunError, UsageError
 from fedweave.federation.accounting import epsilon_of
@@ -15,7 +18,9 @@ from fedweave.federation.exchanges import agreement
 from fedweave.federation.requests import Agree
 from fedweave.models.saved import ModelMetadata
 from fedweave.server_app.app import serve
+from fedweave.store.device_folder import DeviceConfig, DeviceFolder
 from fedweave.store.run_folder import RunFolder
+from fedweave.store.splits import StoredSplit, Use
 from fedweave.training.mechanisms import Release
 from tests.support.fleet import Fleet, requests_in
 from tests.support.runs import metrics, mostly_exhaustive, refusal, run, saved_bits, summary
@@ -157,6 +162,38 @@ def test_a_kill_between_the_questions_changes_no_bit():
     assert saved_bits("run") == saved_bits(whole)
 
 
+def test_a_subject_keeps_its_split_on_a_device_that_gains_rows():
+    def uses():
+        own = DeviceConfig.parse(fleet.configs[0]).data(
+            folder, RunFolder("run").read_settings().dataset
+        )
+        listed = Listed(load_dataset(own))
+        return listed.uses(StoredSplit.load(next(folder.runs.glob("2*"))))
+
+    whole = clinics("ill", rows=90)[0] | {"patient": [f"p{at % 30}" for at in range(90)]}
+    fleet = fleet_of([{name: each[:60] for name, each in whole.items()}, clinics("ill")[1]], "ill")
+    folder = DeviceFolder(Path("device0").absolute())
+    encoding, before = encoding_of(on_devices(fleet, PLAIN, SHORT)), uses()
+    write_table("device0/data/rows.csv", whole)
+    run_folder = RunFolder("run")
+    run_folder.write_settings(run_folder.read_settings().model_copy(update={"rounds": 2}))
+    serve(fleet, run_folder)
+    assert set(before.tolist()) == {Use.TRAINED, Use.VALIDATED, Use.TESTED}
+    assert uses().tolist() == before[:30].tolist() * 3
+    assert encoding_of("run") == encoding
+
+
+def fixed_width(num_classes):
+    return torch.nn.Sequential(torch.nn.Linear(7, 4), torch.nn.Linear(4, num_classes))
+
+
+def test_an_own_network_is_built_only_for_the_agreed_width():
+    fleet, path = fleet_of(clinics("ill"), "ill"), f"{__name__}.fixed_width"
+    for config in fleet.configs:
+        config["allow"] = path
+    assert summary(on_devices(fleet, PLAIN, SHORT, f"model={path}"))["status"] == "finished"
+
+
 def test_init_keeps_the_encoding_and_refuses_other_columns(capsys):
     fleet_of(tables := clinics("cost"), "cost")
     first = run("first", SHORT, base=simulated("cost"))
@@ -180,7 +217,7 @@ def test_private_devices_noise_their_answers_and_both_accounts_have_them(monkeyp
     assert {type(each) for each in asked} == {Magnitudes}
     assert len(drawn) == 3 * len(asked)
     assert all(each["noised"] and each["masked"] for each in sent_by(0))
-    assert "kind" not in {word for f in encoding_of(folder).features for word in f.categories}
+    assert not any(each.categories for each in encoding_of(folder).features)
     releases = [(Release(each.noise), 1) for each in asked]
     whole = epsilon_of([*releases, (Release(metrics(folder)[0]["noise_multiplier"]), 1)], 1e-5)
     assert whole == pytest.approx(40, rel=0.01)
@@ -188,7 +225,7 @@ def test_private_devices_noise_their_answers_and_both_accounts_have_them(monkeyp
     assert DeviceAccount(Path("device0/privacy.json")).epsilon == pytest.approx(whole)
 
 
-def test_a_few_clients_cannot_be_hidden_and_still_agree():
+def test_noise_that_hides_whole_clients_is_refused_if_they_are_few():
     with pytest.raises(UsageError, match="No numeric column can be scaled"):
         on_devices(fleet_of(clinics("ill"), "ill"), "privacy.epsilon=1", "privacy.unit=client")
     assert summary("run")["status"] == "failed"

@@ -4,10 +4,11 @@ import numpy as np
 
 from fedweave.datasets.encoded import columns_of
 from fedweave.datasets.encoding.questions import Sample, Schema
-from fedweave.datasets.identities import Keys, identities_of
-from fedweave.datasets.images import ImageSet, Labels, Rows
+from fedweave.datasets.identities import identities_of
+from fedweave.datasets.images import ImageSet, Rows
 from fedweave.datasets.metadata import DataMetadata
 from fedweave.datasets.tables.table import Column, Kind
+from fedweave.datasets.units import number_units
 
 
 def kinds_of(data: ImageSet) -> dict[str, Kind]:
@@ -39,9 +40,3 @@ def sample_of(data: ImageSet, rows: Rows, schema: Schema, min_subjects: int) -> 
         train.labels[rows] if schema.targets else None,
         min_subjects,
     )
-
-
-def number_units(subjects: Keys) -> Labels:
-    """Number each example's subject from 0. An example without one is a unit of its own."""
-    own = np.where(subjects == 0, np.arange(1, len(subjects) + 1, dtype=np.uint64), 0)
-    return np.unique(np.column_stack([subjects, own]), axis=0, return_inverse=True)[1].ravel()

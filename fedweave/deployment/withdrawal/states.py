@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedweave.core.tensors import Tensors
+from fedweave.datasets.encoding.stored import read_encoding
 from fedweave.datasets.metadata import DataMetadata
 from fedweave.models.model import Model
 from fedweave.models.network import Layout
@@ -71,7 +72,8 @@ def rebuild_start(run: RunFolder) -> tuple[Model, ServerHalf]:
     found = {"pretrained": pretrained if pretrained and Path(pretrained).is_file() else None}
     changes = {"out": str(run.path), "init": init, "model": settings.model.model_copy(update=found)}
     settings = settings.model_copy(update=changes)
-    model = starting_model(settings, DataMetadata.declared(settings.dataset))
+    data = DataMetadata.declared(settings.dataset).with_encoding(read_encoding(run))
+    model = starting_model(settings, data)
     return model, begun(build_server_half(settings, Layout.of(model.network)), model.initial)
 
 

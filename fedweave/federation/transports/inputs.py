@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, get_args
 
 from fedweave.core.settings.inputs import DatasetSettings, TaskName
-from fedweave.datasets.device_data import DeviceData
 from fedweave.datasets.device_images import agree_on_pixel_range, agree_on_size
+from fedweave.datasets.device_metadata import DeviceData
 from fedweave.datasets.names import some_of
 from fedweave.datasets.tables.table import Kind, column_key, common_kind
 from fedweave.errors import RunError
