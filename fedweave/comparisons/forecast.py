@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from statistics import fmean, median, median_low
+from statistics import fmean, median
 from time import time
 
 from fedweave.comparisons.reports.variants import COMMUNICATION
@@ -64,9 +64,7 @@ class Progress:
         scored = [took for number, took in later if not number % every and number > every]
         if not (plain or scored):
             return None
-        without, with_scores = (
-            median_low(e[len(e) // 3 :]) for e in (plain or scored, scored or plain)
-        )
+        without, with_scores = (fmean(e[len(e) // 3 :]) for e in (plain or scored, scored or plain))
         return float(without + (with_scores - without) / every)
 
 

@@ -163,7 +163,7 @@ def test_a_run_and_a_report_say_whose_images_and_how_many_are_behind_the_accurac
     assert "covers 1 of 3 clients. It leaves out clients site0, site2, which have no test" in said
     assert f"The score rests on {luck}" in said
     assert main(["report", "run", "out=report"]) == 0
-    said = " ".join(capsys.readouterr().out.split())
+    said = Path("report/results.md").read_text(encoding="utf-8")
     assert f"{accuracy:.1%} rests on {luck}" in said
     assert "no test images, and are not in it: site0, site2." in said
 

@@ -68,7 +68,8 @@ def test_every_run_reports_and_is_left_as_it_was(release, capsys):
         if (release, folder.name) != ("0.2", "masks"):  # whose few images leave none to test
             stored = summary(folder)
             accuracy = stored["selected_accuracy" if stored["selected_round"] else "accuracy"]
-            assert f"{100 * accuracy:.1f}" in printed
+            tables = Path("reports", folder.name, "results.md").read_text(encoding="utf-8")
+            assert f"{100 * accuracy:.1f}" in tables
         assert ("DBE without its bias" in printed) == ((release, folder.name) == ("0.1", "dbe"))
     assert contents("runs") == before
 

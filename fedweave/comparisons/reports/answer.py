@@ -86,6 +86,8 @@ def _lead(scenario: Scenario) -> str:
     gaps = [scenario.difference(row, best, scenario.metric) for row in close]
     names = ", ".join(row.name for row in close)
     others = names if len(close) <= MOST_NAMES else f"{len(close)} others"
+    if len({scenario.metric.value(row.mean(scenario.metric.key)) for row in scenario.leaders}) == 1:
+        return f"In {words}, {best.name} ties with {others}."
     if all(gap is None or gap.margin is None for gap in gaps):
         return f"In {words}, one seed cannot tell {best.name}'s lead from noise."
     return f"In {words}, {best.name}'s lead over {others} is within noise."

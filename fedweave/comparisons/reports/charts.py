@@ -23,7 +23,7 @@ GROWING = ("round", "seconds", *TOTALS)  # from round to round, so that a curve 
 @dataclass
 class Line:
     name: str
-    is_global: bool  # scored with one global model
+    is_dashed: bool
     points: list[tuple[float, Estimate]] = field(default_factory=list)
     level: Estimate | None = None  # where the axis is not set, as in a run without privacy
 
@@ -92,7 +92,7 @@ def charts_of(scenarios: list[Scenario]) -> Iterator[Chart]:
 def _curves(scenarios: list[Scenario], y: Metric, x: str) -> list[Panel]:
     def panel(scenario: Scenario) -> Panel:
         lines = [
-            Line(row.name, _is_global(row, y), curve)
+            Line(row.name, _is_dashed(row, y, scenarios), curve)
             for row in scenario.scored_rows
             if (curve := mean_curve(row, y.key, x, scenario.display.spread))
         ]
@@ -117,7 +117,7 @@ def _across(scenarios: list[Scenario], y: Metric, x: str, axis: str) -> list[Pan
             plain = row_name(entry.strategy, variant_name(own))
             name = strategy_name(plain, scenario.display.names, row.title)
         title = settings_name({key: scenario.axes[key] for key in others if key in scenario.axes})
-        line = panels[title].setdefault(name, Line(name, _is_global(row, y)))
+        line = panels[title].setdefault(name, Line(name, _is_dashed(row, y, scenarios)))
         values = row.by_seed(x).values()
         at = as_number(entry.axes.get(x)) if x == axis else fmean(values) if values else None
         if at is None:
@@ -138,5 +138,7 @@ def _free_axes(settings: list[dict[str, str]], axis: str) -> list[str]:
     return [key for key in keys if count(axis, key) > count(axis)]
 
 
-def _is_global(row: Row, y: Metric) -> bool:
-    return y.is_as_scored and row.scored == "global"
+def _is_dashed(row: Row, y: Metric, scenarios: list[Scenario]) -> bool:
+    """Tell whether a row is scored with one global model, where others have personal ones."""
+    others = (other.scored for each in scenarios for other in each.rows)
+    return y.is_as_scored and row.scored == "global" and "personal" in others

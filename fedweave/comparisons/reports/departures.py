@@ -21,6 +21,7 @@ ATTACKS = {
     "label_flip": "flip their labels",
     "backdoor": "plant a backdoor",
 }
+TRANSFERS = {"float16": "Models travel as float16", "compressed": "Models travel compressed"}
 SHIFTS = {"turn_invert": "turned or inverted", "turn": "turned", "colour": "in other colours"}
 
 
@@ -100,7 +101,7 @@ def _of_clients(settings: Settings) -> Iterator[Departure]:
     if settings.deadline:
         yield "deadline", f"Clients have a deadline of {settings.deadline:g} s"
     if settings.transfer != "float32":
-        yield "transfer", f"Models travel as {settings.transfer}".replace("as comp", "comp")
+        yield "transfer", TRANSFERS.get(settings.transfer, f"The codec is {settings.transfer}")
     if (privacy := settings.privacy).is_on:
         level = f"ε = {privacy.epsilon or 0:g}, δ = {privacy.delta:g}"
         if not privacy.epsilon:

@@ -14,12 +14,12 @@ from fedweave.comparisons.reports.charts import Chart, Line, Panel
 from fedweave.comparisons.reports.drawing import COLOURS, LETTER, Plot, make_panels, wrapped
 from fedweave.comparisons.reports.options import Display
 
-MARKERS = "osD^vPX*"  # one more than the colours, so that 56 lines differ
+MARKERS = "osD^vPX<"  # one more than the colours, so that 56 lines differ
 MARKS_ON_A_CURVE = 6
-MOST_BANDS = 4  # in a panel; more would hide each other, and become error bars
+MOST_BANDS = 3  # in a panel; more would hide each other, and become error bars
 MOST_LINES = 10  # in a lone panel; more get a panel each
 MOST_TICKS = 7
-WIDE_RANGE = 20  # of the largest value to the smallest, from which an axis is logarithmic
+WIDE_RANGE = 10  # of the largest value to the smallest, from which an axis is logarithmic
 NARROWEST_PANEL = 1.6  # inches
 LEGEND_LINE, LEGEND_SAMPLE = 0.15, 0.4  # inches
 
@@ -28,11 +28,8 @@ def plot_chart(chart: Chart, order: list[str], display: Display, width: float) -
     """Draw a chart. A line's place in `order` gives its style, which is the same in all charts."""
     names = list(dict.fromkeys(line.name for line in chart.lines))
     order = list(dict.fromkeys([*order, *names] if set(names) <= set(order) else names))
-    has_dashes = len({line.is_global for line in chart.lines}) > 1
-    styles = {
-        line.name: _style(order.index(line.name), line.is_global and has_dashes)
-        for line in chart.lines
-    }
+    has_dashes = any(line.is_dashed for line in chart.lines)
+    styles = {line.name: _style(order.index(line.name), line.is_dashed) for line in chart.lines}
     panels, is_split = chart.panels, len(chart.panels) == 1 and len(names) > MOST_LINES
     if is_split:
         panels = [Panel(line.name, [line], panels[0].target) for line in chart.lines]
@@ -64,7 +61,7 @@ def plot_chart(chart: Chart, order: list[str], display: Display, width: float) -
 def _style(place: int, is_dashed: bool) -> dict[str, Any]:
     colour, marker = COLOURS[place % len(COLOURS)], MARKERS[place % len(MARKERS)]
     line = {"ls": (0, (3, 1.5)) if is_dashed else "-", "lw": 1.1}
-    return line | {"color": colour, "marker": marker, "ms": 4.4, "mec": "white", "mew": 0.3}
+    return line | {"color": colour, "marker": marker, "ms": 4.2, "mew": 0}
 
 
 def _panels_across(count: int, width: float) -> int:
@@ -84,12 +81,15 @@ def _draw(axes: Axes, chart: Chart, line: Line, style: dict[str, Any], place: in
     marked = _marked(x, _is_logarithmic(chart), (place + 0.5) / of) if is_curve else slice(None)
     has_steps = is_curve and chart.x.key != "round"
     axes.plot(x, mean, drawstyle="steps-post" if has_steps else None, markevery=marked, **style)
+    bounds = (0, 100) if chart.y.is_share else (-np.inf, np.inf)
+    low, high = np.clip([mean - spread, mean + spread], *bounds)
     if spread.any() and is_curve and of <= MOST_BANDS:
         step: Any = "post" if has_steps else None
-        axes.fill_between(x, mean - spread, mean + spread, step=step, fc=colour, alpha=0.16, lw=0)
+        axes.fill_between(x, low, high, step=step, fc=colour, alpha=0.16, lw=0)
     elif spread.any():
         bars: dict[str, Any] = {"fmt": "none", "elinewidth": 0.7, "capsize": 1.5, "capthick": 0.7}
-        axes.errorbar(x[marked], mean[marked], spread[marked], ecolor=colour, zorder=1.5, **bars)
+        reach = np.abs([mean - low, high - mean])[:, marked]
+        axes.errorbar(x[marked], mean[marked], reach, ecolor=colour, zorder=1.5, **bars)
     if line.level:
         _mark_level(axes, chart.y.scale * line.level.mean, colour)
 

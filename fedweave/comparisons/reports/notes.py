@@ -12,7 +12,7 @@ from fedweave.comparisons.reports.metrics import capitalized
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.sites import site_notes
 from fedweave.comparisons.reports.variants import COMMUNICATION, is_among
-from fedweave.core.intervals import describe_luck
+from fedweave.core.intervals import describe_luck, describe_size
 from fedweave.core.metrics import WITHOUT_COPIES
 from fedweave.datasets.names import some_of
 from fedweave.datasets.partitions.run_split import load_split
@@ -103,9 +103,10 @@ def _test_data(scenario: Scenario) -> Iterator[str]:
     sizes = [size for client in row.first.scored_subject_sizes for size in client]
     if sizes and scenario.has_classes:
         accuracy = row.mean(scenario.main.key)
-        yield f"{row.name}'s {accuracy:.1%} rests on {describe_luck(accuracy, sizes, scenario.noun)}."
+        luck = describe_luck(accuracy, sizes, scenario.noun)
+        yield f"{row.name}'s {accuracy:.1%} rests on {luck}."
     elif sizes:
-        yield f"The scores rest on {sum(sizes):,} test {scenario.noun}."
+        yield f"The scores rest on {describe_size(sizes, scenario.noun)}."
 
 
 def _differences(scenario: Scenario) -> Iterator[str]:

@@ -160,13 +160,14 @@ def _mean_rank(strategy: str, scenarios: list[Scenario]) -> float:
 
 
 def _in_bold(scenario: Scenario, marks: bool) -> set[str]:
-    """Name the best row and all within noise of it, or none if that leaves out no row."""
+    """Name the rows down to the last that is within noise of the best, or none if that is all."""
     names = [row.strategy for row in scenario.leaders]
     if marks and names and scenario.baseline:  # a star needs more, and bold must not outdo it
         contrasts, baseline = scenario.contrasts(scenario.metric), scenario.baseline.strategy
         unmarked = [name for name, contrast in contrasts.items() if not contrast.mark]
         names += unmarked if names[0] == baseline else [baseline] * (names[0] in unmarked)
-    bold = scenario.ranks.keys() & names
+    last = max((scenario.ranks.get(name, 0) for name in names), default=0)
+    bold = {name for name, rank in scenario.ranks.items() if rank <= last}
     return bold if len(bold) < len(scenario.ranks) else set()
 
 
@@ -210,9 +211,7 @@ def _caption(scenarios: list[Scenario], marks: bool) -> list[str]:
     else:
         sentences.append("One seed.")
     if any(_in_bold(scenario, marks) for scenario in scenarios):
-        sentences.append(
-            "Bold marks the best and those within noise of it, if any is clearly behind."
-        )
+        sentences.append("Bold reaches from the best to the last that is within noise of it.")
     sentences += marks_explained(scenarios)
     on_global = dict.fromkeys(row.name for row in rows if row.scored == "global")
     if on_global and metric.is_as_scored:
@@ -229,8 +228,9 @@ def _caption(scenarios: list[Scenario], marks: bool) -> list[str]:
         )
     if display.best_test_round:
         sentences.append("The best test round is chosen on test data, and so is optimistic.")
-    if any(key in OF_WHOLE_RUN for key in (metric.key, *(display.columns or ()))):
-        sentences.append("Time, bytes and ε are of the whole run.")
+    asked = dict.fromkeys((metric.key, *(display.columns or ())))
+    if totals := [scenarios[0].named(key).words for key in asked if key in OF_WHOLE_RUN]:
+        sentences.append(f"Of the whole run: {', '.join(totals)}.")
     return sentences
 
 

@@ -130,8 +130,8 @@ def test_each_table_of_costs_says_how_far_it_counts(capsys):
         assert sorted(marks, key=content.index) == list(marks)
 
 
-@pytest.mark.parametrize(("spread", "reach"), [("std", 14.142), ("interval", 127.06)])
-def test_a_plot_has_its_target_and_its_bands_are_the_tables_spread(spread, reach):
+@pytest.mark.parametrize(("spread", "ends"), [("std", (5.86, 74.14)), ("interval", (0, 100))])
+def test_a_plot_has_its_target_and_its_bands_are_the_tables_spread(spread, ends):
     timed("all/a0", [0.2, 0.6], 10)
     timed("all/a1", [0.4, 0.8], 10, seed=1)
     manifest = replace(gather([Path("all")]), target=0.55, display=Display(spread=spread))
@@ -140,7 +140,7 @@ def test_a_plot_has_its_target_and_its_bands_are_the_tables_spread(spread, reach
     for plot in plots:
         (axes,) = plot.figure.axes
         heights = axes.collections[0].get_paths()[0].vertices[:, 1]
-        assert (heights.min(), heights.max()) == pytest.approx((20 - reach, 60 + reach), abs=0.01)
+        assert (heights.min(), heights.max()) == pytest.approx(ends, abs=0.01)
         assert list(axes.lines[-1].get_ydata()) == pytest.approx([55, 55])
         assert "target of 55%" in plot.caption
 

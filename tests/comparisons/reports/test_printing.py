@@ -44,6 +44,11 @@ def test_bold_claims_no_lead_that_is_noise(capsys):
     assert "one seed cannot tell" in printed(capsys, "all/00", "all/06", "out=out")
     assert in_bold() == []
 
+    scoring("ditto", 0.50, 0.99, 0.76)  # behind FedAvg, and too unsteady to tell from the best
+    scoring("moon", 0.10, 0.20, 0.15)
+    printed(capsys, "all", "out=out")
+    assert in_bold() == ["FedPer", "Local", "FedAvg", "Ditto"]
+
 
 @pytest.mark.usefixtures("_without_plots")
 def test_a_caption_tells_each_departure_and_a_cell_its_lost_updates(capsys):
