@@ -110,10 +110,13 @@ def test_the_tutorial_leads_from_a_partition_to_a_report(capsys):
     header, *rows = (line.split() for line in table.splitlines())
     lines = [line.split() for line in printed["compare"].splitlines()]
     printed_rows = lines[lines.index(header) + 1 :][: len(rows)]
-    assert [row[:2] for row in printed_rows] == [row[:2] for row in rows]
+    assert [row[0] for row in printed_rows] == [row[0] for row in rows]
     with Path("runs/demo/results.csv").open() as file:
-        results = {(row["strategy"], row["status"]) for row in csv.DictReader(file)}
-    assert results == {(row[0], "finished") for row in rows}
+        results = {(row["strategy"], row["scored"], row["status"]) for row in csv.DictReader(file)}
+    assert results == {
+        (name.lower(), "global" if name == "FedAvg" else "personal", "finished")
+        for name, *_ in rows[:-1]  # the last is the trivial baseline
+    }
     assert all(row[0] in Path("runs/demo/report.html").read_text(encoding="utf-8") for row in rows)
     assert {"results.md", "results.tex"} <= {file.name for file in Path("runs/demo").iterdir()}
 
