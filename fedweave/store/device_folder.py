@@ -192,7 +192,7 @@ class DeviceConfig(Section):
             "channels": run.channels,
             "classes": run.classes,
         }
-        wanted |= {"framing": run.framing, "task": run.task or self.dataset.task}
+        wanted |= {"framing": run.framing, "task": self.dataset.task or run.task}
         if self.dataset.name == "npz":
             wanted["kind"] = self.dataset.kind or (run.kind if run.kind != "table" else None)
         return self.dataset.model_copy(update=wanted | {"columns": run.columns})

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from fedweave.datasets.encoding import numbers
 from fedweave.datasets.encoding.questions import Magnitudes
 from fedweave.datasets.history import Listed
 from fedweave.datasets.loading import load_dataset
@@ -14,10 +15,10 @@ from fedweave.datasets.partitions.partitioners import newcomers_of
 from fedweave.errors import RunError, UsageError
 from fedweave.federation.accounting import epsilon_of
 from fedweave.federation.device_account import DeviceAccount
-from fedweave.federation.exchanges import agreement
 from fedweave.federation.requests import Agree
 from fedweave.models.saved import ModelMetadata
 from fedweave.server_app.app import serve
+from fedweave.server_app.ledger import Ledger
 from fedweave.store.device_folder import DeviceConfig, DeviceFolder
 from fedweave.store.run_folder import RunFolder
 from fedweave.store.splits import StoredSplit, Use
@@ -124,6 +125,17 @@ def test_devices_that_disagree_are_refused_without_their_cells(label, column, va
     assert "cheap" not in told
 
 
+def test_a_server_cannot_have_a_sites_numeric_targets_named_as_classes():
+    fleet = fleet_of(clinics("cost"), "cost")
+    for config in fleet.configs:
+        config["dataset.task"] = "regression"
+    with pytest.raises(RunError, match="cannot be read for task=classes"):
+        on_devices(fleet, "task=classes")
+    assert "1000" not in str(
+        json.loads(Path("device0/sent.jsonl").read_text().splitlines()[-1])["texts"]
+    )
+
+
 def test_a_column_that_a_site_leaves_out_is_not_read_for_the_run():
     fleet = fleet_of(clinics("ill"), "ill")
     fleet.configs[2]["dataset.ignore"] = '["pain"]'
@@ -207,15 +219,28 @@ def test_init_keeps_the_encoding_and_refuses_other_columns(capsys):
     )
 
 
-def test_private_devices_noise_their_answers_and_both_accounts_have_them(monkeypatch):
-    fleet, drawn, draw = fleet_of(clinics("ill"), "ill"), [], agreement.secret_normal
-    monkeypatch.setattr(agreement, "secret_normal", lambda n: drawn.append(n) or draw(n))
+@pytest.fixture
+def noise_seen(monkeypatch):
+    """The deviation of the summed counts in bins that no value is in, for each noised series."""
+    seen, estimate = [], numbers.noisy_scale
+
+    def watch(counts, noise, origin):
+        seen.append(counts[np.abs(numbers.MIDDLES) > 2**20].std())
+        return estimate(counts, noise, origin)
+
+    monkeypatch.setattr(numbers, "noisy_scale", watch)
+    return seen
+
+
+def test_private_devices_noise_their_answers_and_both_accounts_have_them(noise_seen):
+    fleet = fleet_of(clinics("ill"), "ill")
     for config in fleet.configs:
         config["policy.max_epsilon"] = 50
     folder = on_devices(fleet, SHORT, "privacy.epsilon=40", "train.steps=1")
     asked = questions(fleet)
     assert {type(each) for each in asked} == {Magnitudes}
-    assert len(drawn) == 3 * len(asked)
+    # Each of three devices hides what one record adds to two columns.
+    assert noise_seen[0] == pytest.approx(asked[0].noise * (3 * 2) ** 0.5, rel=0.3)
     assert all(each["noised"] and each["masked"] for each in sent_by(0))
     assert not any(each.categories for each in encoding_of(folder).features)
     releases = [(Release(each.noise), 1) for each in asked]
@@ -223,6 +248,15 @@ def test_private_devices_noise_their_answers_and_both_accounts_have_them(monkeyp
     assert whole == pytest.approx(40, rel=0.01)
     assert summary(folder)["privacy"]["epsilon"] == pytest.approx(whole)
     assert DeviceAccount(Path("device0/privacy.json")).epsilon == pytest.approx(whole)
+
+
+@pytest.mark.parametrize(("unit", "adders"), [("record", 3), ("client", 1)])
+def test_a_simulation_adds_the_noise_that_it_charges(unit, adders, noise_seen):
+    fleet_of(clinics("ill"), "ill")
+    keys = ("privacy.epsilon=5000", f"privacy.unit={unit}", "train.steps=1")
+    ledger = RunFolder(run("run", SHORT, *keys, base=simulated("ill"))).privacy
+    charged = Ledger.read(ledger).encoding[0]
+    assert noise_seen[0] == pytest.approx(charged * (adders * 2) ** 0.5, rel=0.3)
 
 
 def test_noise_that_hides_whole_clients_is_refused_if_they_are_few():

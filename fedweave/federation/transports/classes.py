@@ -36,7 +36,7 @@ def complete_settings(settings: Settings, nodes: Nodes, is_masked: bool) -> Sett
         silence = "None answered." if nodes.online else absent or "None is connected."
         trouble = nodes.obstacles() or silence
         raise RunError(f"The run found no device. {trouble}")
-    task = agree_on_task({client: listed.data for client, listed in held.items()})
+    task = wanted.task or agree_on_task({client: listed.data for client, listed in held.items()})
     if others := [client for client in sorted(held) if held[client].data.task != task]:
         held = _ask_under(task, others, nodes, request)
     known, classes_before, columns_before = _earlier_fleet(settings)
@@ -73,10 +73,10 @@ def _ask_under(
     """Ask again with the task fixed, since the devices `others` took their targets otherwise."""
     dataset = request.dataset.model_copy(update={"task": task})
     held = _ask_for_classes(nodes, request.model_copy(update={"dataset": dataset}))
-    if unfit := [client for client in others if client not in held]:
+    if unfit := [c for c in others if c not in held or held[c].data.task != task]:
         raise RunError(
-            f"The targets of device {some_of(unfit)} cannot be read for task={task}, which the "
-            "other devices' call for. Correct its label_column, or give the run its task."
+            f"The targets of device {some_of(unfit)} cannot be read for task={task}. Correct "
+            "label_column or task in its device.toml, or give the run another task."
         )
     log.warning("Device %s reads its targets for task=%s, as the others do.", some_of(others), task)
     return held
