@@ -165,7 +165,7 @@ def make_plan(settings: Settings, split_of: RunFolder | None = None) -> Plan:
     draft = Draft.of(settings, named, kinds_of(data) if data else declared_kinds(settings.dataset))
     if draft and draft.schema and data and not settings.privacy.is_on:
         draft = draft.agreed_exactly(settings, data, partition())
-    encoding = draft and draft.provisional()
+    encoding = draft.provisional() if draft else None
     model = starting_model(with_stand_in(settings, draft), named.with_encoding(encoding))
     metadata = metadata.with_encoding(encoding)
     strategy = build_server_half(settings, Layout.of(model.network))

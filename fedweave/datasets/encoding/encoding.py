@@ -27,7 +27,7 @@ class Scale(Section):
         """Scale the values and clip them to ±`limit`. A missing one becomes the centre."""
         with np.errstate(over="ignore"):
             scaled = (values.astype(np.float64) - self.centre) / self.deviation
-        return np.nan_to_num(scaled.clip(-limit, limit), copy=False)
+        return np.asarray(np.nan_to_num(scaled.clip(-limit, limit), copy=False))
 
 
 class Feature(Section):
