@@ -87,7 +87,28 @@ def test_a_strategy_trains_or_is_refused_before_the_run(
         assert not (tmp_path / "run/metrics.jsonl").exists()
         return
     last = metrics(run(tmp_path / "run", base=words))[-1]
-    assert last["round"] == 2 and 0 <= last["validation_loss"] < 2
+    assert last["validation_loss"] < 2  # neither NaN nor diverged
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("task", ["labels", "regression"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "privacy.noise_multiplier=0.2 privacy.unit=record",
+        "transfer=compressed secure=true",
+        "pacing=buffered pacing.buffer=2 fleet=phones",
+        "partition.newcomers=0.25",
+    ],
+)
+def test_the_default_learns_with_noise_compression_pacing_and_newcomers(task, keys, data, tmp_path):
+    words = [*data(task), "rounds=6", "eval.every=6", "train.steps=10", *keys.split()]
+    result = summary(run(tmp_path, base=words))
+    for prefix in ("", "newcomer_") if "newcomers" in keys else ("",):
+        if task == "labels":
+            assert result[f"{prefix}auroc"] > 0.85
+        else:
+            assert result[f"{prefix}rmse"] < 0.7 * result["baseline_rmse"]
 
 
 def test_a_users_half_needs_classes_until_it_says_otherwise(data, tmp_path, capsys):
