@@ -1,5 +1,7 @@
 """Runs a kit's server: a SuperLink on loopback that knows the admitted keys, and the gateway."""
 
+import asyncio
+import logging
 import os
 import socket
 import threading
@@ -61,6 +63,7 @@ def serve_devices(server: ServerFolder) -> None:
 def serving(config: uvicorn.Config, port: socket.socket) -> Iterator[None]:
     """Serve in a thread, and stop it. An event loop that outlives the interpreter crashes it."""
     config.timeout_graceful_shutdown = GRACE_SECONDS
+    logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
     server = uvicorn.Server(config)
     port.listen()
     thread = threading.Thread(target=server.run, args=([port],), daemon=True)
@@ -70,6 +73,11 @@ def serving(config: uvicorn.Config, port: socket.socket) -> Iterator[None]:
     finally:
         server.should_exit = server.force_exit = True
         thread.join(STOP_SECONDS)
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """Leave out the traceback of each poll that is still held when the server stops."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def register_keys(server: ServerFolder) -> bool:

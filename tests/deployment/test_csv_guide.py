@@ -33,8 +33,8 @@ def test_the_guide_leads_from_csv_files_to_a_model_on_three_devices(flower_env):
         kill_all(flower_env)
     assert shell.returncode == 0, Path("shell.log").read_text()
 
-    told = summary("runs/clinics")
-    assert told["selected_accuracy"] > 0.9 > told["baseline_accuracy"]
+    assert "Traceback" not in Path("server.log").read_text()
+    assert summary("runs/clinics")["selected_accuracy"] > 0.9
     for client in range(3):
         lines = Path(f"kit/devices/{client}/sent.jsonl").read_text().splitlines()
         assert any(json.loads(each)["masked"] for each in lines)
@@ -44,4 +44,5 @@ def test_the_guide_leads_from_csv_files_to_a_model_on_three_devices(flower_env):
     feed = {name: new[name].to_numpy(float) for name in new}
     (shares,) = onnxruntime.InferenceSession("clinic0.onnx").run(None, feed)
     assert shares[:, 1] == pytest.approx(answers["probability_malignant"].to_numpy(), abs=1e-5)
-    assert Path("evaluation/report.html").is_file()
+    scores = pd.read_csv("evaluation/metrics.csv").iloc[0]
+    assert scores["accuracy"] > 0.9 > scores["baseline_accuracy"]
