@@ -51,7 +51,7 @@ def validate(plan: "Plan") -> None:
         log.warning("%s", note)
     try_network(plan.model, settings, half)
     model = settings.model
-    if model.tune != "all" and not (model.pretrained or model.is_backbone or settings.init):
+    if plan.model.frozen and not (model.pretrained or model.is_backbone or settings.init):
         log.warning(
             "model.tune=%s freezes random weights. Add model.pretrained, or use a backbone such "
             "as model=timm:resnet18.a1_in1k.",
