@@ -158,7 +158,7 @@ def test_partition_shows_who_holds_what(task, capsys):
 )
 def test_a_run_learns_each_task_with_a_newcomer(task, key, low, high):
     words = save(task, people() | {"site": np.array(list("abcd")).repeat(150)})
-    found = summary(run("out", "rounds=4", "partition.newcomers=0.25", base=words))
+    found = summary(run("out", "rounds=8", "partition.newcomers=0.25", base=words))
     assert found["task"] == task
     assert low < found[f"selected_{key}"] <= high
 
