@@ -15,7 +15,8 @@ from tests.support.runs import SMALL, metrics, run
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "less_traffic"
 NESTED = "strategy=fedavg", "strategy.server=methods.Nested", "strategy.client=methods.NestedClient"
-PAPER = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
+PAPER = r"""\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}
+\begin{document}\input{table}\end{document}"""
 
 
 def lenet_bytes(narrowing):
