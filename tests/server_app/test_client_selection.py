@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from fedweave.cli.main import main
 from tests.support.runs import SMALL, metrics, outcome, refusal, run
+from tests.test_manual import DOCS, blocks
 
 NEEDIEST = "selector.name=tests.support.plugins.Neediest", "participation=0.5"
 
@@ -32,6 +35,17 @@ def test_a_lost_update_gives_no_loss():
     lost = [(each, int(client)) for each in records for client in each.get("failures", ())]
     assert lost
     assert all(c in chosen_in(each) and each["client_train_loss"][c] is None for each, c in lost)
+
+
+def test_the_manuals_selector_and_attack_run(monkeypatch):
+    for page, module in (("clients.md", "choice.py"), ("faults.md", "my_attack.py")):
+        Path(module).write_text(blocks(DOCS / page, "python")[0])
+    monkeypatch.syspath_prepend(".")
+    selector = "selector.name=choice.PowerOfChoice", "selector.args.pool=3"
+    attack = "faults.corrupt=0.25", "faults.kind=my_attack.Relabel", "faults.args.to=3"
+    records = metrics(run("run", *selector, *attack))
+    assert [len(chosen_in(each)) for each in records] == [3, 3, 3]
+    assert records[-1]["client_accuracy"].count(None) == 1
 
 
 def test_a_wrong_choice_stops_the_run(capsys):

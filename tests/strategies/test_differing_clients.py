@@ -1,3 +1,4 @@
+import csv
 import json
 import math
 from pathlib import Path
@@ -12,9 +13,11 @@ from fedweave.conf.compose import compose_settings
 from fedweave.errors import UsageError
 from tests.support.plugins import CountsSteps
 from tests.support.runs import SMALL, metrics, mostly_exhaustive, outcome, refusal, run, summary
+from tests.support.table_sites import clinics, fleet_of, on_devices
 
 BASE = [each for each in SMALL if not each.startswith("train.epochs")]
 COUNTING = "strategy=fedavg", "strategy.client=tests.support.plugins.CountsSteps", "rounds=2"
+NEEDIEST = "tests.support.plugins.Neediest"
 NETWORKS = "client_models=[lenet5,{name:tests.support.plugins.narrow,args:{features:84}}]"
 
 
@@ -31,6 +34,17 @@ def test_clients_take_their_own_epochs():
     folder = run("run", *COUNTING, "train.client_epochs=[1,3]", "train.drop_last=false", base=BASE)
     sizes = summary(folder)["client_images"]["train"]
     assert steps_in(2) == [e * math.ceil(n / 16) for e, n in zip([1, 3, 1, 3], sizes, strict=True)]
+
+
+@pytest.mark.usefixtures("_no_waiting")
+def test_devices_take_their_own_steps_and_can_be_chosen():
+    words = "strategy=fedavg", "rounds=1", "secure=false", "selector.name=" + NEEDIEST
+    fleet = fleet_of(clinics("cost"), "cost")
+    mixed, few, many = (
+        metrics(on_devices(fleet, *words, word, out=f"run{at}"))[0]["client_train_loss"]
+        for at, word in enumerate(["train.client_steps=[1,9]", "train.steps=1", "train.steps=9"])
+    )
+    assert mixed[:2] == [few[0], many[1]] != [many[0], few[1]]
 
 
 def test_the_clock_waits_for_the_client_with_the_most_steps():
@@ -88,10 +102,14 @@ def test_each_clients_own_network_predicts_and_is_exported():
     trust = "tests.support.plugins.narrow"
     image = np.random.default_rng(0).integers(256, size=(1, 24, 24, 1), dtype=np.uint8)
     wanted = load_model(folder, client=1, trust=trust).probabilities(image)
-    assert main(["export", "run", "one.onnx", "--client", "1", "--trust", trust]) == 0
+    assert main(["export", "run", "--out", "one.onnx", "--client", "1", "--trust", trust]) == 0
     session = onnxruntime.InferenceSession("one.onnx")
     found = session.run(None, {session.get_inputs()[0].name: image})[0]
     assert found == pytest.approx(np.asarray(wanted), abs=1e-4)
+    assert main(["evaluate", "run", "out=scored", "--trust", trust]) == 0
+    with Path("scored/predictions.csv").open() as file:
+        right = [row["label"] == row["predicted"] for row in csv.DictReader(file)]
+    assert np.mean(right) == pytest.approx(summary(folder)["accuracy"])
 
 
 def test_a_client_trains_and_is_timed_as_in_a_run_of_its_network():
