@@ -5,6 +5,10 @@ from fedweave.core.settings.run import Settings
 from fedweave.errors import UsageError
 
 LARGEST_DELTA = 0.01
+REPLACED_BY = {
+    "client_epochs": ("epochs", "steps", "client_steps"),
+    "client_steps": ("steps", "min_steps"),  # under DP-SGD, the epochs still size the batches
+}
 BACKDOOR_KEYS = ("target", "trigger", "trigger_size", "trigger_at")
 UNUSED_BY = {"label_flip": BACKDOOR_KEYS, "control": ("scale", "poisoned")} | dict.fromkeys(
     UPDATE_ATTACKS, ("poisoned", *BACKDOOR_KEYS)
@@ -43,10 +47,7 @@ def check_combination(settings: Settings, given_keys: set[str]) -> None:
 
 def _check_local_work(settings: Settings, given_keys: set[str]) -> None:
     recipe = settings.train
-    # Under DP-SGD, the epochs say how large the steps' batches are.
-    epochs = () if settings.privacy.per_record else ("epochs",)
-    replaced = {"client_epochs": ("epochs", "steps", "client_steps")}
-    for own, names in (replaced | {"client_steps": (*epochs, "steps", "min_steps")}).items():
+    for own, names in REPLACED_BY.items():
         for name in names:
             if getattr(recipe, own) and getattr(recipe, name) and f"train.{name}" in given_keys:
                 raise UsageError(f"train.{name} has no effect with train.{own}. Leave one out.")

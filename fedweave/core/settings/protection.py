@@ -68,7 +68,7 @@ class FaultSettings(Section):
     target: Annotated[int, Ge(0), Le(10**9)] | str | None = None
     trigger: Literal["checker", "white"] | list[list[Share]] = "checker"
     trigger_size: PositiveShare = 0.2
-    trigger_at: Annotated[list[Share], Len(2, 2)] = Field([0.85, 0.85])
+    trigger_at: Annotated[list[Share], Len(2, 2)] = Field(default=[0.85, 0.85])
     args: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="before")
