@@ -148,7 +148,7 @@ def _display(options: GridOptions, runs: list[PlacedCell]) -> Display:
     """Add today's titles to the names, since a reused run has the one that it began with."""
     titles = {strategy_of(cell.strategy): title_of(place.settings.strategy) for cell, place in runs}
     names = {name: title for name, title in titles.items() if title} | (options.names or {})
-    return Display(**options.display | {"names": names or None})
+    return Display.model_validate(options.display | {"names": names or None})
 
 
 def _use_of_validation(cell: Cell, options: GridOptions) -> str:

@@ -119,7 +119,7 @@ def _of_faults(faults: FaultSettings) -> Iterator[Departure]:
     elif faults.corrupt:
         yield "faults.corrupt", f"Attackers are {_percent(faults.corrupt)} of the clients"
         yield "faults.kind", f"The attackers {ATTACKS.get(faults.kind, f'run {faults.kind}')}"
-        usual = FaultSettings(kind=faults.kind).model_dump()
+        usual = FaultSettings.model_validate({"kind": faults.kind}).model_dump()
         for key, value in faults.model_dump(exclude={"dropout", "corrupt"}).items():
             if value != usual[key]:
                 yield f"faults.{key}", f"The attack has {key} = {value}"

@@ -37,7 +37,7 @@ ACCENTS = dict(
 
 def as_plain_latex(text: str) -> str:
     """Escape text. What pdflatex has no letter for is left to XeTeX and LuaTeX, with a stand-in."""
-    pieces = []
+    pieces: list[str] = []
     for is_known, run in groupby(unicodedata.normalize("NFC", text), lambda c: bool(_known(c))):
         if is_known:
             pieces += map(_known, run)
@@ -53,7 +53,7 @@ def _known(character: str) -> str:
         return COMMANDS[character]
     if character.isspace() or unicodedata.category(character) in ("Cc", "Cs"):
         return " "
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     if not (letter.isascii() and all(mark in ACCENTS for mark in marks)):
         return ""
     if marks:

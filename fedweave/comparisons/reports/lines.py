@@ -72,7 +72,7 @@ def _panels_across(count: int, width: float) -> int:
 def _values(chart: Chart, line: Line) -> np.ndarray:
     """Return a line's x, its means and their spreads, in the units that are shown."""
     points = [(at, found.mean, found.margin or 0) for at, found in line.points]
-    return (np.reshape(points, (-1, 3)) * [chart.x.scale, chart.y.scale, chart.y.scale]).T
+    return np.transpose(np.reshape(points, (-1, 3)) * [chart.x.scale, chart.y.scale, chart.y.scale])
 
 
 def _draw(axes: Axes, chart: Chart, line: Line, style: dict[str, Any], place: int, of: int) -> None:

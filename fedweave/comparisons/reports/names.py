@@ -100,6 +100,8 @@ def setting_name(key: str, value: str) -> str:
         return VALUES[key].get(value, value)
     if key not in AXES:
         return f"{key} = {value}"
+    if value == "1" and key in ("clients", "rounds"):
+        return f"1 {key.removesuffix('s')}"
     return f"no {axis_name(key)}" if value in UNSET else AXES[key][0].format(value)
 
 

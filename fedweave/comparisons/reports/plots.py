@@ -18,6 +18,7 @@ LINE_OF_NAMES = 0.16  # inches
 LONGEST_NAME = 22
 MOST_NAMED_SITES = 30
 MOST_MATRICES = 8
+MOST_LISTED_CLIENTS = 1000  # in the CSV file of a matrix; a run's mixing.npy has any number
 OUTCOMES = {GAINS: (COLOURS[0], "^"), LOSES: (COLOURS[1], "v"), UNCLEAR: ("0.5", "o")}
 
 
@@ -118,7 +119,8 @@ def _labels(scenario: Scenario, width: float) -> Iterator[Plot]:
 
 
 def _mixing(scenarios: list[Scenario], width: float) -> Iterator[Plot]:
-    matrices, similarity = {}, None
+    matrices: dict[str, np.ndarray] = {}
+    similarity = None
     for scenario, row in ((each, row) for each in scenarios for row in each.scored_rows):
         if row.first.mixing is not None and len(matrices) < MOST_MATRICES:
             correlation = row.first.metrics.get("similarity_correlation")
@@ -148,8 +150,9 @@ def _mixing(scenarios: list[Scenario], width: float) -> Iterator[Plot]:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(6, integer=True))
     data = [
-        {"name": title, "to": client} | dict(enumerate(line))
+        {"name": title, "to": client} | {str(peer): weight for peer, weight in enumerate(line)}
         for title, weights in matrices.items()
+        if len(weights) <= MOST_LISTED_CLIENTS
         for client, line in enumerate(weights.tolist())
     ]
     yield Plot("mixing", caption, figure, data)

@@ -70,7 +70,8 @@ def main_table(scenario: Scenario) -> Table:
 
 def further_table(scenario: Scenario) -> Table:
     """Tabulate the other scores that any of the runs has, and the numbers that were asked for."""
-    rows, main, columns = scenario.scored_rows, scenario.main.key, {}
+    rows, main = scenario.scored_rows, scenario.main.key
+    columns: Columns = {}
     keys = dict.fromkeys([*scores_of(scenario.task), "attack_success", scenario.metric.key])
     for key in (key for key in keys if key not in (main, f"trained_{main}")):
         is_new = any(row.by_seed(key) not in ({}, row.by_seed(main)) for row in rows)

@@ -55,7 +55,7 @@ def test_one_table_has_every_setting_and_compiles(capsys):
     assert lines[lines.index(r"\toprule") + 1 :][:8] == [
         r" & \multicolumn{2}{c}{$\alpha$ = 0.1} & \multicolumn{2}{c}{$\alpha$ = 0.5} \\",
         r"\cmidrule(lr){2-3}\cmidrule(lr){4-5}",
-        r"Strategy & 1 clients & 2 clients & 1 clients & 2 clients \\",
+        r"Strategy & 1 client & 2 clients & 1 client & 2 clients \\",
         r"\midrule",
         r"FedAvg" + r" & 52.0 $\pm$ 1.0" * 2 + r" & 56.0 $\pm$ 1.0" * 2 + r" \\",
         r"FedAPA"

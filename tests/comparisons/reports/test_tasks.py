@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+import fedweave
 from fedweave.comparisons.reports.entries import Entry, Manifest
 from fedweave.comparisons.reports.luck import variance_of
 from fedweave.core.settings.inputs import Natural
@@ -88,3 +89,20 @@ def test_the_luck_of_a_score_is_its_variance_over_test_sets(score):
     }[score]()
     luck = variance_of(score, 200, lambda: [0.1])
     assert math.sqrt(luck(found.mean())) == pytest.approx(found.std(), rel=0.2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("target", "metric"), [("cost", "rmse"), ("[ill,old]", "auroc")])
+def test_the_default_strategies_compare_on_a_table_under_each_task(target, metric):
+    random = np.random.default_rng(0)
+    lines = [
+        f"s{row % 2},{a:.3f},{b:.3f},{100 + 20 * (a + noise):.2f},{int(a > noise)},{int(b > noise)}"
+        for row, (a, b, noise) in enumerate(random.normal(size=(300, 3)))
+    ]
+    Path("rows.csv").write_text("\n".join(["site,a,b,cost,ill,old", *lines]))
+    data = "dataset=table", "dataset.path=rows.csv", f"dataset.label_column={target}"
+    found = fedweave.compare(*data, "seeds=[0]", "rounds=2", "jobs=1", "engine.workers=0")
+    summaries = [fedweave.open_run(folder).summary for folder in found.results.folder]
+    assert list(found.table[metric]) == [each[f"selected_{metric}"] for each in summaries]
+    assert (len(found.table), set(found.sites.metric)) == (4, {metric})
+    assert "accuracy" not in found.results
