@@ -36,13 +36,15 @@ def judge_scores(
     """Return the verdict, and the figures behind it as a sentence."""
     metric, fair = task.metric, new.is_unseen & old.is_unseen
 
+    def chosen(model: Outputs, rows: Mask) -> tuple[Tensor, Tensor]:
+        mask = torch.from_numpy(rows)
+        return model.values[mask], targets[mask]
+
     def drop(of_new: Mask, of_old: Mask) -> float:
         """Return the AUROC that is lost or the share by which the RMSE grows, or NaN for none."""
         if not (of_new.any() and of_old.any()):
             return math.nan
-        pairs = [
-            (each.values[rows], targets[rows]) for each, rows in ((new, of_new), (old, of_old))
-        ]
+        pairs = chosen(new, of_new), chosen(old, of_old)
         if metric.unit != "target":
             return -metric.gain(*(task.score(*each) for each in pairs))
         # In deviations, so that a target in millions does not drown the others.
@@ -53,7 +55,7 @@ def judge_scores(
 
     def figures(of_new: Mask, of_old: Mask, examples: str) -> str:
         ours, theirs = (
-            f"{metric.show(task.score(each.values[rows], targets[rows]))} on {rows.sum()}"
+            f"{metric.show(task.score(*chosen(each, rows)))} on {rows.sum()}"
             for each, rows in ((new, of_new), (old, of_old))
         )
         return f"Of the {examples}, its {metric.label} is {ours}, and was {theirs} before."

@@ -144,9 +144,9 @@ class Promotion:
         except UsageError as error:
             return "unjudged", f"That one cannot be scored: {error}"
         is_unseen, is_unseen_by_old = uses[rows] == Use.VALIDATED, old_uses[rows] != Use.TRAINED
-        kept = np.isin(np.flatnonzero(uses == Use.VALIDATED), rows)
+        kept = torch.from_numpy(np.isin(np.flatnonzero(uses == Use.VALIDATED), rows))
         trained = self._score(file, rows[~is_unseen])
-        order = np.argsort(np.concatenate([rows[is_unseen], rows[~is_unseen]]))
+        order = torch.from_numpy(np.concatenate([rows[is_unseen], rows[~is_unseen]])).argsort()
         outputs = torch.cat([scored.outputs[kept], trained.outputs])[order]
         new = _Scored(
             scored.model, outputs, torch.cat([scored.targets[kept], trained.targets])[order]

@@ -53,7 +53,7 @@ def _write_images(folder: Path, data: ImageSet, splits: Splits, run: DatasetSett
 
 
 def _write_arrays(folder: Path, data: ImageSet, splits: Splits, run: DatasetSettings) -> Keys:
-    arrays = {}
+    arrays: dict[str, NDArray[Any]] = {}
     for name, split in splits.items():
         arrays |= {f"x_{name}": split.images, f"y_{name}": _targets(data, split)}
     np.savez(folder / "data.npz", allow_pickle=False, **arrays)
@@ -102,9 +102,9 @@ def _targets(data: ImageSet, split: Split) -> NDArray[Any]:
 
 def _cells(column: Column) -> NDArray[Any]:
     if column.is_categorical:
-        return np.array([*column.names, None], object)[column.values]  # −1 is missing
+        return np.array([*column.names, None], object).take(column.values)  # −1 is missing
     if column.kind == "date":
-        return (column.values * MILLISECONDS_IN_A_DAY).round().astype("datetime64[ms]")
+        return np.array((column.values * MILLISECONDS_IN_A_DAY).round(), "datetime64[ms]")
     return column.values
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, cast
 
 from pydantic import ValidationError
 
@@ -76,7 +76,7 @@ class SharedParts:
             train=settings.train,
             seed=settings.seed,
             round=committed["round"],
-            shape=model.inputs.shape,
+            shape=cast(Any, model.inputs.shape),  # whose length is checked here
             classes=model.classes,
             pixel_range=model.pixel_range,
             backbone=model.backbone,

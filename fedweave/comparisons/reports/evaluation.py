@@ -92,7 +92,7 @@ def _describe_outputs(
     keys = {key: key.partition("_")[2] for key in scores[0][1] if key.startswith(f"{noun}_")}
     if not keys:  # one target, whose figures are the metrics
         return Finding("", "", [], "metrics.csv has each client's figures.")
-    records = [
+    records: list[Record] = [
         {"client": client, noun: output, **{name: _known(own[k][at]) for k, name in keys.items()}}
         for client, own in scores
         for at, output in enumerate(outputs)

@@ -153,5 +153,5 @@ def _some_values(feature: Feature, count: int, random: np.random.Generator) -> N
         return random.permutation(np.resize(np.array(texts, object), count))
     scale, standard = feature.scale or Scale(), random.standard_normal(count)
     standard[:2] = np.nan, 2 * COLUMN_LIMIT
-    values = random.permutation(standard) * scale.deviation + scale.centre
+    values: NDArray[np.float64] = random.permutation(standard) * scale.deviation + scale.centre
     return values.round().clip(*DAYS) if feature.kind == "date" else values

@@ -44,7 +44,7 @@ class SignalReader(Reader):
 
     def _fits(self, array: NDArray[Any]) -> bool:
         """Tell windows, or a single one, in the shapes that a run takes."""
-        channels, length = shape = self.model.shape
+        channels, length = shape = self.model.inputs.shape
         shapes = [shape, *([(length,), (length, 1)] if channels == 1 else [])]
         return array.dtype.kind in "biuf" and (array.shape[1:] in shapes or array.shape == shape)
 
