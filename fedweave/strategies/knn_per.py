@@ -19,6 +19,7 @@ from torch import Tensor
 
 from fedweave.core.settings.values import Count, Share
 from fedweave.core.tensors import Bundle, Tensors, element_at
+from fedweave.datasets.batches.examples import EncodedExamples
 from fedweave.strategies.fedavg import FedAvgClient
 from fedweave.training.learner import Learner
 from fedweave.training.predictors import DecisionRule, Predictor
@@ -44,9 +45,12 @@ class KnnPerClient(FedAvgClient):
             return Predictor(received["model"])
         learner.load(received["model"])
         stored, labels = learner.features()
+        votes, examples = _votes(learner, labels), learner.data.train
+        if isinstance(examples, EncodedExamples):
+            votes = _pooled(votes, examples.pixels(examples.rows))
         memory = {
             "stored": stored,
-            "votes": _votes(learner, labels),
+            "votes": votes,
             "voters": stored.new_zeros(min(self.neighbours, len(labels))),  # its length is k
         }
         share = _best_share(learner, memory) if self.lam is None else stored.new_full((), self.lam)
@@ -73,6 +77,13 @@ def _votes(learner: Learner, targets: Tensor) -> Tensor:
     if not learner.task.has_classes:
         return targets
     return targets[:, None] == torch.arange(learner.layout.classes, device=targets.device)
+
+
+def _pooled(votes: Tensor, inputs: Tensor) -> Tensor:
+    """Give equal inputs, which tables often have, their mean vote. Then no order counts."""
+    _, twin, counts = inputs.flatten(1).cpu().unique(dim=0, return_inverse=True, return_counts=True)
+    sums = torch.zeros(len(counts), votes.shape[1]).index_add_(0, twin, votes.cpu().float())
+    return (sums / counts[:, None])[twin].to(votes.device)
 
 
 def with_vote(features: Tensor, scores: Tensor, **memory: Tensor) -> Tensor:

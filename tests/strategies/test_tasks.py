@@ -148,3 +148,9 @@ def test_the_nearest_neighbours_target_is_blended_with_the_answer(task, expected
     rule = KnnPerClient(neighbours=1, lam=0.5).build_predictor(learner, {"model": {}}, {}).rule
     zero = torch.zeros(1, 1)
     assert float(rule.function(zero, zero, **rule.state)) == pytest.approx(expected)
+
+
+def test_equal_rows_vote_with_their_mean():
+    learner = learner_of(NUMBER, [1.0, 1.0, 5.0], [2.0, 4.0, 9.0])
+    rule = KnnPerClient(neighbours=1, lam=1).build_predictor(learner, {"model": {}}, {}).rule
+    assert float(rule.function(torch.ones(1, 1), torch.zeros(1, 1), **rule.state)) == 3
