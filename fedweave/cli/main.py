@@ -123,7 +123,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "predict",
         "Give a model's answers for images, rows or signals.",
         "Prints CSV. For the classes of images, it prints each path, class and probability\n"
-        "between tabs. dataset.types and dataset.encoding say how a table is written.",
+        "between tabs. dataset.types, .missing and .encoding say how a table is written.",
     )
     predict.add_argument("folder", type=Path, metavar="RUN_DIR", help="or a model file")
     predict.add_argument(

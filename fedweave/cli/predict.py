@@ -18,7 +18,7 @@ from fedweave.serving.model_files import client_as_typed
 from fedweave.serving.prediction import TrainedModel, load_model
 from fedweave.serving.readers.base import Columns
 
-KEYS = ("types", "encoding")  # of `dataset`, which say how a table is written
+KEYS = ("types", "missing", "encoding")  # of `dataset`, which say how a table is written
 
 
 def main(options: Namespace) -> None:

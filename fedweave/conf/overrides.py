@@ -27,6 +27,7 @@ TEXT_KEYS = (
     *(f"wandb.{key}" for key in ("project", "entity", "group", "name")),
     "dataset.encoding",
     "dataset.types",
+    "dataset.missing",
     "dataset.group_pattern",
     "model.head",
     "engine.connection",

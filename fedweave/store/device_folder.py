@@ -27,7 +27,8 @@ from fedweave.core.settings.values import (
 from fedweave.errors import RefusalError, UsageError
 from fedweave.store.formats import DEVICE
 
-STRUCTURED = ("pixel_range", "label_column", "ignore", "types")  # which travel as JSON text
+# These travel as JSON text.
+STRUCTURED = ("pixel_range", "label_column", "ignore", "types", "missing")
 OUR_HALVES = re.compile(r"fedweave\.strategies\.[a-z][a-z_]*\.[A-Z]\w*")
 
 

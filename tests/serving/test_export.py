@@ -11,7 +11,7 @@ import pytest
 from fedweave import load_model
 from fedweave.cli.main import main
 from tests.serving.clinics import FEATURES, TARGETS, patients, train_on_table, windows
-from tests.support.runs import mostly_exhaustive, refusal
+from tests.support.runs import mostly_exhaustive, refusal, run
 
 pytestmark = pytest.mark.slow
 
@@ -45,15 +45,35 @@ def test_the_file_takes_raw_columns_and_answers_as_predict_does(task, trained, s
     assert (columns["seen"]["kind"], columns["ward"]["categories"]) == ("date", ["12", "230", "7"])
 
 
+def test_a_studys_codes_and_doubled_letters_are_exported(say):
+    rows = patients(120)[["age", "ill"]].assign(
+        age=lambda each: each["age"].mask(each.index % 9 == 0, 999),
+        genotype=["SS", "AS", "AA", "refused"] * 30,
+        bp=[f"{110 + n % 40}/{60 + n % 30}" for n in range(120)],
+    )
+    rows.to_csv("study.csv", index=False)
+    data = ("dataset=table", "dataset.path=study.csv", "dataset.label_column=ill")
+    codes = "dataset.missing={age:999,genotype:refused}"
+    folder = run(Path("run"), codes, "strategy=fedavg", "clients=2", "rounds=1", base=data)
+    say("export", folder, "--out", "study.onnx")
+    feed = {"age": [999.0], "bp (systolic)": [130.0], "bp (diastolic)": [70.0]}
+    (answers,) = onnxruntime.InferenceSession("study.onnx").run(
+        None, feed | {"genotype": ["Refused"]}
+    )
+    for age, genotype in ((999, "refused"), (None, None)):
+        row = {"age": age, "genotype": genotype, "bp": "130/70"}
+        np.testing.assert_allclose(answers, load_model(folder).probabilities([row]), atol=1e-5)
+
+
 @pytest.mark.exhaustive
 def test_a_private_runs_hashed_categories_are_exported(say):
-    run = train_on_table(
+    folder = train_on_table(
         ".", "classes", "strategy=fedavg", "privacy.unit=record", "privacy.epsilon=50"
     )
-    say("export", run, "--out", "private.onnx")
+    say("export", folder, "--out", "private.onnx")
     rows = patients(30, seed=1).assign(pain=["Sharp", "dull ache", ""] * 10, ward="230")
     answers, _ = under_onnxruntime("private.onnx", rows)
-    np.testing.assert_allclose(answers, load_model(run).probabilities(rows), atol=1e-5)
+    np.testing.assert_allclose(answers, load_model(folder).probabilities(rows), atol=1e-5)
 
 
 @pytest.mark.exhaustive

@@ -53,7 +53,7 @@ OWN_SOURCES = {
     "table": (
         *("name", "path", "train_limit", "test_limit", "test_share", "exact_names", "ignore"),
         *("label_column", "client_column", "split_column", "group_column", "types", "encoding"),
-        "min_subjects",
+        *("missing", "min_subjects"),
     ),
 }
 """The sources of a user's own data, each with the keys that it reads."""
@@ -64,6 +64,15 @@ FOUND_LATER = ("kind", "pixel_range", "shape", "given")
 MIN_SUBJECTS: Final = 5
 DEVICE_SIDE: Final = 32
 DEVICE_CHANNELS: Final = 3
+
+
+def _by_column(value: Any, entry: str) -> Any:
+    """Parse `{column:entry,...}`, which is taken as typed, as a heading may hold any character."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().removeprefix("{").removesuffix("}")
+    pair = rf"""\s*["']?(.+?)["']?\s*:\s*["']?({entry})["']?\s*(?:,|$)"""
+    return value if re.sub(pair, "", text) else dict(re.findall(pair, text))
 
 
 class DatasetSettings(Section):
@@ -103,6 +112,7 @@ class DatasetSettings(Section):
     group_pattern: str | None = None
     ignore: list[str] | None = None
     types: dict[str, str] | None = None
+    missing: dict[str, str] | None = None  # each column's codes, with | between them
     min_subjects: Count = MIN_SUBJECTS
     task: TaskName | None = None  # no key of its own: `task` if that is given or agreed on
     classes: list[str] | None = None
@@ -130,7 +140,8 @@ class DatasetSettings(Section):
     @property
     def reading(self) -> dict[str, Any]:
         """The keys that were given to read a table, and so will read another like it."""
-        keys = (*COLUMN_KEYS, "ignore", "types", "exact_names") if self.name == "table" else ()
+        of_tables = (*COLUMN_KEYS, "ignore", "types", "missing", "exact_names")
+        keys = of_tables if self.name == "table" else ()
         return {key: value for key in keys if (value := getattr(self, key)) is not None}
 
     @property
@@ -184,11 +195,7 @@ class DatasetSettings(Section):
     @field_validator("types", mode="before")
     @classmethod
     def _check_types(cls, value: Any) -> Any:
-        # The key is taken as typed, since a heading may hold any character.
-        if isinstance(value, str):
-            text = value.strip().removeprefix("{").removesuffix("}")
-            pair = r"""\s*["']?(.+?)["']?\s*:\s*["']?(\w+)["']?\s*(?:,|$)"""
-            value = value if re.sub(pair, "", text) else dict(re.findall(pair, text))
+        value = _by_column(value, r"\w+")
         if value is not None and not (
             isinstance(value, dict) and all(each in COLUMN_TYPES for each in value.values())
         ):
@@ -196,6 +203,15 @@ class DatasetSettings(Section):
                 f"should give columns one of {', '.join(COLUMN_TYPES)}, as in {{zip:category}}"
             )
         return value
+
+    @field_validator("missing", mode="before")
+    @classmethod
+    def _check_missing(cls, value: Any) -> Any:
+        if (value := _by_column(value, r"[^,:\[\]]+?")) is None:
+            return None
+        if not isinstance(value, dict) or {*map(type, value.values())} - {str, int, float}:
+            raise ValueError("should give each column its codes, as in {age:999,pain:98|99}")
+        return {str(name): str(codes) for name, codes in value.items()}
 
     @field_validator("ignore", mode="before")
     @classmethod

@@ -26,7 +26,8 @@ MISSING = (
 # These may be categories, but they are no numbers or dates.
 NO_QUANTITY = (
     rf"{MISSING}|none|nil|unk(nown)?|n[/.]?d\.?|k\.? ?a\.?|[-+]?(inf(inity)?|∞)|\$ ?-"
-    r"|not (available|applicable|known|measured|recorded|done)"
+    r"|not (available|applicable|known|measured|recorded|done|asked)"
+    r"|(?-i:NI|NASK|ASKU|NAVU?|MSK)"  # HL7's, which REDCap offers
 )
 # A short range, since the class of all letters takes milliseconds to compile.
 LETTER = r"[a-zµÀ-ӿ]"
@@ -84,6 +85,9 @@ class Sheet:
     def filled(self, name: str, text: str) -> "Cells":
         return Cells(name, pa.array([text], pa.large_string()), np.zeros(len(self), np.int32), self)
 
+    def put(self, cells: "Cells") -> None:
+        self.columns[column_key(cells.name)] = cells
+
     def take(self, rows: Mask) -> Self:
         if rows.all():
             return self
@@ -103,7 +107,7 @@ class Sheet:
             cells.name = f"{heading} ({(number := number + 1)})"
         if number > 1:
             warn(f"{self.name} repeats the heading {heading!r}. The later is {cells.name!r}.")
-        self.columns[column_key(cells.name)] = cells
+        self.put(cells)
 
 
 @dataclass(eq=False)
@@ -136,6 +140,10 @@ class Cells:
         if pattern not in self._matched:
             self._matched[pattern] = matches(self.texts, pattern)
         return self._matched[pattern]
+
+    def rewritten(self, name: str, texts: Any) -> Self:
+        """Return a column of the same rows, with another text in place of each."""
+        return type(self)(name, texts, self.codes, self.sheet)
 
     def by_row(self) -> list[str]:
         return [self.words[code] for code in self.codes.tolist()]

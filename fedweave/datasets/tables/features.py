@@ -49,6 +49,8 @@ def choose_features(
     for raw in candidates:
         if found := _read(raw, sites):
             features[raw.name] = found
+            if found.is_categorical:
+                raw.check_spellings()
             missing = np.count_nonzero(found.is_missing)
             taken[f"Taken for {raw.describe(found.kind)}"].append(
                 raw.name + (f" ({missing} missing)" if missing else "")

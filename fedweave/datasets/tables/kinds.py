@@ -21,7 +21,10 @@ from fedweave.errors import UsageError
 
 FEW_GRADES = 10  # so many numbers may be grades beside words, as in 1, 2, 3, more
 NO_TYPO = 0.05  # words in this share of the rows are meant
-POSTCODE = re.compile(r".*(zip|zipcode|postcode|postalcode)|plz")
+CODE_NAME = re.compile(
+    r".*(zip|zipcode|postcode|postalcode|icd(9|10|11)?(cm)?(code)?)|plz|(ms|apr)?(drg|cpt)(code)?"
+)
+TITRE = "[<>]?1:(" + "|".join(str(first << n) for first in (1, 5, 25) for n in range(12)) + ")"
 SENTINELS = (-999, -9999, -99999)
 
 
@@ -84,7 +87,6 @@ class RawColumn:
                 f"The column {self.name!r} has {len(column.names):,} categories, and the limit is "
                 f"{MOST_CATEGORIES:,}. Add {how_to_ignore(self.name, self.settings)}."
             )
-        self._check_spellings()
         return column
 
     def categories(self, kind: Kind = "category") -> Column:
@@ -141,7 +143,10 @@ class RawColumn:
         return 2 * dates > given and only_dates > NO_TYPO * given
 
     def _are_numbers(self, numeric: int, given: int) -> bool:
-        if POSTCODE.fullmatch(bare(self.name)) or (
+        titres = self._rows([cells.matches(TITRE) for cells in self.stack])
+        if titres and titres == self._rows([cells.matches(r".*\d.*") for cells in self.stack]):
+            return False  # 1:40 is no time here
+        if CODE_NAME.fullmatch(bare(self.name)) or (
             any(cells.matches(r"0\d{2,}").any() for cells in self.stack)
             and all(cells.matches(r"\d+")[cells.has_quantity].all() for cells in self.stack)
         ):
@@ -184,8 +189,9 @@ class RawColumn:
     def _values(self, readings: Sequence[Readings], noun: str) -> Floats:
         for each in (each for each in readings if each.is_wrong.any()):
             raise UsageError(
-                f"{each.cells.where(each.is_wrong)}, which is not a {noun}. Correct it, or leave "
-                f"it empty. If the column holds categories, add {self._as_categories}."
+                f"{each.cells.where(each.is_wrong)}, which is not a {noun}. Correct it, leave it "
+                "empty, or list it in dataset.missing. If the column holds categories, add "
+                f"{self._as_categories}."
             )
         return spread(self.stack, (each.values(readings, self.settings) for each in readings))
 
@@ -201,7 +207,8 @@ class RawColumn:
                     f"{places[0]}, and other rows have fractions without %. Write them all alike."
                 )
 
-    def _check_spellings(self) -> None:
+    def check_spellings(self) -> None:
+        """Say which spellings are one category, where a model is yet to be made."""
         spellings = defaultdict(set)
         for cells, names in zip(self.stack, self._names, strict=True):
             for text, name in zip(cells.words, names, strict=True):
@@ -210,7 +217,8 @@ class RawColumn:
         shown = {name: " = ".join(map(repr, each)) for name, each in merged.items()}
         # Letter case is all that tells the genotypes AA, Aa and aa apart.
         for name in (name for name in merged if re.fullmatch(r"([a-z])\1", name)):
-            if self.settings.exact_names is None:
+            is_numeral = name == "ii" and not {"i", "iii"}.isdisjoint(spellings)
+            if self.settings.exact_names is None and not is_numeral:
                 raise UsageError(
                     f"The column {self.name!r} has {' and '.join(merged[name])}. Add "
                     "dataset.exact_names=false if they mean the same, or "

@@ -1,6 +1,6 @@
 """Reads a table for training, or only its features for a model that knows their kinds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from fedweave.datasets.tables.delimited import IsWanted
 from fedweave.datasets.tables.features import choose_features, sounds_like_identifier
 from fedweave.datasets.tables.files import Origin, origins, read_sheet, table_files
 from fedweave.datasets.tables.limits import check_size
+from fedweave.datasets.tables.missing_codes import doubt_codes, empty_coded_cells
+from fedweave.datasets.tables.pressures import split_pressures
 from fedweave.datasets.tables.roles import TARGET_NAMES, Roles
 from fedweave.datasets.tables.table import Column, Kind, Table, column_key
 from fedweave.datasets.tables.targets import read_targets
@@ -48,6 +50,7 @@ def read_table(
     keys = (settings.client_column, settings.split_column, settings.group_column)
     wanted = [*(settings.label_columns or TARGET_NAMES), *filter(None, keys), *(kinds or ())]
     sheets, places = _read_files(path, settings, wanted)
+    _prepare(sheets, settings, kinds)
     roles = Roles(sheets, settings)
     names = roles.target_names()
     if kinds is None:
@@ -70,6 +73,11 @@ def read_table(
         columns = {name: roles.column(name).read(kind) for name, kind in kinds.items()}
     elif not (columns := choose_features(map(roles.column, roles.free), targets, sites)):
         raise UsageError(f"{path} has no feature: no column of numbers, dates or categories.")
+    if kinds is None:
+        numbers = {name: each.values for name, each in columns.items() if each.kind == "number"}
+        if targets.task == "regression":
+            numbers |= dict(zip(targets.names, targets.values.T, strict=True))
+        doubt_codes(numbers, settings)
     _report_absent(roles.sheets, columns)
     dates = (roles.column(name) for name, column in columns.items() if column.kind == "date")
     orders = {each.name: each.date_orders[0] for each in dates if len(each.date_orders) == 1}
@@ -88,6 +96,7 @@ def read_features(
         sheets, _ = _read_files(Path(source), settings, kinds)
     else:
         sheets = [sheet_of(source, "the table")]
+    _prepare(sheets, settings, kinds)
     roles = Roles(sheets, settings)
     header, wanted = tuple(roles.headings.values()), set(map(column_key, kinds))
     naming = (settings.client_column or "", *subject_columns(header, settings))
@@ -102,6 +111,14 @@ def read_features(
     if len(sheets) > 1:
         ids = {"file": [sheet.name for sheet in sheets for _ in sheet.lines]} | ids
     return Features(columns, ids, absent, header, _lines(sheets))
+
+
+def _prepare(
+    sheets: Sequence[Sheet], settings: DatasetSettings, features: Collection[str] | None
+) -> None:
+    split_pressures(sheets, settings, features)
+    for sheet in sheets:
+        empty_coded_cells(sheet, settings)
 
 
 def _lines(sheets: Sequence[Sheet]) -> Rows:

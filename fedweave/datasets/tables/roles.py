@@ -25,7 +25,13 @@ from fedweave.errors import UsageError
 TARGET_NAMES = ("label", "labels", "target", "class", "y", "outcome", "diagnosis")
 SPLIT_FLAG = re.compile(r"is(train|training|test|val|valid|validation)")
 # An identifier with one of these names is of a subject, if it recurs.
-OWNER = re.compile(r"(user|customer|student|pupil|member|employee|pt|p|sub|record)?_?id")
+OWNER = re.compile(r"(user|customer|student|pupil|member|employee|pt|p|sub|record|usubj)?_?id")
+# So is one with these, if it has so many values that it cannot name kinds of things.
+PERSON = re.compile(
+    r"(full|last|sur|family|nach)?name|nom|e?mail|ssn|(tele)?phone(number)?|ipp"
+    r"|(patienten|probanden|paciente|nhs)(id|no|nr|number|nummer)"
+)
+FEWEST_PERSONS = 20
 LISTED = 20
 
 
@@ -63,7 +69,7 @@ class Roles:
 
     def check_keys(self) -> None:
         """Refuse a misspelt column in a key. One that this site merely lacks is no error."""
-        for key in ("types", "ignore"):
+        for key in ("types", "missing", "ignore"):
             names = getattr(self.settings, key) or ()
             for name in self.absent(names):
                 if Path(name).suffix[1:].isalpha() or name == "blank_subjects":
@@ -224,8 +230,12 @@ class Roles:
         )
 
     def _recurring_owner(self, sites: Column | None) -> str | None:
-        for name in (name for name in self._guessable if OWNER.fullmatch(column_key(name))):
+        ids = [name for name in self._guessable if OWNER.fullmatch(column_key(name))]
+        persons = [name for name in self._guessable if PERSON.fullmatch(bare(name))]
+        for name in (*ids, *persons):
             owners = self.column(name).categories()
+            if name in persons and len(owners.names) < max(FEWEST_PERSONS, len(owners.values) / 50):
+                continue
             within = owners.values + (len(owners.names) * (sites.values + 1) if sites else 0)
             if len(np.unique(within[~owners.is_missing])) < np.count_nonzero(~owners.is_missing):
                 return name

@@ -13,6 +13,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 from fedweave.datasets.encoding.encoding import BUCKETS, COLUMN_LIMIT, Feature, Scale
 from fedweave.datasets.tables.cells import MISSING, tidy
 from fedweave.datasets.tables.kinds import category_name
+from fedweave.datasets.tables.missing_codes import codes_of, is_number, pattern_of
 from fedweave.serving.exporting.front import Feed, Front, Steps
 from fedweave.serving.readers.base import Batches
 
@@ -43,7 +44,8 @@ class TableFront(Front):
         for each in self._features:
             column = steps.add("Unsqueeze", each.name, second_axis)
             encode = self._categories if _is_text(each) else _numbers
-            values, is_missing = encode(steps, column, each)
+            codes = codes_of(each.name, self.model.reader.usual_dataset())
+            values, is_missing = encode(steps, column, each, codes)
             parts += [*values, *[is_missing] * each.flags_missing]
         floats = (steps.add("Cast", each, to=TensorProto.FLOAT) for each in parts)
         return steps.add("Concat", *floats, axis=1)
@@ -78,14 +80,17 @@ class TableFront(Front):
         assert encoding
         return [each for each in encoding.features if each.width]
 
-    def _categories(self, steps: Steps, column: str, feature: Feature) -> tuple[list[str], str]:
+    def _categories(
+        self, steps: Steps, column: str, feature: Feature, codes: list[str]
+    ) -> tuple[list[str], str]:
         """Return the inputs of a column of text, and where it is missing."""
         is_exact = bool(self.model.reader.model.reading.get("exact_names"))
 
         def matches(pattern: str) -> str:
             return steps.add("RegexFullMatch", column, pattern=f"{SPACE}*(?:{pattern}){SPACE}*")
 
-        is_missing = matches("" if feature.kind == "code" else f"(?i:{MISSING})")
+        usual = "" if feature.kind == "code" else MISSING
+        is_missing = matches(f"(?i:{usual}|{pattern_of(codes)})")
         if not feature.is_hashed:
             return [matches(_spellings(name, is_exact)) for name in feature.categories], is_missing
         is_given = steps.add("Not", is_missing)
@@ -97,9 +102,15 @@ def _is_text(feature: Feature) -> bool:
     return feature.kind in ("category", "code")
 
 
-def _numbers(steps: Steps, column: str, feature: Feature) -> tuple[list[str], str]:
+def _numbers(
+    steps: Steps, column: str, feature: Feature, codes: list[str]
+) -> tuple[list[str], str]:
     """Return the input of a column of numbers, and where it is missing. Infinity is, too."""
-    given = steps.add("Where", steps.add("IsInf", column), steps.constant(np.nan, float), column)
+    is_void = steps.add("IsInf", column)
+    for code in filter(is_number, codes):
+        is_code = steps.add("Equal", column, steps.constant(float(code), float))
+        is_void = steps.add("Or", is_void, is_code)
+    given = steps.add("Where", is_void, steps.constant(np.nan, float), column)
     scales = filter(None, [feature.scale])
     values = [steps.standardize(given, s.centre, s.deviation, COLUMN_LIMIT) for s in scales]
     return values, steps.add("IsNaN", given)

@@ -71,11 +71,12 @@ class TableReader(Reader):
 
     def _find(self, source: Any, name: str) -> Found:
         usual = self.usual_dataset()
-        types = (usual.types or {}) | (self.keys.get("types") or {})
+        added = {
+            key: (getattr(usual, key) or {}) | (self.keys.get(key) or {})
+            for key in ("types", "missing")
+        }
         with collecting_notes() as notes:
-            rows = self._features(
-                source, name, usual.model_copy(update={**self.keys, "types": types})
-            )
+            rows = self._features(source, name, usual.model_copy(update={**self.keys, **added}))
         refuse_doubts(notes)
         for note in (each for each in notes if each.is_warning):
             log.warning("%s", note.text)

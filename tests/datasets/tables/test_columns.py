@@ -232,3 +232,75 @@ def test_a_model_reads_new_rows_by_the_kinds_that_it_knows():
     ]
     with pytest.raises(UsageError, match="'high' in the column 'dose'"):
         read_features({"dose": ["high"]}, kinds)
+
+
+@pytest.mark.parametrize(
+    ("cells", "codes"),
+    [
+        ([*MEASURED, "999", "999.0", "999"], "999"),
+        ([*"12345" * 4, "98", "99", "99"], "98|99"),
+        ([*MEASURED, "-9", "-9", "999.90"], "-9|999.9"),
+    ],
+)
+def test_a_code_for_a_missing_value_is_refused_until_a_key_says_what_it_is(cells, codes):
+    with pytest.raises(UsageError, match="may stand for a missing value") as error:
+        column(cells)
+    assert f"dataset.missing={{x:{codes}}}" in str(error.value)
+    measured = list(map(float, cells))
+    assert values(column(cells, missing=f"{{x:{codes}}}")) == [*measured[:-3], None, None, None]
+    assert values(column(cells, types={"x": "number"})) == measured
+
+
+@pytest.mark.parametrize(
+    "cells", [[95, 96, 97, 98, 99] * 3, [20, 55, 80, 99] * 3, [-9, -3, 0, 4] * 3, [0, 0, 99] * 3]
+)
+def test_measurements_that_merely_equal_a_code_are_kept(cells):
+    assert values(column(cells)) == cells
+
+
+def test_codes_serve_targets_and_words():
+    x = ["NASK", "pending", *MEASURED, "1"]
+    text = as_text(x=x, label=[*MEASURED, *["999"] * 3])
+    with pytest.raises(UsageError, match="999 in 'label'"):
+        read(text, missing={"x": "pending"})
+    assert len(read(text, missing={"x": "pending"}, types={"label": "number"})) == 33
+    table = read(text, missing="{X: Pending, label: 999}")
+    assert values(table.columns["x"]) == [None, None, *map(float, MEASURED[:28])]
+
+
+def test_a_blood_pressure_is_two_numbers_in_training_and_in_a_single_new_row():
+    bp = [*["120/80"] * 9, "95 / 60 mmHg", "88/palp", "NA"]
+    table = read(as_text(BP=bp, sight=["20/20", "20/40"] * 6))
+    assert values(table.columns["BP (systolic)"])[-4:] == [120, 95, 88, None]
+    assert values(table.columns["BP (diastolic)"])[-4:] == [80, 60, None, None]
+    assert table.kinds["sight"] == "category"
+    for cell, expected in (("50/20", [50, 20]), ("", [None, None])):
+        found = read_features({"bp": [cell], "sight": ["20/20"]}, table.kinds)
+        assert [
+            values(found.columns[f"BP ({p})"])[0] for p in ("systolic", "diastolic")
+        ] == expected
+        assert not found.absent
+    assert read(as_text(BP=bp), types={"BP": "category"}).kinds == {"BP": "category"}
+    with pytest.raises(UsageError, match="'12O/80'"):
+        read(as_text(BP=[*bp, "12O/80"]))
+
+
+def test_titres_diagnoses_and_numerals_are_categories():
+    table = read(
+        as_text(titre=["1:20", "1:40", "1:80"], ICD9=[428.0, 401.9, 250], nyha=["II", "ii", "III"])
+    )
+    assert set(table.kinds.values()) == {"category"}
+    assert values(table.columns["nyha"]) == ["ii", "ii", "iii"]
+
+
+@pytest.mark.parametrize("name", ["Name", "NHS number", "Patientennummer", "USUBJID"])
+def test_a_person_who_recurs_is_a_subject(name):
+    table = read(as_text(x=MEASURED * 2, **{name: [f"Doe {n // 2}" for n in range(60)]}))
+    assert list(table.columns) == ["x"]
+    assert table.subjects.values[::2].tolist() == table.subjects.values[1::2].tolist()
+    assert len(table.subjects.names) == 30
+
+
+def test_a_name_of_few_things_is_a_category():
+    table = read(as_text(name=["aspirin", "statin", "insulin"] * 20))
+    assert (table.kinds, table.subjects) == ({"name": "category"}, None)
