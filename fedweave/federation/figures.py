@@ -1,21 +1,44 @@
-"""Carries what a client half logs while it trains, and averages that over the clients.
+"""Carries what a strategy logs, and averages what its client half logs over the clients.
 
-A figure travels beside the training loss, as `train-NAME`, and is recorded as `train_NAME`. So it
-cannot pass for a score. It is in no sum, so a masked reply has none.
+A client's figure travels beside the training loss, as `train-NAME`, and is recorded as
+`train_NAME`. So it cannot pass for a score. It is in no sum, so a masked reply has none.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from flwr.app import Message
+from flwr.app import Message, MetricRecord
 
 from fedweave.core.figures import MOST_FIGURES, is_figure_name
+from fedweave.errors import RunError
 from fedweave.federation.protocol import BadReplyError, read_finite
 
 PREFIX = "train-"
 
 Figures = Mapping[str, float]
+
+
+def server_figures(figures: Mapping[str, Any]) -> MetricRecord:
+    """Take what a server half's `figures` returns, with tensors and arrays as plain numbers."""
+
+    def plain(value: Any) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return int(value) if isinstance(value, bool) else value
+
+    record = MetricRecord()
+    for name, value in figures.items():
+        try:
+            record[name] = plain(value)
+        except TypeError as error:
+            raise RunError(
+                f"The strategy's figures() returns {name!r} as a {type(value).__name__}. "
+                "A figure is a number, or a flat list of numbers of one type, under a name."
+            ) from error
+    return record
 
 
 def as_metrics(figures: Figures) -> dict[str, float]:

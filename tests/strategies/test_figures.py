@@ -1,17 +1,19 @@
-"""The figures that a client half logs, in real runs."""
+"""The figures that a strategy logs, in real runs."""
 
 import math
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from flwr.app import MetricRecord, RecordDict
 
 from fedweave.cli.main import main
-from fedweave.federation.figures import mean_figures, read_figures
+from fedweave.errors import RunError
+from fedweave.federation.figures import mean_figures, read_figures, server_figures
 from fedweave.federation.protocol import BadReplyError
-from fedweave.strategies.fedavg import FedAvgClient
+from fedweave.strategies.fedavg import FedAvg, FedAvgClient
 from tests.comparisons.reports.test_answers import read
 from tests.support.runs import SMALL, metrics, run, summary
 
@@ -37,6 +39,23 @@ def test_a_figure_is_the_mean_by_size_over_those_that_log_it(keys):
     assert record["train_number"] == pytest.approx(expected)
     assert (record["train_accuracy"], "train_odd" in record) == (1e300, False)
     assert record["accuracy"] <= 1
+
+
+class Measuring(FedAvg):
+    def figures(self):
+        return {"norm": torch.tensor(1.5), "gap": np.float32(2), "ranks": np.arange(2), "on": True}
+
+
+@pytest.mark.parametrize("keys", [(), ("pacing=buffered", "pacing.buffer=4")])
+def test_a_server_half_may_log_tensors_and_arrays(keys):
+    (record,) = metrics(run("run", *LOGGING, f"strategy.server={__name__}.Measuring", *keys))
+    assert [record[key] for key in ("norm", "gap", "ranks", "on")] == [1.5, 2, [0, 1], 1]
+
+
+@pytest.mark.parametrize("value", ["high", None, torch.eye(2)])
+def test_a_server_halfs_figure_that_is_no_number_is_named(value):
+    with pytest.raises(RunError, match=r"figures\(\) returns 'phase'"):
+        server_figures({"phase": value})
 
 
 @pytest.mark.slow

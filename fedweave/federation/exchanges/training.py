@@ -17,7 +17,7 @@ from fedweave.federation.codecs.uploads import Uplink, read_bases
 from fedweave.federation.exchanges.base import NoQuorumError
 from fedweave.federation.exchanges.scores import ratio
 from fedweave.federation.exchanges.summing import SummingExchange
-from fedweave.federation.figures import mean_figures
+from fedweave.federation.figures import mean_figures, server_figures
 from fedweave.federation.privacy import UNPAID, private_upload
 from fedweave.federation.protocol import BadReplyError
 from fedweave.federation.registry import needed_for
@@ -177,7 +177,7 @@ class Training(SummingExchange[Received]):
                 "failed": len(self.failures),
                 **({"noise_multiplier": self._noise} if self._noise > 0 else {}),
                 **self._unpaid,
-                **strategy.figures(),
+                **server_figures(strategy.figures()),
             }
         )
 

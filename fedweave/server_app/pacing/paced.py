@@ -2,9 +2,8 @@
 
 from typing import cast
 
-from flwr.app import MetricRecord
-
 from fedweave.federation.exchanges.evaluation import Evaluation
+from fedweave.federation.figures import server_figures
 from fedweave.federation.pacing.devices import DeviceTrainers
 from fedweave.federation.pacing.in_flight import InFlight
 from fedweave.federation.pacing.rounds import PacedRound, Trainers
@@ -31,7 +30,7 @@ class PacedSimulation:
         self._round.gather()
 
     def aggregate(self) -> RoundRecord:
-        return self._round.aggregate() | as_json(MetricRecord(dict(self._plan.strategy.figures())))
+        return self._round.aggregate() | as_json(server_figures(self._plan.strategy.figures()))
 
     def score(self, server_round: int, best_rounds: BestRounds | None) -> Scoring:
         return Pending(self._plan.transport, Evaluation(self._run, server_round, best_rounds))

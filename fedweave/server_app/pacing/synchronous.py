@@ -9,6 +9,7 @@ from fedweave.federation.exchanges.base import Outcome, ShortfallError
 from fedweave.federation.exchanges.evaluation import Evaluation
 from fedweave.federation.exchanges.summing import SummingExchange
 from fedweave.federation.exchanges.training import Received, Training
+from fedweave.federation.figures import server_figures
 from fedweave.federation.privacy import UNPAID
 from fedweave.federation.requests import BestRounds
 from fedweave.federation.state import RunState
@@ -91,7 +92,7 @@ class Synchronous:
             training = Training(self._run, cohort)
             if (received := self._try_follow_up(training)) is None:
                 strategy.abandon()
-                changed |= strategy.figures()
+                changed |= as_json(server_figures(strategy.figures()))
                 continue
             metrics, before = self._aggregate(training, received), so_far | changed
             changed |= {key: before[key] + metrics[key] for key in ("bytes_up", "bytes_down")}
