@@ -1,5 +1,7 @@
 """Hands the runs of a sweep to one of Hydra's launchers, such as submitit's for Slurm."""
 
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,6 +28,7 @@ FOLDER = "launcher"
 REQUEUES = "hydra.launcher.max_num_timeout=20"
 LAUNCHES = 2  # a job that is killed outright is not requeued by its cluster
 LOOK_SECONDS = 1.0
+STDERR = 2
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Launcher:
         """Wait for the jobs. Return the launcher's error, which leaves other jobs running."""
         names = ",".join(_quoted(ticket.name) for ticket in tickets)
         overrides = [*self.overrides, f"hydra.sweep.dir={_quoted(str(folder))}", f"run={names}"]
-        with own_hydra(APP.parent) as hydra:
+        with own_hydra(APP.parent) as hydra, _errors_into(folder / "launcher.err"):
             try:
                 hydra.multirun(APP.stem, partial(_take, folder), overrides, False)
             except Exception as error:  # each launcher has errors of its own
@@ -134,6 +137,21 @@ class _Progress:
         del self._open[run]
         self._errors |= {run: error} if error else {}
         self._on_end(run, error)
+
+
+@contextmanager
+def _errors_into(file: Path) -> Iterator[None]:
+    """Keep a launcher's processes off the terminal, where Ctrl-C gives a traceback of each."""
+    sys.stderr.flush()
+    terminal = os.dup(STDERR)
+    try:
+        with file.open("ab") as log:
+            os.dup2(log.fileno(), STDERR)
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(terminal, STDERR)
+        os.close(terminal)
 
 
 def _completed(overrides: list[str]) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Sweeps that go to Hydra's launchers, and sweeps that keep only their metrics."""
 
+import os
 import re
 import signal
 from contextlib import suppress
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from fedweave.cli.main import main
+from fedweave.comparisons.launcher import Launcher
 from fedweave.store.run_folder import RunFolder
 from tests.support.processes import PATIENCE, PROJECT, python_path, started, wait_until
 from tests.support.runs import SMALL, metrics, outcome, summary
@@ -86,6 +88,19 @@ def test_without_slurm_nothing_is_trained(capsys, monkeypatch):
     assert main(["compare", *GRID, *SMALL, "hydra/launcher=submitit_slurm", "out=out"]) == 2
     assert re.search("submitit_slurm started no run.*srun", capsys.readouterr().err)
     assert not runs_in("out")
+
+
+def complain():
+    os.write(2, b"a traceback")
+    return ""
+
+
+def test_what_a_launchers_processes_complain_of_goes_to_its_logs(own_launcher, capfd):
+    launcher, _ = Launcher.take_from([IN_PROCESS, f"hydra.searchpath=[file://{Path.cwd()}/conf]"])
+    assert launcher.run({str(Path("runs/a").absolute()): complain}, lambda *_: None) == {}
+    os.write(2, b"afterwards")
+    assert capfd.readouterr().err == "afterwards"
+    assert Path("runs/launcher/launcher.err").read_text() == "a traceback"
 
 
 def jobs_of(process):
