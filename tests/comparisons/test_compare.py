@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import signal
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,7 @@ from filelock import FileLock
 
 from fedweave.cli.main import main
 from fedweave.comparisons.grid import expand_grid, parse_grid
+from fedweave.strategies import Selector
 from tests.support.processes import fedweave, living, started, wait_until
 from tests.support.runs import SMALL, metrics, outcome, refusal, run
 from tests.support.wandb_files import records
@@ -190,3 +192,20 @@ def test_wandb_gets_one_group_with_the_table(flower_env):
     assert [(row[0], str(row[2])) for row in table["data"]] == [
         (row["strategy"], row["accuracy"]) for row in results("my-group")
     ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class First(Selector):
+    count: int
+
+    def select(self, candidates, count, server_round, random):
+        return candidates[: self.count]
+
+
+def test_a_selector_may_be_a_rows_own(capsys, monkeypatch):
+    monkeypatch.setattr("fedweave.comparisons.reports.report.can_plot", lambda *_: False)
+    words = "strategies=[fedavg,fedavg@first]", "seeds=[0]", *SMALL, "rounds=1", "participation=0.5"
+    own = f"fedavg@first.selector.name={__name__}.First", "fedavg@first.selector.args.count=1"
+    assert main(["compare", *words, *own, "jobs=1", "engine.workers=0", "out=out"]) == 0
+    assert [metrics(row["folder"])[0]["sampled"] for row in results("out")] == [2, 1]
+    assert "vs FedAvg" in capsys.readouterr().out

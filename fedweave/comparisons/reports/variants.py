@@ -8,8 +8,9 @@ from fedweave.errors import UsageError
 VARIANT = "@"  # as in fedapa@printed, a row of its own for a strategy with other keys
 # These say how the updates travel.
 COMMUNICATION = ("transfer", "coarseness", "pacing", "secure", "privacy")
+TAKING_PART = ("participation", "selector", "deadline", "quorum")
 # None of these changes the partition or the initial weights, so the rows stay paired by seed.
-ROW_KEYS = ("train", *COMMUNICATION, "rounds", "participation", "deadline", "quorum", "eval.every")
+ROW_KEYS = ("train", *COMMUNICATION, *TAKING_PART, "rounds", "eval.every")
 UNSET = ("null", "None")  # as a command and a stored run spell it
 
 
@@ -74,7 +75,7 @@ def variant_name(values: Mapping[str, str]) -> str:
     def word(key: str, value: str) -> str:
         if key == "secure":
             return {"true": "masked", "false": "unmasked"}.get(value.lower(), f"{key}={value}")
-        if key in ("transfer", "pacing"):
+        if key in ("transfer", "pacing", "selector", "selector.name"):
             return value
         return f"{key.removeprefix('pacing.').removeprefix('privacy.')}={value}"
 
