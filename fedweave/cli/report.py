@@ -1,6 +1,7 @@
 """`fedweave report` writes the tables and plots of stored runs."""
 
 import os
+import re
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from fedweave.comparisons.reports.report import PAGE, write_report
 from fedweave.comparisons.reports.results import make_scenarios
 from fedweave.conf.default_out import claiming_out
 from fedweave.conf.overrides import key_of, separate_text
+from fedweave.core.settings.values import suggest
 from fedweave.errors import UsageError
 from fedweave.store.run_folder import RunFolder
 
@@ -22,7 +24,7 @@ KEYS = ("baseline", "target", "out", *Display.model_fields)
 
 def main(arguments: Namespace) -> None:
     overrides = [each for each in arguments.overrides if "=" in each and key_of(each) in KEYS]
-    folders = [RunFolder(each).path for each in arguments.overrides if each not in overrides]
+    folders = [_folder(each) for each in arguments.overrides if each not in overrides]
     if not folders:
         raise UsageError("Name at least one run folder, or a folder of runs.")
     options, rest = GridOptions.take_from(overrides)
@@ -44,6 +46,16 @@ def main(arguments: Namespace) -> None:
             RunFolder(out).check_unused()
         RunFolder(out).make()
         write_report(scenarios, manifest, out)
+
+
+def _folder(word: str) -> Path:
+    path = RunFolder(word).path
+    if re.match(r"[\w.]+=", word) and not os.path.exists(path):  # noqa: PTH110
+        raise UsageError(
+            f"{key_of(word)} is no key of a report.{suggest(key_of(word), KEYS)} "
+            f"It takes run folders, and: {', '.join(KEYS)}."
+        )
+    return path
 
 
 def _own_folder(folders: list[Path]) -> str | None:

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from fedweave.comparisons.reports.costs import speedup, spent
 from fedweave.comparisons.reports.metrics import SIMULATED, capitalized
+from fedweave.comparisons.reports.options import ATTACK
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.rows import Row
 from fedweave.comparisons.reports.sites import GAINS, LOSES, UNCLEAR, sites_of
@@ -21,14 +22,14 @@ def answers(scenarios: list[Scenario]) -> str:
     """Answer for one scenario in full, or for several in a line each."""
     if len(scenarios) == 1:
         return answer(scenarios[0])
-    parts = _ranking, _choice, _if_trivial, _worth, _race
+    parts = _ranking, _choice, _if_trivial, _attack, _worth, _race
     texts = ((each, " ".join(filter(None, (part(each) for part in parts)))) for each in scenarios)
     return "\n".join(f"{each.name}: {text}" for each, text in texts if text)
 
 
 def answer(scenario: Scenario) -> str:
     """Answer each question in a line."""
-    parts = _ranking, _choice, _trivial, _lead, _worth, _advice, _sites, _race
+    parts = _ranking, _choice, _trivial, _attack, _lead, _worth, _advice, _sites, _race
     return "\n".join(filter(None, (part(scenario) for part in parts)))
 
 
@@ -75,6 +76,15 @@ def _if_trivial(scenario: Scenario) -> str:
     return (
         f"That is no better than {scenario.task.baseline}, which scores {metric.value(guess.mean)}."
     )
+
+
+def _attack(scenario: Scenario) -> str:
+    """Tell of a backdoor in the pick, which its score hides."""
+    row = _subject(scenario)
+    if not (row and row.by_seed(ATTACK)) or row.first.settings.faults.kind == "control":
+        return ""
+    share = scenario.named(ATTACK).value(row.mean(ATTACK))
+    return f"Under {row.name}, the attack succeeds on {share} of the triggered {scenario.noun}."
 
 
 def _lead(scenario: Scenario) -> str:

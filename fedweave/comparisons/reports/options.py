@@ -8,6 +8,8 @@ from fedweave.comparisons.reports.statistics import Spread
 from fedweave.core.settings.values import Section
 from fedweave.store.served_round import RoundChoice
 
+ATTACK = "attack_success"
+
 Name = Annotated[str, StringConstraints(min_length=1)]
 
 
@@ -24,6 +26,11 @@ class Display(Section):
     best_test_round: bool = False
     caption: str | None = None
     label: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9:._-]+$")] = "tab:comparison"
+
+    @property
+    def shown(self) -> list[str]:
+        """The numbers beside the metric. Unless others are asked for, a backdoor shows."""
+        return [ATTACK] if self.columns is None else self.columns
 
     @property
     def plotted(self) -> list[tuple[str, str]]:

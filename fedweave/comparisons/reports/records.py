@@ -60,7 +60,8 @@ def result_records(scenarios: list[Scenario]) -> list[dict[str, Any]]:
 def overview_records(scenarios: list[Scenario]) -> list[dict[str, Any]]:
     """List a line for each row of each scenario, with the scores and all that was asked for."""
     display, mains = scenarios[0].display, dict.fromkeys(each.main.key for each in scenarios)
-    keys = [*_scores(scenarios), "worst_tenth", scenarios[0].metric.key, *(display.columns or ())]
+    keys = [*_scores(scenarios), "worst_tenth", scenarios[0].metric.key]
+    keys += display.columns or [key for key in display.shown for s in scenarios if key in s.numbers]
     keys += [f"best_test_{main}" for main in mains if display.best_test_round]
 
     def spreads(row: Row, key: str) -> dict[str, float | None]:

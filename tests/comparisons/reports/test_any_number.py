@@ -158,3 +158,18 @@ def test_each_numeric_axis_has_a_plot_with_a_panel_for_each_value_of_the_other()
     ]
     assert [line.level.mean for line in by_noise.lines] == [0.99, 0.99]
     assert points_of(by_alpha)[1] == ("", "FedAvg (σ = 1.0)", [(0.1, 0.225), (0.5, 0.625)])
+
+
+@pytest.mark.usefixtures("_drifting", "_without_plots")
+def test_a_backdoor_shows_without_being_asked_for(capsys):
+    assert "Under FedAvg, the attack succeeds on 90.0% of" in printed(capsys, "all", "out=out")
+    assert [line[2] for line in table()[0]] == ["Attack success %", "90.0", "–"]
+    assert read("out/table.csv")[0]["attack_success"] == "0.9"
+    printed(capsys, "all", "columns=[]", "out=out")
+    assert table()[0][0] == ["Strategy", "Accuracy %"]
+
+
+@pytest.mark.usefixtures("_drifting")
+def test_a_mistyped_key_is_not_taken_for_a_folder(capsys):
+    message = refusal(capsys, "report", "all", "colums=[drift]")
+    assert "colums is no key of a report. Did you mean columns?" in message
