@@ -65,7 +65,7 @@ class GridOptions(Display):
 
 def _parse(key: str, text: str) -> Any:
     if key in ("baseline", "caption", "label"):
-        return text
+        return _unquoted(text)
     if key in ("columns", "plots"):  # whose names are text, whatever they look like
         return [name.strip(" '\"") for name in text.strip("[]").split(",") if name.strip()]
     if key == "names":
@@ -84,5 +84,10 @@ def _parse_names(text: str) -> dict[str, str]:
     before, *parts = re.split(r"(?:^|,)\s*([\w@.-]+)\s*:", inside)
     if before or not parts:
         raise UsageError(f"names={shorten(text)} cannot be parsed. Write it as {{topk:Top-k}}.")
-    names = (re.sub(r"""^(['"])(.*)\1$""", r"\2", name.strip()) for name in parts[1::2])
+    names = (_unquoted(name.strip()) for name in parts[1::2])
     return dict(zip(parts[::2], names, strict=True))
+
+
+def _unquoted(text: str) -> str:
+    """Take off the quotes that Hydra would need around a whole text."""
+    return re.sub(r"""^(['"])(.*)\1$""", r"\2", text)

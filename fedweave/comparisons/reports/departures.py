@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from fedweave.comparisons.reports.names import setting_name
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.rows import Row
 from fedweave.core.settings.inputs import OWN_SOURCES
@@ -38,7 +39,7 @@ def departures(scenarios: Sequence[Scenario]) -> list[str]:
         if any(row.first.by_client[at] is None for at in row.first.summary.get("attackers", ())):
             own.append(("", "Only honest clients are scored"))
         for key, words in own:
-            if key not in axes:
+            if axes.isdisjoint([key, key.removesuffix(".name")]):
                 having[words].append((scenario, row))
 
     def where(these: list[tuple[Scenario, Row]]) -> str:
@@ -96,6 +97,15 @@ def _of_clients(settings: Settings) -> Iterator[Departure]:
     if (share := settings.participation) != 1:
         shares = " to ".join(map(_percent, share if isinstance(share, tuple) else [share]))
         yield "participation", f"A round draws {shares} of the clients"
+    if settings.selector.name:
+        yield "selector.name", f"Clients are chosen by {settings.selector.name}"
+    if models := settings.client_models:
+        names = ", ".join(setting_name("model", model.name) for model in models)
+        yield "client_models", f"The clients' networks are in turn {names}"
+    for unit in ("epochs", "steps"):
+        if work := getattr(settings.train, f"client_{unit}"):
+            counts = ", ".join(map(str, work))
+            yield f"train.client_{unit}", f"The clients' local {unit} are in turn {counts}"
     if settings.fleet:
         yield "fleet", f"The simulated fleet is {Path(settings.fleet).name}"
     if settings.deadline:

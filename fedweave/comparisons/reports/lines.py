@@ -21,6 +21,7 @@ MOST_LINES = 10  # in a lone panel; more get a panel each
 MOST_TICKS = 7
 WIDE_RANGE = 10  # of the largest value to the smallest, from which an axis is logarithmic
 NARROWEST_PANEL = 1.6  # inches
+Y_AXIS = 0.75  # inches, for its title and its labels
 LEGEND_LINE, LEGEND_SAMPLE = 0.15, 0.4  # inches
 
 
@@ -45,7 +46,10 @@ def plot_chart(chart: Chart, order: list[str], display: Display, width: float) -
             _mark_level(axes, chart.y.scale * fmean(panel.target.levels.values()), "0.3")
         axes.set_title(wrapped(panel.title, (width - 0.5) / across), fontsize="medium")
         axes.tick_params(labelleft=at % across == 0, labelbottom=at + across >= len(panels))
-    _scale_x(grid[0], chart, ticks=max(3, min(MOST_TICKS, int(2.2 * width / across))))
+    for ticks in range(max(3, min(MOST_TICKS, int(2.2 * width / across))), 1, -1):
+        _scale_x(grid[0], chart, ticks)
+        if _labels_fit(grid[0], (width - Y_AXIS) / across):
+            break
     _scale_y(grid[0], chart)
     x_title = chart.x.key if chart.x.words == chart.x.key and "." in chart.x.key else chart.x.title
     if len(panels) == 1:
@@ -138,6 +142,16 @@ def _are_apart(axes: Axes, places: list[float], ticks: int) -> bool:
     """Tell whether labels at these places leave each other room."""
     on_page = axes.xaxis.get_transform().transform(np.array(places))
     return len(places) < 2 or bool(np.diff(on_page).min() >= np.ptp(on_page) / (ticks + 1))
+
+
+def _labels_fit(axes: Axes, inches: float) -> bool:
+    """Tell whether the labels along an x axis of this length stay a letter apart."""
+    left, right = axes.get_xlim()
+    ticks = [at for at in axes.get_xticks() if left <= at <= right]
+    on_page = axes.xaxis.get_transform().transform(np.array([left, *ticks, right]))
+    gaps = np.diff(on_page[1:-1]) / np.ptp(on_page) * inches
+    letters = np.array([len(f"{at:,g}") + 1 for at in ticks])
+    return bool((gaps >= LETTER * (letters[1:] + letters[:-1]) / 2).all())
 
 
 def _scale_y(axes: Axes, chart: Chart) -> None:

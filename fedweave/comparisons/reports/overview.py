@@ -105,7 +105,7 @@ def overview(scenarios: list[Scenario], marks: bool) -> Overview:
 
 def asked_columns(scenario: Scenario) -> Columns:
     """Make the columns that the keys `columns` and `best_test_round` ask for."""
-    keys = (key for key in scenario.display.columns or () if key in scenario.numbers)
+    keys = (key for key in scenario.display.shown if key in scenario.numbers)
     columns: Columns = {}
     for key in keys:
         columns |= epsilon_column(scenario) if key == "epsilon" else scenario.column(key)
@@ -201,7 +201,8 @@ def _caption(scenarios: list[Scenario], marks: bool) -> list[str]:
     metric, display = scenarios[0].metric, scenarios[0].display
     rows = [row for each in scenarios for row in each.scored_rows]
     seeds = sorted({len(scenario.seeds) for scenario in scenarios})
-    sentences = [display.caption or f"{_subject(scenarios)}{_common_setting(rows)}."]
+    first = (display.caption or "").strip() or f"{_subject(scenarios)}{_common_setting(rows)}"
+    sentences = [first if first.endswith(tuple(".!?。")) else f"{first}."]
     sentences += departures(scenarios)
     if any(scenario.folds for scenario in scenarios):
         sentences.append("A seed's folds are pooled, so that it tests every example once.")
@@ -244,7 +245,9 @@ def _subject(scenarios: list[Scenario]) -> str:
 
 def _common_setting(rows: list[Row]) -> str:
     settings = [row.first.settings.deciding() for row in rows]
-    keys = ["model.name", "clients", "rounds"]
+    keys = ["clients", "rounds"]
+    if not any(row.first.settings.client_models for row in rows):
+        keys.insert(0, "model.name")
     if all(row.first.scheme for row in rows):
         scheme = ["partition.name", "partition.alpha", "partition.classes_per_client"]
         keys = ["dataset.name", *scheme, *keys]

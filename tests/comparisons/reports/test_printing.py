@@ -3,14 +3,22 @@
 import re
 import shutil
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
+from fedweave.comparisons.reports.charts import Chart, Line, Panel
+from fedweave.comparisons.reports.drawing import IN_PRINT, save_plots
 from fedweave.comparisons.reports.latex import overview_as_latex
 from fedweave.comparisons.reports.latex_text import as_plain_latex
+from fedweave.comparisons.reports.lines import plot_chart
+from fedweave.comparisons.reports.metrics import Metric
+from fedweave.comparisons.reports.options import Display
 from fedweave.comparisons.reports.overview import Column, Overview
+from fedweave.comparisons.reports.statistics import Estimate
 from fedweave.core.settings.protection import FaultSettings, PrivacySettings
+from fedweave.core.settings.run import SelectorSettings
 from tests.comparisons.reports.test_answers import with_summary
 from tests.comparisons.reports.test_any_number import logging, table
 from tests.comparisons.reports.test_report import DEFAULTS, printed
@@ -129,3 +137,52 @@ def test_a_figure_has_the_width_that_was_asked_for_and_its_fonts_embedded(
     assert all(re.search("TrueType +Identity-H +yes", line) for line in fonts.splitlines()[2:])
     assert "DejaVu" in fonts
     assert not recwarn.list
+
+
+@pytest.mark.usefixtures("_without_plots")
+def test_a_caption_tells_how_clients_differ_and_are_chosen(capsys):
+    models = [DEFAULTS.model.model_copy(update={"name": name}) for name in ("lenet5", "cnn4")]
+    train = DEFAULTS.train.model_copy(update={"client_epochs": (1, 5)})
+    selector = SelectorSettings(name="choice.Best")
+    scoring("local", 0.5, client_models=models, train=train, selector=selector)
+    told = (
+        "Clients are chosen by choice.Best. The clients' networks are in turn LeNet-5, CNN. "
+        "The clients' local epochs are in turn 1, 5. One seed."
+    )
+    printed(capsys, "all", "out=out")
+    assert table()[1].endswith(f"α = 0.1, 1 client, 20 rounds). {told}")
+    printed(capsys, "all", "caption='Ours, at last'", "out=out")
+    assert table()[1] == f"Ours, at last. {told}"
+
+
+@pytest.mark.parametrize(("count", "kind"), [(3, "table"), (7, "table*")])
+def test_a_table_too_wide_for_a_column_spans_both(count, kind):
+    columns = [Column((), str(at), {"a": "70.0 ± 1.0"}) for at in range(count)]
+    latex = overview_as_latex(Overview(columns, {"a": "FedAvg"}, set(), "Mine.", "tab:a"))
+    assert re.findall(r"\\(?:begin|end)\{(table.?)\}", latex) == [kind, kind]
+
+
+@pytest.mark.parametrize(
+    ("kind", "places"),
+    [
+        ("points", [0.00044, 0.00049]),
+        ("points", [100_000, 600_000]),
+        ("across", [0.00011, 0.00012, 0.00013, 0.00014, 0.00015, 0.00016]),
+    ],
+)
+def test_long_labels_along_x_do_not_touch(kind, places):
+    line = Line("a", False, [(at, Estimate(at, None)) for at in places])
+    chart = Chart(Metric("y", "y"), Metric("x", "x"), kind, [Panel("", [line])])
+    drawn = []
+
+    def plots():  # lazily, so that it is drawn in the style for print
+        drawn.append(plot_chart(chart, [], Display(), 3.25))
+        yield drawn[0]
+
+    save_plots(plots(), Path("figures"), font_size=IN_PRINT)
+    (axes,) = drawn[0].figure.axes
+    left, right = axes.get_xlim()
+    shown = [each for each in axes.get_xticklabels() if left <= each.get_position()[0] <= right]
+    boxes = [label.get_window_extent() for label in shown]
+    assert len(boxes) > 1
+    assert all(one.x1 + 3 < other.x0 for one, other in pairwise(boxes))
