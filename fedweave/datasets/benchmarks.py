@@ -27,7 +27,10 @@ def load_benchmark(settings: DatasetSettings) -> CachedSet:
     name = settings.name
     if name == "digits":
         if settings.path:
-            raise UsageError("dataset.path is set, but the digits take none. Add dataset=NAME.")
+            raise UsageError(
+                "dataset.path is set, but the digits take none. Add dataset=table for rows, "
+                "dataset=folder for images, dataset=npz for arrays, or a data set's name."
+            )
         data = cached(name, [], lambda: assemble(_testing_every_fifth(list_digits()), DIGITS))
     else:
         folder = Path(settings.path) if settings.path else cache_root() / "downloads"

@@ -35,7 +35,8 @@ def by_strata(data: Data) -> Data:
         sort, names = _rarest_labels, (*data.classes, "no label")
     else:
         edges = [known[:, 0].min(), *_edges(known), known[:, 0].max()]
-        sort, names = _ranges, tuple(f"{low:.4g} to {high:.4g}" for low, high in pairwise(edges))
+        shown = (f"{float(f'{edge:.4g}'):.12g}" for edge in edges)  # 13940, and not 1.394e+04
+        sort, names = _ranges, tuple(map(" to ".join, pairwise(shown)))
     train, test = (
         replace(each, labels=sort(each.labels, known)) for each in (data.train, data.test)
     )

@@ -118,5 +118,5 @@ def _try_trace(module: nn.Module, images: Tensor) -> Trace | None:
 def _not_returned(name: str, head: str) -> str:
     return (
         f"model={name} should return the output of its head {head} as it is, with a row for "
-        "each example. Remove what follows the head, such as a softmax."
+        "each example. Remove what follows the head, such as a softmax or a squeeze."
     )

@@ -130,6 +130,8 @@ def _describe_baseline(summary: dict[str, Any], record: RoundRecord) -> Iterator
     further.pop(main := _as_measured(task.main, record), None)
     if (success := record.get("attack_success")) is not None:
         further[METRICS["attack_success"]] = METRICS["attack_success"].describe(success)
+    if (score := record.get(f"newcomer_{task.main.name}")) is not None:
+        yield f"The newcomers, who are in no other score, have {main.describe(score)}."
     if further:
         yield f"Further scores: {', '.join(further.values())}."
     if (trivial := summary.get(f"baseline_{task.main.name}")) is not None:

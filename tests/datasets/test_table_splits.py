@@ -1,15 +1,17 @@
 """Splits and partitions of tables, under every task."""
 
 import csv
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from fedweave.cli.main import main
 from fedweave.conf.compose import compose_settings
+from fedweave.core.metrics import METRICS
 from fedweave.datasets.partitions.partitioners import make_partition
 from fedweave.datasets.partitions.run_split import load_partitioned
-from tests.support.runs import outcome, refusal, run, summary
+from tests.support.runs import metrics, outcome, refusal, run, summary
 
 TABLE = ("dataset=table", "dataset.path=data.csv")
 TARGETS = {"classes": "sick", "labels": "[cough,rash]", "regression": "score"}
@@ -156,11 +158,20 @@ def test_partition_shows_who_holds_what(task, capsys):
     ("task", "key", "low", "high"),
     [("classes", "accuracy", 0.9, 1), ("labels", "auroc", 0.95, 1), ("regression", "rmse", 0.5, 5)],
 )
-def test_a_run_learns_each_task_with_a_newcomer(task, key, low, high):
+def test_a_run_learns_each_task_with_a_newcomer(task, key, low, high, capsys):
     words = save(task, people() | {"site": np.array(list("abcd")).repeat(150)})
     found = summary(run("out", "rounds=8", "partition.newcomers=0.25", base=words))
     assert found["task"] == task
     assert low < found[f"selected_{key}"] <= high
+    score = metrics(Path("out"))[found["selected_round"] - 1][f"newcomer_{key}"]
+    assert f"in no other score, have {METRICS[key].describe(score)}." in capsys.readouterr().out
+
+
+def test_measurements_under_another_source_are_sent_to_dataset_table(capsys):
+    Path("rows.csv").write_text("age,label\n50,ill\n60,well\n")
+    for source in ("digits", "folder"):
+        assert main(["run", f"dataset={source}", "dataset.path=rows.csv"]) == 2
+        assert "dataset=table" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ USUAL_NAMES = {
         ("file", "filename", "image", "img", "imagename", "imagefile"),
         ("filepaths", "filenames", "images", "imageid", "imgid", "imgname", "isicid", "fname"),
         ("id", "idcode"),
+        ("imageindex",),
     ),
     "label": (
         ("label",),
@@ -97,6 +98,8 @@ def find_columns(
             columns[role] = header[found[0]]
         elif role in ("image", "label") or (chosen and not (role == "client" and is_common)):
             listed = ", ".join(repr(name[:40]) for name in header[:20])
+            if role == "image" and not chosen:
+                remedy += ", or use dataset=table if its rows are measurements"
             raise UsageError(f"{table} has no column {chosen or role}, only {listed}. {remedy}.")
     return columns
 
