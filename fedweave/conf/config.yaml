@@ -84,7 +84,7 @@ device: auto
 threads: 1  # per client; the last bits of a result depend on it
 
 cuda:
-  graphs: null   # replay each step as one CUDA graph; on for the built-in networks and strategies
+  graphs: null   # replay each step as one CUDA graph; on for the built-in image networks and strategies
   streams: null  # clients that a worker trains at the same time
 
 wandb:

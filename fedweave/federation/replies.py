@@ -8,7 +8,7 @@ Every `read` raises `BadReplyError` for one that cannot be right.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from flwr.app import ConfigRecord, ConfigRecordValues, Message, RecordDict
 
@@ -58,7 +58,7 @@ class Introduction:
         }
         numbers, histograms = written({BASELINE: self.baseline or {}})
         metrics |= numbers | ({} if self.shares_scores else {PRIVATE: 1})
-        about = {"device": self.device, "hardware": self.hardware, **histograms}
+        about: dict[str, Any] = {"device": self.device, "hardware": self.hardware, **histograms}
         return content_of(metrics, self.statistics, about)
 
     def contribution(self) -> Contribution:

@@ -142,7 +142,8 @@ def _read(reply: Message, key: str, like: Any, examples: int) -> Any:
         return value
     if type(like) is Histogram:
         return _read_histogram(reply, key, like.size)
-    if not isinstance(values := reply.content["metrics"].get(key), list):
+    values: Any = reply.content["metrics"].get(key)
+    if not isinstance(values, list):
         raise BadReplyError(f"its reply has no {key}")
     kinds = set(map(type, values))
     if len(values) != len(like) or kinds != {type(like[0])} or not math.isfinite(sum(values)):

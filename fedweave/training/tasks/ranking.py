@@ -19,7 +19,8 @@ EVEN_LOGIT, LARGEST_LOGIT = 2.0, 500.0
 # Under masks every bin travels, so many labels get fewer.
 MOST_BINS, FEWEST_BINS, BINS_OF_ALL_LABELS = 8192, 1024, 2**17
 
-Floats, Integers = NDArray[np.floating[Any]], NDArray[np.integer[Any]]
+Floats = NDArray[np.floating[Any]]
+Integers = NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True, eq=False)
