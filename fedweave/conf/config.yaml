@@ -35,7 +35,7 @@ train:
   client_steps: null  # likewise
   batch_size: 32
   optimizer: sgd      # or adam, adamw
-  lr: 0.02            # lower by default under adam and adamw, and for a pretrained body; see docs/models.md
+  lr: 0.02            # lower by default under adam and adamw, and for a pretrained body; see docs/fine-tuning.md
   schedule: constant  # or cosine, step, exponential, over the rounds
   schedule_rounds: null  # the schedule's length; that of the run as it starts
   decay: null         # the factor of each step, or of each round under exponential
