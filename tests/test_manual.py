@@ -152,11 +152,19 @@ def test_the_settings_of_the_readmes_flwr_command_train_the_main_job():
 
 
 @pytest.mark.slow
+def test_the_readmes_command_for_a_table_finds_its_sites():
+    rows = (f"{'AB'[n % 2]},{20 + n % 61},{'yes' if n % 61 > 30 else 'no'}" for n in range(200))
+    Path("patients.csv").write_text("\n".join(["hospital,age,disease", *rows]))
+    assert main([*commands(README)[1], "rounds=1", "engine.workers=0", "out=run"]) == 0
+    assert open_run("run").summary["client_names"] == ["A", "B"]
+
+
+@pytest.mark.slow
 def test_the_commands_for_photos_train_and_export():
     for site in ("north", "south"):
         write_images(f"photos/{site}", ["cat", "dog"], (48, 80))
     backbone, _ = write_backbone("timm:test_resnet", "weights")
-    for arguments in [*commands(README)[1:], *commands(DOCS / "fine-tuning.md")]:
+    for arguments in [*commands(README)[2:], *commands(DOCS / "fine-tuning.md")]:
         offline = [backbone if each.startswith("model=timm:") else each for each in arguments]
         assert main(at_a_small_size(offline)) == 0
 

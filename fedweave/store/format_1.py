@@ -72,6 +72,9 @@ UNWRITTEN_BY_CHOICE: dict[tuple[str, str, str], Content] = {
     },
 }
 UNWRITTEN_OF_MODELS = {
+    "task": "classes",
+    "encoding": None,
+    "reading": {},
     "args": None,
     "size": None,
     "framing": None,

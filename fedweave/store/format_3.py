@@ -1,4 +1,4 @@
-"""Migrates from format 3, which knew no fleet, compression or pacing.
+"""Migrates from format 3, which knew only images and classes, and no fleet or compression.
 
 The values here are those that such a run goes on with. They never change with today's defaults.
 """
@@ -51,7 +51,8 @@ def settings(content: Content, file: Path) -> Content:
 def summary(content: Content, file: Path) -> Content:
     if "versions" not in content:  # it has not begun
         return content
-    return with_costs(content) | {"task": "classes", "metric": "accuracy"}
+    of_task = {"task": "classes", "metric": "accuracy", "client_baseline_accuracy": None}
+    return with_costs(content) | of_task
 
 
 def with_costs(content: Content) -> Content:
