@@ -217,7 +217,7 @@ def _run_all(
         later = [run.place.settings for run in _chosen(runs, out)]
         failures = run_side_by_side(_start(trials), jobs, "trials", later, execution)
         runs = _chosen(runs, out)
-    failures |= run_side_by_side(_start(runs), jobs, execution=execution)
+    failures |= run_side_by_side(_start(runs), jobs, "runs", (), execution)
     return failures, len(trials) + len(runs)
 
 
