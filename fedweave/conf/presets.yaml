@@ -13,6 +13,23 @@ defaults_label_skew: >
 defaults_groups: preset=defaults_label_skew partition.groups=4
 defaults_graded: preset=defaults_label_skew partition.shift=graded
 
+# Natural federations, each of which needs dataset.path. All that is set describes the data.
+heart: >
+  strategies=[local,fedavg,fedprior,centralized] baseline=local seeds=[0,1,2,3,4]
+  dataset=table dataset.label_column=disease dataset.client_column=hospital
+schools: preset=heart seeds=[0] dataset.label_column=score dataset.client_column=site
+har: strategies=[local,fedavg,fedprior,centralized] baseline=local seeds=[0] dataset=npz
+
+# The same data under published protocols. FedAdam's rates are halved, as the experiment explains.
+flamby_heart: >
+  strategies=[fedavg,fedadam] seeds=[42,43,44,45,46] experiment=flamby_heart round=last
+  fedadam.train.lr=0.005 fedadam.lr=0.005 fedadam.beta_2=0.999 fedadam.tau=1e-8
+  fedadam.bias_correction=false
+# Ten times the experiment's rate, which needs far fewer rounds.
+gpfl_har: >
+  strategies=[fedavg,gpfl] seeds=[0] experiment=gpfl_har gpfl.mu=1 round=last best_test_round=true
+  train.lr=0.1 rounds=50
+
 # FedAvg, FedAPA and this project's methods on all of CIFAR-10, with ResNet18 and SqueezeNet.
 full_size: >
   experiment=full_size_resnet18,full_size_squeezenet seeds=[0] baseline=local

@@ -3,6 +3,7 @@
 import csv
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedweave.cli.main import main
@@ -16,10 +17,26 @@ def cells(*overrides):
     return list(expand_grid(*parse_grid(overrides)))
 
 
+def stand_in(name, folder):
+    """Give a preset that needs the user's data a small file of that form."""
+    site, y = np.arange(40) % 4, np.arange(40) // 4 % 2
+    x = np.random.default_rng(0).normal(size=(40, 2, 32))
+    if name.endswith("har"):
+        np.savez(folder / "har.npz", x=x, y=y, client=site)
+        return [f"dataset.path={folder}/har.npz"]
+    if not name.endswith(("heart", "schools")):
+        return []
+    header = "hospital,disease" if name.endswith("heart") else "site,score"
+    rows = [f"{site[i]},{y[i]},{x[i, 0, 0]},{'test' if i > 31 else 'train'}" for i in range(40)]
+    (folder / "rows.csv").write_text("\n".join([f"{header},x,split", *rows]))
+    return [f"dataset.path={folder}/rows.csv"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", read_presets())
-def test_each_preset_composes_and_is_in_the_manual(name):
-    for cell in {cell.strategy: cell for cell in cells(f"preset={name}")}.values():
+def test_each_preset_composes_and_is_in_the_manual(name, tmp_path):
+    words = f"preset={name}", *stand_in(name, tmp_path)
+    for cell in {cell.strategy: cell for cell in cells(*words)}.values():
         if name != "every_strategy":  # the same overrides for all, and Hydra is slow
             settings = compose_settings(cell.overrides)
             assert settings.strategy.name == cell.strategy.partition("@")[0]

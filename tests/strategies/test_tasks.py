@@ -123,7 +123,8 @@ def test_a_users_half_needs_classes_until_it_says_otherwise(data, tmp_path, caps
 def test_the_offset_finds_a_surcharge_that_one_model_cannot(strategy, data, tmp_path):
     words = [*data("regression", "linear"), "rounds=8", "eval.every=8", f"strategy={strategy}"]
     last = metrics(run(tmp_path, base=words))[-1]
-    assert last["rmse"] < 2.5 and 4 < last["global_rmse"] < 7  # the surcharge has a spread of 5
+    assert last["rmse"] < 2.5
+    assert 4 < last["global_rmse"] < 7  # the surcharge has a spread of 5
 
 
 def test_a_regressions_offset_is_the_shrunk_mean_error():
