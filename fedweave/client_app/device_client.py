@@ -13,7 +13,7 @@ from fedweave.client_app.state import StateStore
 from fedweave.core.tensors import Bundle
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.encoding.questions import Magnitudes
-from fedweave.datasets.encoding.samples import sample_of
+from fedweave.datasets.encoding.samples import kinds_of, sample_of, schema_of
 from fedweave.errors import RefusalError
 from fedweave.federation.device_account import DeviceAccount
 from fedweave.federation.exchanges.agreement import Answered, with_noise
@@ -66,6 +66,11 @@ class DeviceClient(StoredClient):
         """Answer a question about its training rows, with its own noise if records are hidden."""
         check_masks(self._policy, self._is_masked)
         data, question = self._raw(), request.question
+        if not request.of.suits(schema_of(data.metadata, kinds_of(data))):
+            # Taken for several targets, its classes would be summed one row at a time.
+            raise RefusalError(
+                "it is asked about columns, channels or targets that it does not have"
+            )
         assert data.train.held_out is not None
         rows = np.flatnonzero(~data.train.held_out)
         sample = sample_of(data, rows, request.of, self._min_subjects)

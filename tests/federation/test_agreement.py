@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fedweave.datasets.encoding import numbers
-from fedweave.datasets.encoding.questions import Magnitudes
+from fedweave.datasets.encoding.questions import Magnitudes, Schema
 from fedweave.datasets.history import Listed
 from fedweave.datasets.loading import load_dataset
 from fedweave.datasets.partitions.partitioners import newcomers_of
@@ -134,6 +134,21 @@ def test_a_server_cannot_have_a_sites_numeric_targets_named_as_classes():
     assert "1000" not in str(
         json.loads(Path("device0/sent.jsonl").read_text().splitlines()[-1])["texts"]
     )
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [Schema(targets=40), Schema(channels=3), Schema(kinds={"pain": "number"})],
+    ids=["each row's class", "columns as channels", "categories as numbers"],
+)
+def test_a_device_answers_no_question_that_misdescribes_its_data(schema, monkeypatch):
+    monkeypatch.setattr(
+        "fedweave.server_app.agreeing.Agree", lambda **keys: Agree(**keys | {"of": schema})
+    )
+    fleet = fleet_of([each | SPLITS for each in clinics("ill")], "ill")
+    with pytest.raises(RunError, match="columns, channels or targets that it does not have"):
+        on_devices(fleet, PLAIN)
+    assert not sent_by(0)
 
 
 def test_a_column_that_a_site_leaves_out_is_not_read_for_the_run():

@@ -47,6 +47,15 @@ class Schema(Section):
     def series(self) -> int:
         return len(self.numeric) + self.channels + self.targets
 
+    def suits(self, own: "Schema") -> bool:
+        """Tell whether it asks for a site's `own` data as what it is. A site may lack columns."""
+        misread = set(self.numeric) & set(own.categorical) | set(self.categorical) & set(
+            own.numeric
+        )
+        return (
+            not misread and self.channels in (0, own.channels) and self.targets in (0, own.targets)
+        )
+
 
 @dataclass(frozen=True)
 class Sample:
