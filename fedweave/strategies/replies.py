@@ -106,7 +106,8 @@ class Responder:
             statistics = to_host(self.half.describe(learner))
         # It shows how the targets are spread, which only a simulation's server knows anyway.
         may_tell = self.shares_scores and not request.run.is_masked
-        is_asked = request.run.simulation or (request.run.per_class and may_tell)
+        is_simulated = request.run.simulation and not self.is_device
+        is_asked = is_simulated or (request.run.per_class and may_tell)
         sheet = ScoreSheet.of(learner.task, request.run)
         baseline = score_baseline(data, sheet) if is_asked else None
         device, hardware = learner.device.type, learner.hardware()

@@ -260,6 +260,15 @@ def test_without_masks_a_device_that_keeps_its_scores_trains_and_is_in_no_score(
     assert describe_accuracy(RunFolder(folder)).endswith("clients [1], which keep their scores")
 
 
+def test_a_server_that_claims_to_simulate_is_not_told_the_baseline(sites):
+    fleet = Ruled(sites, share_scores=False)
+    fleet.before = rewording(lambda request: request.get("run", {}).update(simulation="{}"))
+    deploy(fleet, "rounds=1", "strategy=fedapa", "eval.per_class=true", *ALL_GIVEN)
+    assert "baseline" in fleet.heard(0)
+    assert "train-examples" in fleet.heard(1)
+    assert "baseline" not in fleet.heard(1)
+
+
 def test_a_run_finishes_though_no_device_shares_scores(sites):
     fleet = Ruled(sites, range(3), share_scores=False)
     folder = deploy(fleet, *SHORT, "strategy=fedapa", *ALL_GIVEN)
