@@ -24,6 +24,7 @@ LOSS_MARGIN = 1e-3
 class Selection:
     ties: str  # `eval.ties`
     record: RoundRecord = field(default_factory=dict)  # of the selected round
+    first: RoundRecord = field(default_factory=dict)  # of the first round that was considered
     previous: int = 0  # the round that was selected before it
     evaluations_since: int = 0  # the score last improved
     latest: int = 0  # the last round that was considered
@@ -53,18 +54,20 @@ class Selection:
         """
         if not (self.record and _may_be_selected(record)) or have_same_clients(record, self.record):
             return {}
-        result, clients = compare_on_common(record, self.record, _criteria(record, self.record))
+        result, clients = compare_on_common(record, self.record, self._criteria(record))
         return {COMPARED: {"with_round": self.round, "common_clients": clients, "result": result}}
 
     def consider(self, record: RoundRecord) -> None:
         if not _may_be_selected(record):
             return
-        self.latest = record["round"]
+        self.first, self.latest = self.first or record, record["round"]
         if COMPARED in record:
             self.results[result := record[COMPARED]["result"]] += 1
             wins_tie = self.ties == "loss"  # the losses are of other clients, and tend to fall
         else:
-            result = _compare(record, self.record) if self.record else "better"
+            result = (
+                _compare(record, self.record, self._criteria(record)) if self.record else "better"
+            )
             wins_tie = self._wins_tie(record)
         self.open_since = self.open_since + 1 if result == "open" else 0
         # The best round keeps its place for as many open comparisons as it has withstood others.
@@ -81,6 +84,10 @@ class Selection:
         """Say how many rounds were compared on common clients, if any were."""
         counts = {"on_common_clients": self.results.total(), "open": self.results["open"]}
         return {"comparisons": counts} if self.results else {}
+
+    def _criteria(self, record: RoundRecord) -> list[str]:
+        """List what to compare a round by. A resumed run keeps to the metrics it began with."""
+        return [n for n in _criteria(record, self.record) if f"validation_{n}" in self.first]
 
     def _wins_tie(self, record: RoundRecord) -> bool:
         """Compare the losses, since a small site is often all right while it is barely trained."""
@@ -99,14 +106,14 @@ def _criteria(*records: RoundRecord) -> list[str]:
     return [n for n in names if all(each.get(f"validation_{n}") is not None for each in records)]
 
 
-def _compare(later: RoundRecord, best: RoundRecord) -> Result:
-    """Judge two rounds of the same clients, each by the worst of its criteria."""
+def _compare(later: RoundRecord, best: RoundRecord, names: list[str]) -> Result:
+    """Judge two rounds of the same clients, each by the worst of these metrics or by its loss."""
 
     def standing(record: RoundRecord, name: str) -> float:
         score = record.get(f"validation_{name}")
         return -math.inf if score is None else METRICS[name].sign * float(score)
 
-    names = _criteria(later, best) or ["loss"]
+    names = names or ["loss"]
     ours, theirs = (min(standing(each, name) for name in names) for each in (later, best))
     return "better" if ours > theirs else "equal" if ours == theirs else "worse"
 

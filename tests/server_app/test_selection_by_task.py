@@ -27,6 +27,11 @@ def test_two_even_classes_are_selected_by_accuracy():
     assert selected_among({"accuracy": 0.9}, {"accuracy": 0.95, "auroc": 0.7}).round == 2
 
 
+def test_a_run_that_began_without_an_auroc_goes_on_selecting_by_accuracy():
+    later = [{"accuracy": a, "auroc": b} for a, b in [(0.95, 0.7), (0.8, 0.8)]]
+    assert selected_among({"accuracy": 0.9}, *later).round == 2
+
+
 def test_labels_are_selected_by_auroc_or_else_by_loss():
     assert selected_among({"auroc": 0.8, "loss": 0.5}, {"auroc": 0.7, "loss": 0.4}).round == 1
     assert selected_among(*({"auroc": None, "loss": each} for each in (0.5, 0.3, 0.4))).round == 2
