@@ -23,6 +23,11 @@ from fedweave.store.participants import WITHDRAWN, of_unknown_size
 from fedweave.store.run_folder import RoundRecord, RunFolder
 from fedweave.store.served_round import served_round
 
+PRIVATE_UNITS = {
+    "record": "one subject, or one example if the data names no subjects",
+    "client": "one client",
+}
+
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
@@ -56,6 +61,10 @@ def describe_accuracy(folder: RunFolder) -> str:
         when = f"after {rounds}"
         if served.number != summary["rounds"]:
             when = f"in round {served.number} of {summary['rounds']} ({served.reason})"
+        task = TASKS[summary["task"]]
+        for name in task.selects_by:  # alone, an accuracy says little where a class is rare
+            if name in task.beside and record.get(name) is not None:
+                score += f" and {_as_measured(METRICS[name], record).describe(record[name])}"
         result = f"{summary['scored']} {score} {when}"
         if spent := summary.get("privacy"):
             result += f", at ε {spent['epsilon']:.3g} and δ {spent['delta']:g}"
@@ -181,9 +190,9 @@ def show_result(folder: RunFolder) -> None:
     if (blocks := record.get("product_blocks", 1)) > 1:
         print(f"With so few examples, products of features were summed only in {blocks} blocks.")
     if "privacy" in summary:
-        unit = folder.read_settings().privacy.unit
+        unit = PRIVATE_UNITS[folder.read_settings().privacy.unit]
         print(
-            f"ε covers one {unit} in what is shared. It does not cover the scores, the clients' "
+            f"In what is shared, ε covers {unit}. It does not cover the scores, the clients' "
             "sizes or their personal models."
         )
     print(f"{summary['strategy']}: {describe_accuracy(folder)}")

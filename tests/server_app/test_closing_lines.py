@@ -22,6 +22,7 @@ from fedweave.training.tasks import Classes
 from tests.support.fleet import Fleet, deploy, model_on
 from tests.support.runs import metrics, refusal, run, summary
 from tests.support.sites import in_simulation, write_sites
+from tests.support.table_sites import clinics, fleet_of, simulated
 
 pytestmark = pytest.mark.usefixtures("_no_waiting")
 
@@ -138,6 +139,13 @@ def test_the_baseline_of_such_a_site_is_the_commonest_class_of_the_others():
     next(sites.glob("site3/test/two/*")).unlink()
     run("run", "rounds=1", base=in_simulation(sites))
     assert summary("run")["baseline_accuracy"] == (4 + 4 + 4 + 4) / (12 + 8 + 12 + 7)
+
+
+def test_the_last_line_of_two_classes_has_the_auroc_beside_the_accuracy(capsys):
+    fleet_of(clinics("ill"), "ill")
+    told = summary(run("run", "rounds=1", "eval.per_class=true", base=simulated("ill")[:-1]))
+    scores = f"accuracy {told['accuracy']:.1%} and AUROC {told['auroc']:.3f} after 1 round"
+    assert capsys.readouterr().out.splitlines()[-2].endswith(scores)
 
 
 def test_a_numbered_client_without_test_images_is_called_a_client(capsys):
