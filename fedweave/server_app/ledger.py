@@ -22,9 +22,8 @@ class Ledger:
     spent: dict[Release, Times] = field(default_factory=dict)
     exchanges: int = 0  # that have been charged
     is_draw_biased: bool = False  # the next cohort replaces one that failed
-    encoding: list[float] = field(
-        default_factory=list
-    )  # the noise of each question; also in `spent`
+    # The noise of each question on scales. They are in `spent` too.
+    encoding: list[float] = field(default_factory=list)
 
     @classmethod
     def read(cls, file: Path) -> Self:

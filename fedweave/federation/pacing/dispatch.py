@@ -25,7 +25,6 @@ class Dispatch(Training):
     ) -> None:
         super().__init__(run, cohort)
         self.attempt, self._in_flight, self._to_change = attempt, in_flight, to_change
-        self._losses: dict[int, float] = {}
 
     def update_of(self, client: int) -> Update:
         """Say what came of a client whose reply has been taken, or will never be."""
