@@ -17,8 +17,9 @@ from fedweave.datasets.encoding.samples import kinds_of, sample_of, schema_of
 from fedweave.errors import RefusalError
 from fedweave.federation.device_account import DeviceAccount
 from fedweave.federation.exchanges.agreement import Answered, with_noise
-from fedweave.federation.replies import Introduction, Reply, Saved, Scored, Trained
+from fedweave.federation.replies import Introduction, Reply, Saved, Trained
 from fedweave.federation.requests import Agree, ClientRequest, Evaluate, Handshake, SaveModel, Train
+from fedweave.federation.scored import Scored
 from fedweave.store.device_folder import DeviceConfig
 from fedweave.store.service import Service
 from fedweave.training.mechanisms import Release

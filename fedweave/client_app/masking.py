@@ -35,8 +35,9 @@ from fedweave.federation.masking import (
 )
 from fedweave.federation.masking.client import RefusedError
 from fedweave.federation.protocol import BadReplyError
-from fedweave.federation.replies import Introduction, Reply, Scored, Trained
+from fedweave.federation.replies import Introduction, Reply, Trained
 from fedweave.federation.requests import Agree, ClientRequest, Evaluate, Handshake, MaskStep, Train
+from fedweave.federation.scored import Scored
 from fedweave.federation.state import LARGEST_LOSS
 from fedweave.strategies.replies import Responder
 

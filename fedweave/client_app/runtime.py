@@ -14,8 +14,9 @@ from fedweave.datasets.batches.examples import ClientData, Examples
 from fedweave.errors import RunError
 from fedweave.federation.codecs.folder_shelf import FolderShelf
 from fedweave.federation.codecs.grids import Rounded
-from fedweave.federation.replies import Reply, Saved, Scored, Trained
+from fedweave.federation.replies import Reply, Saved, Trained
 from fedweave.federation.requests import ClientRequest, Evaluate, RoundRequest, SaveModel, Train
+from fedweave.federation.scored import Scored
 from fedweave.models.architectures import ARCHITECTURES
 from fedweave.models.class_change import ClassChange
 from fedweave.models.copying import copy_of

@@ -22,9 +22,6 @@ from fedweave.federation.quantizer import Contribution
 from fedweave.federation.refusals import short_text
 from fedweave.federation.reply_content import PRIVATE, about_of, content_of, has_metric
 from fedweave.federation.score_sheet import BASELINE, ScoreSheet, written
-from fedweave.federation.score_sheet import NOT_FINITE as NOT_FINITE
-from fedweave.federation.score_sheet import SPLITS as SPLITS
-from fedweave.federation.scored import Scored as Scored
 from fedweave.federation.version import Release, version_mismatch
 from fedweave.training.tasks import Sums
 

@@ -26,7 +26,7 @@ def check_private_method(settings: Settings, half: ClientHalf) -> None:
     subject = f"strategy={settings.strategy.name} cannot have {privacy.key}"
     if privacy.is_on and half.stores_examples:
         raise UsageError(
-            f"{subject}: its models hold the features of every training image. Use fedavg_ft."
+            f"{subject}: its models hold the features of every training example. Use fedavg_ft."
         )
     if (
         privacy.per_record

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from fedweave.core.metrics import METRICS, task_in
 from fedweave.federation.exchanges.scores import SCORED_IMAGES
-from fedweave.federation.replies import NOT_FINITE
+from fedweave.federation.score_sheet import NOT_FINITE
 from fedweave.server_app.common_clients import Result, compare_on_common, have_same_clients
 from fedweave.store.run_folder import RoundRecord
 

@@ -17,7 +17,7 @@ from fedweave.federation.codecs.grids import Rounded
 from fedweave.federation.codecs.receiving import receive
 from fedweave.federation.codecs.shelf import Shelf
 from fedweave.federation.codecs.uploads import MEMORY, Packed, Uplink
-from fedweave.federation.replies import Introduction, Reply, Saved, Scored, Trained
+from fedweave.federation.replies import Introduction, Reply, Saved, Trained
 from fedweave.federation.requests import (
     ClientRequest,
     Evaluate,
@@ -28,6 +28,7 @@ from fedweave.federation.requests import (
     read_client_request,
 )
 from fedweave.federation.score_sheet import GLOBAL_MODEL, OWN_MODEL, TRAINED_MODEL, ScoreSheet
+from fedweave.federation.scored import Scored
 from fedweave.strategies.base.client import ClientHalf
 from fedweave.strategies.private_training import (
     NOISED,

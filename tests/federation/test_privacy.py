@@ -114,7 +114,7 @@ def test_refusals_come_before_the_run(capsys):
     command = ("run", *SMALL, *PRIVATE, "out=run")
     assert "keeps each client's own model" in refusal(capsys, *command, "strategy=fedapa")
     assert "model.norm=group" in refusal(capsys, *command, "model=resnet18")
-    assert "features of every training image" in refusal(capsys, *command, "strategy=knn_per")
+    assert "features of every training example" in refusal(capsys, *command, "strategy=knn_per")
     assert "clip each upload" in refusal(capsys, *command, "secure=true")
     assert "exact validation counts" in refusal(capsys, *command, "eval.patience=2")
     assert not Path("run").exists()

@@ -180,7 +180,7 @@ def test_each_other_strategy_says_why_not(capsys):
         assert "does not set" not in half.obstacle_to_dp_sgd, strategy
     command = "run", *SMALL, "privacy.epsilon=1"
     assert "exact class counts" in refusal(capsys, *command, "strategy=fedrod")
-    assert "features of every training image" in refusal(capsys, *command, "strategy=knn_per")
+    assert "features of every training example" in refusal(capsys, *command, "strategy=knn_per")
     said = refusal(capsys, *command, "strategy=closed_form", "privacy.unit=client")
     assert "strategy=closed_form cannot have privacy.epsilon" in said
     said = refusal(capsys, *command, "strategy=fedbn", "model=resnet18")

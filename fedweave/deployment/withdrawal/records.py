@@ -6,7 +6,7 @@ from typing import Any
 
 from fedweave.core.files import write_text
 from fedweave.federation.exchanges.scores import SCORED_IMAGES
-from fedweave.federation.replies import NOT_FINITE
+from fedweave.federation.score_sheet import NOT_FINITE
 from fedweave.store.outcomes import OUTCOMES_FILE, Outcomes
 from fedweave.store.participants import WITHDRAWN, was_scored
 from fedweave.store.run_folder import RoundRecord, RunFolder

@@ -19,7 +19,6 @@ from fedweave.federation.score_sheet import (
 from fedweave.federation.scored import OwnScores
 from fedweave.training.tasks import Sums, Task
 from fedweave.training.tasks.base import Scores
-from fedweave.training.tasks.base import ratio as ratio
 from fedweave.training.tasks.totals import total_of
 
 METRIC_PREFIXES = {"test": "", "validation": "validation_"}  # by split

@@ -15,7 +15,6 @@ from fedweave.federation import protocol
 from fedweave.federation.codecs.base import shapes_of
 from fedweave.federation.codecs.uploads import Uplink, read_bases
 from fedweave.federation.exchanges.base import NoQuorumError
-from fedweave.federation.exchanges.scores import ratio
 from fedweave.federation.exchanges.summing import SummingExchange
 from fedweave.federation.figures import mean_figures, server_figures
 from fedweave.federation.privacy import UNPAID, private_upload
@@ -33,6 +32,7 @@ from fedweave.federation.summation import (
     narrow_tensors,
     quantizer_for,
 )
+from fedweave.training.tasks.base import ratio
 
 
 @dataclass(frozen=True)

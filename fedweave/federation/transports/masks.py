@@ -28,7 +28,7 @@ from fedweave.federation.mask_messages import (
 )
 from fedweave.federation.masking import Ask, Roster, Setup, Slot, TooFewError, threshold
 from fedweave.federation.registry import needed_for
-from fedweave.federation.replies import SPLITS
+from fedweave.federation.score_sheet import SPLITS
 from fedweave.federation.state import RunState
 from fedweave.federation.summation import Total
 from fedweave.federation.transports.base import ATTEMPTS, Transport
