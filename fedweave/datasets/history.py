@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedweave.datasets.cache import CachedSet, CacheEntry
 from fedweave.datasets.identities import KEYS, anonymous
-from fedweave.datasets.images import Annotations, Identities, Rows
+from fedweave.datasets.images import Annotations, Identities, Labels, Rows
 from fedweave.datasets.splits import choose_test, interleaved
 from fedweave.datasets.strata import strata_of
 from fedweave.datasets.streaming import Blocks, StreamedSet, blocks_of
@@ -62,12 +62,20 @@ class Listed:
             sites = np.zeros(len(self.labels), np.int64) if self.sites is None else self.sites
             is_test = choose_test(identities, self.labels, sites, share)
             train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
-            if earlier.listing == self.digest and np.array_equal(np.sort(earlier.test), test):
-                train, test = earlier.train, earlier.test
-            elif self.data.sorted_by_class:
+            if self.data.sorted_by_class:
                 strata = strata_of(self.labels)
                 train, test = (interleaved(rows, strata, sites) for rows in (train, test))
+        if earlier.listing == self.digest and np.array_equal(np.sort(earlier.test), np.sort(test)):
+            train, test = earlier.train, earlier.test
         return self._arranged(train, test, identities)
+
+    def with_sites_in_turn(self) -> CachedSet:
+        """Return the data so ordered that its first N hold all sites. Each keeps its own order."""
+        train, test = (
+            rows if split.sites is None else rows[_in_turn(split.sites)]
+            for rows, split in ((self.train, self.data.train), (self.test, self.data.test))
+        )
+        return self._arranged(train, test, self.identities)
 
     def with_tests_of(self, other: StoredSplit, share: float) -> CachedSet:
         """Return the data with an unrelated run's test examples, and a share of the new ones.
@@ -189,4 +197,15 @@ class Listed:
 
     def _with_files(self, train: Rows, test: Rows) -> StreamedSet:
         files = [[self.files[each] for each in split] for split in (train, test) if self.files]
-        return replace(self.stream(train, test), files=files)
+        stream = replace(self.stream(train, test), files=files)
+        if not self.data.names_test:
+            return stream
+        # Each example stays in its split, which may have validation rows, or no sites.
+        index = self.data.index
+        own_train = index.train.take(self._rows[train])
+        own_test = index.test.take(self._rows[test] - len(train))
+        return replace(stream, index=replace(index, train=own_train, test=own_test))
+
+
+def _in_turn(sites: Labels) -> Rows:
+    return interleaved(np.arange(len(sites)), np.zeros_like(sites), sites)

@@ -52,7 +52,10 @@ class Annotations:
         return {name: values for name, values in vars(self).items() if values is not None}
 
     def first(self, count: int | None) -> Self:
-        return type(self)(**{name: values[:count] for name, values in self.columns.items()})
+        return self.take(slice(count))
+
+    def take(self, rows: Rows | slice) -> Self:
+        return type(self)(**{name: values[rows] for name, values in self.columns.items()})
 
 
 @dataclass(frozen=True)

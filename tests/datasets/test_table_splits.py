@@ -134,6 +134,23 @@ def test_pupils_of_one_school_with_one_score_are_different_people():
     assert set(school[test]) <= set(school[train])
 
 
+@pytest.mark.parametrize("names_test", [False, True])
+def test_a_limit_takes_its_share_of_each_site_of_a_sorted_table(names_test):
+    columns = people() | {"site": np.repeat(list("abc"), [300, 200, 100])}
+    splits = np.resize(["train"] * 3 + ["val", "test"], 600)
+    columns |= {"split": splits} if names_test else {}
+    words = *save("regression", columns), "dataset.train_limit=120", "dataset.test_limit=30"
+    train, validation, test = parts = dealt(*words)
+    held = list(map(np.concatenate, zip(train, validation, strict=True)))
+    assert [len(rows) for rows in held] == pytest.approx([60, 40, 20], abs=1)
+    assert [len(rows) for rows in test] == pytest.approx([15, 10, 5], abs=1)
+    assert [set(columns["site"][rows]) for rows in held] == [{"a"}, {"b"}, {"c"}]
+    assert not names_test or set(splits[np.concatenate(validation)]) == {"val"}
+    run("out", "rounds=1", base=words)
+    for again in (("out=out",), ("partition=file", "partition.path=out/partition.json")):
+        np.testing.assert_equal(dealt(*words, *again), parts)
+
+
 def test_the_digest_knows_the_names_of_categories():
     columns, digests = people(), set()
     for west in ("west", "south"):

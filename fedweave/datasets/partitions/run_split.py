@@ -79,18 +79,29 @@ def _load_split(settings: Settings, like: RunFolder | None) -> CachedSet:
     if stored:
         return Listed(data, dataset.name).as_stored(stored, dataset.test_share)
     earlier = _split_of_init(settings)
-    if isinstance(scheme := settings.partition, FromFile) and not data.names_test:
+    if isinstance(scheme := settings.partition, FromFile) and (
+        not data.names_test or follows_content(Path(scheme.path))
+    ):
         data = _as_in_file(data, Path(scheme.path), dataset.test_share)
         return Listed(data).knowing(earlier) if earlier else data
     if not earlier:
-        return data
+        return _ordered_for_limits(data, settings)
     followed = Listed(data, dataset.name).following(earlier, dataset.test_share)
     if is_own and len(data.test) and not (len(followed.test) or settings.is_pooled):
         raise UsageError(
             f"init={settings.init} has trained on all these examples or their subjects, so none is "
             "left to test on. Add new examples, or do without a test with dataset.test_share=0."
         )
-    return followed
+    return _ordered_for_limits(followed, settings)
+
+
+def _ordered_for_limits(data: CachedSet, settings: Settings) -> CachedSet:
+    """Let the sites take turns where a limit would cut the later ones off a table or of signals."""
+    dataset = settings.dataset
+    is_cut = (dataset.train_limit or dataset.test_limit) and settings.partition.name != "file"
+    if is_cut and data.sites and dataset.input_kind != "image":
+        return Listed(data).with_sites_in_turn()
+    return data
 
 
 def load_partitioned(settings: Settings) -> CachedSet:
@@ -124,10 +135,12 @@ def split_of_run(folder: RunFolder, now: DatasetSettings) -> StoredSplit | None:
 
 def marked(partition: Partition, data: CachedSet, settings: Settings) -> Partition:
     """Mark the partition if its rows are other than those that a plain partition file numbers."""
-    if data.names_test:
+    if data.names_test and settings.dataset.input_kind == "image":
         return partition
     listed, share = Listed(data), settings.dataset.test_share
     train, _ = listed.split_by_position(np.arange(len(listed.labels)), share)
+    if data.names_test:  # whose rows are in the order of the source, unless sites take turns
+        train = np.sort(train)
     return partition if np.array_equal(train, listed.train) else ContentPartition(**vars(partition))
 
 
