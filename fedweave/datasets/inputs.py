@@ -31,6 +31,10 @@ class Inputs(ABC):
     def describe(self) -> str:
         """Return words that can follow a count, such as "rows of 13 columns"."""
 
+    def describe_encoded(self) -> str:
+        """Describe the examples where the shape is that which a network takes."""
+        return self.describe()
+
     def noise(self, count: int) -> NDArray[Any]:
         """Return made-up examples to try a network on, the same on every call."""
         return np.random.default_rng(0).standard_normal((count, *self.shape), np.float32)
@@ -61,6 +65,9 @@ class TableRows(Inputs):
 
     def describe(self) -> str:
         return f"rows of {_counted(self.shape[0], 'column')}"
+
+    def describe_encoded(self) -> str:
+        return f"rows that are encoded as {_counted(self.shape[0], 'input')}"
 
 
 class Signals(Inputs):

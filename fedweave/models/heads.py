@@ -42,7 +42,7 @@ def find_head(
         seen = trace(module, sample)
     except Exception as error:  # it is not our code
         raise UsageError(
-            f"model={name} cannot take {dims.inputs.describe()}, in batches of shape "
+            f"model={name} cannot take {dims.inputs.describe_encoded()}, in batches of shape "
             f"{tuple(sample.shape)}: {described(error)}. {HOW_TO_FIT[dims.inputs.kind]}"
         ) from error
     if not seen.calls:

@@ -264,7 +264,7 @@ def _check_takes(architecture: Architecture, inputs: Inputs, settings: ModelSett
     if inputs.kind not in architecture.takes:
         suited = [name for name, each in ARCHITECTURES.items() if inputs.kind in each.takes]
         raise UsageError(
-            f"model={settings.name} cannot take {inputs.describe()}. "
+            f"model={settings.name} cannot take {inputs.describe_encoded()}. "
             f"Choose from {', '.join(suited)}, or name your own as module.Class."
         )
 

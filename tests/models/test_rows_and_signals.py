@@ -60,7 +60,11 @@ def test_har_cnn_has_the_published_layers():
 @pytest.mark.parametrize(
     ("name", "shape", "said"),
     [
-        ("lenet5", (4,), "lenet5 cannot take rows of 4 columns. Choose from linear, mlp,"),
+        (
+            "lenet5",
+            (4,),
+            "lenet5 cannot take rows that are encoded as 4 inputs. Choose from linear, mlp,",
+        ),
         ("mobilenet_v2", (2, 64), "mobilenet_v2 cannot take windows"),
         ("cnn1d", (4,), "cnn1d cannot take rows"),
         ("cnn1d", (8, 8, 1), "cnn1d cannot take grey images"),
