@@ -41,6 +41,9 @@ COLUMN_TYPES = {
 }
 """What `dataset.types` may say of a column, each with the kind that it implies."""
 
+UNTIL = "_until_"  # as in day_first_until_2025: the last year that two digits can stand for
+COLUMN_TYPE = re.compile(rf"{'|'.join(COLUMN_TYPES)}|(date|(day|month)_first){UNTIL}(19|20)\d\d")
+
 KEYS_OF_ALL = ("name", "path", "train_limit", "test_limit", "size", "channels")
 KEYS_OF_OWN = (*KEYS_OF_ALL, "test_share", "skip_corrupt", "exact_names", "pixel_range", "ignore")
 COLUMN_KEYS = ("image_column", "label_column", "client_column", "split_column", "group_column")
@@ -197,7 +200,8 @@ class DatasetSettings(Section):
     def _check_types(cls, value: Any) -> Any:
         value = _by_column(value, r"\w+")
         if value is not None and not (
-            isinstance(value, dict) and all(each in COLUMN_TYPES for each in value.values())
+            isinstance(value, dict)
+            and all(COLUMN_TYPE.fullmatch(str(each)) for each in value.values())
         ):
             raise ValueError(
                 f"should give columns one of {', '.join(COLUMN_TYPES)}, as in {{zip:category}}"
@@ -209,9 +213,12 @@ class DatasetSettings(Section):
     def _check_missing(cls, value: Any) -> Any:
         if (value := _by_column(value, r"[^,:\[\]]+?")) is None:
             return None
-        if not isinstance(value, dict) or {*map(type, value.values())} - {str, int, float}:
+        given = value.items() if isinstance(value, dict) else ()
+        lists = {str(name): each if isinstance(each, list) else [each] for name, each in given}
+        kinds = {type(code) for codes in lists.values() for code in codes}
+        if not isinstance(value, dict) or kinds - {str, int, float}:
             raise ValueError("should give each column its codes, as in {age:999,pain:98|99}")
-        return {str(name): str(codes) for name, codes in value.items()}
+        return {name: "|".join(map(str, codes)) for name, codes in lists.items()}
 
     @field_validator("ignore", mode="before")
     @classmethod

@@ -27,7 +27,7 @@ DATE = (
 RUN_TOGETHER = r"^(\d\d?)([A-Za-z]{3})(\d+)|^((?:19|20)\d\d)(\d\d)(\d\d)$"  # 31JAN2020, 20200131
 SERIAL = r"[1-6]\d{4}(\.\d+)?"  # a spreadsheet's count of days, from 1927 to 2091
 SERIAL_OF_1970 = 25569
-LAST_SHORT_YEAR = 35  # 35 is 2035, and 36 is 1936
+LAST_SHORT_YEAR = 2035  # so 35 is 2035, and 36 is 1936
 
 
 class Dates(Readings):
@@ -38,13 +38,13 @@ class Dates(Readings):
     short_years: Floats  # those of two digits
 
     @classmethod
-    def of(cls, cells: Cells) -> Self:
+    def of(cls, cells: Cells, last_year: int = LAST_SHORT_YEAR) -> Self:
         texts = pc.replace_substring_regex(cells.texts, RUN_TOGETHER, r"\1\4-\2\5-\3\6")
         parts = groups(texts, DATE)
         a, b, c = (floats(parts[name], matches(parts[name], r"\d+")) for name in "abc")
         named_a, named_b = _months(parts["a"]), _months(parts["b"])
         has_two, is_short = matches(parts["c"], ""), matches(parts["c"], r"\d\d")
-        year = np.where(is_short, c + np.where(c > LAST_SHORT_YEAR, 1900, 2000), c)
+        year = np.where(is_short, last_year - (last_year - c) % 100, c)
         plain = _first_of(
             _days(a, np.fmin(b, named_b), np.where(has_two, 1, c)),
             _days(year, named_b, a),
@@ -65,8 +65,9 @@ class Dates(Readings):
     @property
     def straddles_centuries(self) -> bool:
         """Whether neighbouring years of two digits would be read a century apart."""
-        near = self.short_years[abs(self.short_years - LAST_SHORT_YEAR - 0.5) < 5]
-        return bool((near <= LAST_SHORT_YEAR).any() and (near > LAST_SHORT_YEAR).any())
+        last = LAST_SHORT_YEAR % 100
+        near = self.short_years[abs(self.short_years - last - 0.5) < 5]
+        return bool((near <= last).any() and (near > last).any())
 
 
 def _months(texts: Any) -> Floats:

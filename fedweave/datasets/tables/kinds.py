@@ -3,18 +3,24 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from datetime import date
 from functools import cached_property
 from typing import cast
 
 import numpy as np
 
-from fedweave.core.settings.inputs import COLUMN_TYPES, DatasetSettings
+from fedweave.core.settings.inputs import COLUMN_TYPES, UNTIL, DatasetSettings
 from fedweave.datasets.names import bare, some_of, spelling_key
 from fedweave.datasets.notes import how_to_ignore, note, warn
 from fedweave.datasets.tables.cells import MISSING, Floats, Mask, Stack, matches, spread
-from fedweave.datasets.tables.dates import Dates
+from fedweave.datasets.tables.dates import LAST_SHORT_YEAR, Dates
 from fedweave.datasets.tables.limits import MOST_CATEGORIES
-from fedweave.datasets.tables.notation import Readings, declared_type, how_to_declare
+from fedweave.datasets.tables.notation import (
+    Readings,
+    declared_last_year,
+    declared_type,
+    how_to_declare,
+)
 from fedweave.datasets.tables.numbers import Numbers
 from fedweave.datasets.tables.table import Column, Kind
 from fedweave.errors import UsageError
@@ -41,6 +47,7 @@ class RawColumn:
         self.name = stack[0].name
         declared = declared_type(self.name, settings)
         self.declared = cast(Kind | None, COLUMN_TYPES.get(declared or ""))
+        self.last_year = declared_last_year(self.name, settings)
 
     @cached_property
     def numbers(self) -> list[Numbers]:
@@ -48,7 +55,7 @@ class RawColumn:
 
     @cached_property
     def dates(self) -> list[Dates]:
-        return [Dates.of(cells) for cells in self.stack]
+        return [Dates.of(cells, self.last_year or LAST_SHORT_YEAR) for cells in self.stack]
 
     @property
     def is_empty(self) -> bool:
@@ -138,7 +145,7 @@ class RawColumn:
         if not any(cells.has_digits for cells in self.stack):
             return False
         pairs = zip(self.dates, self.numbers, strict=True)
-        only_dates = self._rows([date.is_valid & ~number.is_valid for date, number in pairs])
+        only_dates = self._rows([day.is_valid & ~number.is_valid for day, number in pairs])
         dates = self._rows([each.is_valid for each in self.dates])
         return 2 * dates > given and only_dates > NO_TYPO * given
 
@@ -179,10 +186,13 @@ class RawColumn:
         return values
 
     def _dates(self) -> Floats:
-        if any(each.straddles_centuries for each in self.dates):
+        if not self.last_year and any(each.straddles_centuries for each in self.dates):
+            declared = declared_type(self.name, self.settings) or "date"
+            order = self.date_orders[0] if len(self.date_orders) == 1 else declared
+            until = how_to_declare(self.name, f"{order}{UNTIL}{date.today().year}", self.settings)
             raise UsageError(
                 f"The years in the column {self.name!r} have two digits, and may be of either "
-                "century. Write them with four."
+                f"century. Name the last year that they can mean, as in {until}."
             )
         return self._values(self.dates, "date")
 

@@ -7,21 +7,31 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from fedweave.core.settings.inputs import DatasetSettings
+from fedweave.core.settings.inputs import UNTIL, DatasetSettings
 from fedweave.datasets.tables.cells import Cells, Floats, Mask
 from fedweave.datasets.tables.table import column_key
 from fedweave.errors import UsageError
 
 
 def declared_type(name: str, settings: DatasetSettings) -> str | None:
-    """Return what `dataset.types` says of a column."""
+    """Return what `dataset.types` says of a column, apart from its last year."""
+    return _declared(name, settings).partition(UNTIL)[0] or None
+
+
+def declared_last_year(name: str, settings: DatasetSettings) -> int | None:
+    year = _declared(name, settings).partition(UNTIL)[2]
+    return int(year) if year else None
+
+
+def _declared(name: str, settings: DatasetSettings) -> str:
     key = column_key(name)
-    return next((v for each, v in (settings.types or {}).items() if column_key(each) == key), None)
+    return next((v for each, v in (settings.types or {}).items() if column_key(each) == key), "")
 
 
 def how_to_declare(name: str, value: str, settings: DatasetSettings) -> str:
     """Return the key that declares this as well, ready for a shell."""
-    types = {**(settings.types or {}), name: value}
+    given = (settings.types or {}).items()
+    types = {each: v for each, v in given if column_key(each) != column_key(name)} | {name: value}
     listed = ",".join(f"{each}:{value}" for each, value in types.items())
     return shlex.quote(f"dataset.types={{{listed}}}")
 
@@ -65,7 +75,9 @@ class Readings:
         if not is_open.any():
             return either
         if len(found := self._notations(others, settings)) != 1:
-            keys = (how_to_declare(self.cells.name, name, settings) for name in self.NAMES)
+            year = declared_last_year(self.cells.name, settings)
+            until = f"{UNTIL}{year}" if year else ""
+            keys = (how_to_declare(self.cells.name, name + until, settings) for name in self.NAMES)
             raise UsageError(
                 f"{self.cells.where(is_open)}, and nothing tells {self.QUESTION}. "
                 f"Add {' or '.join(keys)}."

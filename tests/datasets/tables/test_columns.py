@@ -3,12 +3,16 @@
 from datetime import date
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from fedweave.core.settings.inputs import DatasetSettings
+from fedweave.datasets.device_data import for_this_device
+from fedweave.datasets.loading import load_dataset
 from fedweave.datasets.tables.reading import read_features
 from fedweave.errors import UsageError
+from fedweave.store.device_folder import DeviceConfig, DeviceFolder
 from tests.support.images import advised
 from tests.support.sheets import as_text, read, read_with_notes, save, values
 
@@ -125,6 +129,35 @@ def test_an_ambiguous_column_is_refused_with_the_key_that_settles_it(
         ({"größe (m, ca.)": other}, second),
     ):
         assert values(*read(text, types=types).columns.values())[0] == expected
+
+
+def test_a_last_year_settles_the_century_of_two_digits():
+    def born(cells, **keys):
+        days = values(column(cells, **keys))
+        return [date.fromordinal(date(1970, 1, 1).toordinal() + int(each)) for each in days]
+
+    cells = ["12-Mar-34", "12-Mar-37", "12-Mar-05"]
+    with pytest.raises(UsageError, match="either century") as error:
+        column(cells)
+    assert born(cells, **advised(error.value))[1:] == [date(1937, 3, 12), date(2005, 3, 12)]
+    cells = ["01/02/20", "01/02/21", "01/02/37"]
+    with pytest.raises(UsageError, match="whether the day") as error:
+        column(cells, types={"x": "date_until_2020"})
+    assert born(cells, **advised(error.value)) == [date(n, 1, 2) for n in (2020, 1921, 1937)]
+
+
+@pytest.mark.parametrize("codes", ["{x = [98, 99]}", '{x = "98|99"}', '"{x:98|99}"'])
+def test_a_device_takes_missing_codes_from_its_toml(codes):
+    folder = DeviceFolder(Path.cwd())
+    save(as_text(x=["1", "98", "2", "99", "3", "4"]), "own.csv")
+    folder.config.write_text(
+        f'partition-id = 0\n[dataset]\nname = "table"\npath = "own.csv"\nmissing = {codes}\n'
+    )
+    for config in (folder.read_config(), DeviceConfig.parse(folder.read_node_config())):
+        own = config.data(folder, DatasetSettings(name="devices", columns={"x": "number"}))
+        data = load_dataset(for_this_device(own))
+        read_back = np.concatenate([data.train.images, data.test.images]).ravel()
+        np.testing.assert_array_equal(np.sort(read_back), [1, 2, 3, 4, np.nan, np.nan])
 
 
 def test_other_columns_and_like_files_settle_a_notation():
