@@ -3,6 +3,7 @@
 They belong to comparisons, multiruns and studies. The runs in them have their own version.
 """
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,10 @@ COMPARISON_VERSION = 2
 NEVER_ASKED = (
     *("dataset.reading", "dataset.classes", "dataset.devices", "train.native"),
     *("strategy.server", "strategy.client"),
+)
+# The releases kept no list of a report's figures, and began each name with its setting's number.
+UNLISTED_FIGURE = re.compile(
+    r"[1-9]\d*-(accuracy-by-(round|bytes)|clients|labels|mixing|sites)\.(png|pdf)"
 )
 
 

@@ -17,6 +17,7 @@ from fedweave.comparisons.reports.sites import site_records
 from fedweave.comparisons.reports.tables import describe
 from fedweave.comparisons.reports.terminal import as_printed
 from fedweave.core.files import write_text
+from fedweave.store.comparisons import UNLISTED_FIGURE
 
 PAGE = "report.html"
 PLOTS = "figures"
@@ -63,16 +64,16 @@ def _draw(scenarios: list[Scenario], folder: Path) -> dict[Path, str]:
 
 def _remove_earlier(folder: Path) -> None:
     """Delete the figures of an earlier report, which may show other runs, and no other file."""
-    doomed = [folder / CAPTIONS]
-    if doomed[0].exists():
-        lines = csv.reader(doomed[0].read_text("utf-8", "replace").splitlines())
-        names = {line[0] for line in lines if line}
-        kinds = (".png", ".pdf", ".csv")
-        doomed += [file for file in folder.iterdir() if file.stem in names and file.suffix in kinds]
-    else:  # without the list, they are known by the number of their setting
-        doomed += [file for file in folder.glob("[0-9]*-*") if file.suffix in (".png", ".pdf")]
-    for file in doomed:
-        file.unlink(missing_ok=True)
+    own: set[str] = set()
+    if (listing := folder / CAPTIONS).exists():
+        lines = csv.DictReader(listing.read_text("utf-8-sig", "replace").splitlines())
+        names = (line["figure"] for line in lines if lines.fieldnames == ["figure", "caption"])
+        own = {name + suffix for name in names for suffix in (".png", ".pdf", ".csv")}
+    for file in folder.glob("*"):
+        if file.name in own or UNLISTED_FIGURE.fullmatch(file.name):
+            file.unlink()
+    if own:
+        listing.unlink()
 
 
 def write_page(findings: list[Finding], out: Path, about: str = "") -> None:

@@ -114,6 +114,21 @@ def test_any_two_numbers_make_a_plot_with_its_data_and_only_the_reports_figures_
     ]
 
 
+@pytest.mark.usefixtures("_drifting", "_without_plots")
+@pytest.mark.parametrize("listed", [[], ["drift-by-round"]])
+def test_a_report_deletes_the_figures_of_a_release_and_none_of_the_users(capsys, listed):
+    printed(capsys, "all", "out=out")
+    (folder := Path("out/figures")).mkdir(exist_ok=True)
+    stale = ["1-accuracy-by-round.png", "12-mixing.pdf", *(f"{name}.csv" for name in listed)]
+    users = {"2026-draft.png", "1-accuracy-by-round-cropped.pdf", "figure.png", "1-sites.csv"}
+    for name in (*stale, *users):
+        (folder / name).touch()
+    if listed:
+        (folder / "captions.csv").write_text(f"figure,caption\n{listed[0]},Drift.\n")
+    printed(capsys, "all", "out=out")
+    assert {file.name for file in folder.iterdir()} == users
+
+
 def noised(name, noise, accuracy, **changes):
     privacy = PrivacySettings(noise_multiplier=noise)
     folder = logging(
