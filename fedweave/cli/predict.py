@@ -1,6 +1,7 @@
 """`fedweave predict`: gives a saved model's answers for images, rows or signals."""
 
 import io
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,18 @@ import numpy as np
 
 from fedweave.core.files import replacing
 from fedweave.core.spreadsheets import write_rows
+from fedweave.datasets.decoding.image import IMAGE_SUFFIXES
 from fedweave.errors import UsageError, describe_os_error, system_fault
 from fedweave.serving.model_files import client_as_typed
 from fedweave.serving.prediction import TrainedModel, load_model
 from fedweave.serving.readers.base import Columns
 
 KEYS = ("types", "missing", "encoding")  # of `dataset`, which say how a table is written
+FILES = {
+    "image": ("an image", IMAGE_SUFFIXES),
+    "table": ("a table", (".csv", ".parquet", ".tsv", ".xlsx")),
+    "signal": ("arrays", (".npy", ".npz")),
+}
 
 
 def main(options: Namespace) -> None:
@@ -27,6 +34,7 @@ def main(options: Namespace) -> None:
         raise UsageError("Name a file or a folder to predict for.")
     client = client_as_typed(options.folder, options.client)
     model = load_model(options.folder, client, options.trust, options.round)
+    _check_kinds(paths, model)
     if options.pixel_range:
         model = model.with_pixel_range(*options.pixel_range)
     model = replace(model, reader=model.reader.expecting(options.absent, **_keys(typed)))
@@ -42,6 +50,18 @@ def main(options: Namespace) -> None:
         _write(options.out, _rows(_answers(model, paths)))
     else:
         write_rows(sys.stdout, _rows(_answers(model, paths)))
+
+
+def _check_kinds(paths: list[str], model: TrainedModel) -> None:
+    """Refuse a file whose name says that it holds another kind of input than the model takes."""
+    inputs = model.reader.model.inputs
+    for path in filter(os.path.isfile, paths):
+        for kind, (content, suffixes) in FILES.items():
+            if kind != inputs.kind and path.lower().endswith(suffixes):
+                raise UsageError(
+                    f"{path} holds {content}, and this model takes {inputs.noun}, "
+                    f"from files such as {' or '.join(FILES[inputs.kind][1][:2])}."
+                )
 
 
 def _is_key(word: str) -> bool:

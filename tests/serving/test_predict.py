@@ -126,6 +126,22 @@ def test_the_file_is_safe_in_a_spreadsheet_and_replaces_no_data(trained, say, ca
         assert message in refusal(capsys, *words, *more)
 
 
+@pytest.mark.parametrize("total", ["Total,,,,,", "Total (n=2),110,150,-,-,-", "Sum: 2 rows,,,,,"])
+def test_a_line_of_totals_gets_no_prediction_and_is_told_of(total, trained, predict, caplog):
+    rows = "a,50,70,sharp,007,01/02/2023\nb,60,80,sharp,012,02/02/2023\nc,,,,,\n"
+    Path("rows.csv").write_text(f"id,{','.join(FEATURES)}\n{rows}{total}\n")
+    assert predict(trained("classes"), "rows.csv", *NORTH)["id"].tolist() == ["a", "b", "c"]
+    assert "The totals from row 5 of rows.csv are left out." in caplog.text
+
+
+def test_a_file_of_another_kind_is_named_as_such(trained, capsys):
+    np.save("x.npy", windows(2)[0])
+    message = refusal(capsys, "predict", trained("classes"), "x.npy", *NORTH)
+    assert "x.npy holds arrays, and this model takes rows, from files such as .csv" in message
+    message = refusal(capsys, "predict", trained("signals"), saved(table_for("classes", 2)))
+    assert "rows.csv holds a table, and this model takes windows" in message
+
+
 def test_raw_windows_get_the_accuracy_that_the_run_reported(trained, predict, capsys):
     run, (x, y) = trained("signals"), windows(30, seed=1)
     np.save("x.npy", x)

@@ -10,11 +10,13 @@ from fedweave.datasets.tables.numbers import Numbers
 
 SUMMARY = re.compile(
     r"((grand|sub) ?)?(total[se]?|sum|summe|gesamt(ergebnis)?|合计|合計|итого"
-    r"|mean|average|avg|median|mittelwert|moyenne):?",
+    r"|mean|average|avg|median|mittelwert|moyenne)(:?| ?[:(].*\d.*)",
     re.IGNORECASE,
 )
+DASHES = ("-", "–", "—")
 FEWEST_SUMMED = 3
 FEWEST_SUMMED_UNNAMED = 10
+LAST_ROWS = 50  # among which totals are looked for
 
 
 def data_rows(sheet: Sheet) -> Sheet:
@@ -26,11 +28,12 @@ def data_rows(sheet: Sheet) -> Sheet:
             headings += cells.codes == at
     is_kept = (filled > 0) & ((headings < 2) | (headings < filled - 1))
     sheet, end = sheet.take(is_kept), int(is_kept.sum())
-    # Remarks may stand below the totals.
-    for row in np.flatnonzero(filled[is_kept] > 1)[::-1]:
-        if row < FEWEST_SUMMED or not _is_summary(sheet, int(row)):
+    filled = filled[is_kept]
+    for row in range(end - 1, max(0, end - LAST_ROWS - 1), -1):
+        if _is_summary(sheet, row):
+            end = row
+        elif filled[row] > 1:  # or else it is a remark, which may stand below the totals
             break
-        end = int(row)
     if end < len(sheet):
         note(f"The totals from row {sheet.lines[end]} of {sheet.name} are left out.")
     return sheet.take(np.arange(len(sheet)) < end)
@@ -38,15 +41,20 @@ def data_rows(sheet: Sheet) -> Sheet:
 
 def _is_summary(sheet: Sheet, row: int) -> bool:
     texts = {cells: cells.texts[cells.codes[row]].as_py() for cells in sheet.columns.values()}
-    words = [cells for cells, text in texts.items() if text and not re.search(r"\d", text)]
-    numbers = [cells for cells, text in texts.items() if re.search(r"\d", text)]
+    given = {cells: text for cells, text in texts.items() if text and text not in DASHES}
+    words = [
+        c for c, text in given.items() if SUMMARY.fullmatch(text) or not re.search(r"\d", text)
+    ]
+    numbers = [cells for cells in given if cells not in words]
     if not words:
-        return row >= FEWEST_SUMMED_UNNAMED and all(_is_sum(cells, row) for cells in numbers)
+        is_enough = row >= FEWEST_SUMMED_UNNAMED and len(numbers) > 1
+        return is_enough and all(_is_sum(cells, row) for cells in numbers)
     title = words[0]
     if len(words) > 1 or not SUMMARY.fullmatch(texts[title]) or title.counts[title.codes[row]] > 1:
         return False
     # `total` and `average` may be categories, in a row that has all its values.
-    return "" in texts.values() or any(_is_sum(cells, row) for cells in numbers)
+    has_gaps = "" in texts.values() and (row >= FEWEST_SUMMED or not numbers)
+    return has_gaps or any(_is_sum(cells, row) for cells in numbers)
 
 
 def _is_sum(cells: Cells, row: int) -> bool:

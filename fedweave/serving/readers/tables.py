@@ -78,7 +78,7 @@ class TableReader(Reader):
         with collecting_notes() as notes:
             rows = self._features(source, name, usual.model_copy(update={**self.keys, **added}))
         refuse_doubts(notes)
-        for note in (each for each in notes if each.is_warning):
+        for note in notes:  # all, since a row that is left out gets no answer
             log.warning("%s", note.text)
         return Found(
             {"row": rows.lines.tolist(), **rows.ids}, self._encode(rows.columns, len(rows))
