@@ -14,6 +14,7 @@ from fedweave.errors import UsageError
 from fedweave.serving.readers.base import Columns
 
 DIGITS = 6  # after the point in a probability, and in deviations for a value
+MOST_CLASSES = 100  # that each get a column in `fedweave evaluate`
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class OneClass(Wording):
             "label": self._named(targets),
             "predicted": self.predictions(answers),
             "probability": _rounded(answers.max(axis=1)),
+            **(self._each_probability(answers) if len(self.data.classes) <= MOST_CLASSES else {}),
         }
 
     def _named(self, numbers: NDArray[Any]) -> list[str]:

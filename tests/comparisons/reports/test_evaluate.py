@@ -24,7 +24,8 @@ def test_each_line_is_a_sites_own_model_on_the_file_that_it_names(merge, request
     folder = run("run", "rounds=2", f"partition.merge={merge}", base=in_simulation(sites))
     assert main(["evaluate", "run"]) == 0
     lines = read("run/evaluation/predictions.csv")
-    assert list(lines[0]) == ["client", "image", "label", "predicted", "probability"]
+    each = [f"probability_{name}" for name in load_model(folder, "site1").classes]
+    assert list(lines[0]) == ["client", "image", "label", "predicted", "probability", *each]
     assert {line["client"] for line in lines} == {"'=1+1", "site1", "site2"}
     models = {name: load_model(folder, name) for name in summary(folder)["client_names"]}
     for line in lines:
@@ -33,6 +34,7 @@ def test_each_line_is_a_sites_own_model_on_the_file_that_it_names(merge, request
         assert (line["client"].lstrip("'"), line["label"]) == (site, label)
         assert line["predicted"] == models[site].classes[shares.argmax()]
         assert float(line["probability"]) == pytest.approx(shares.max(), abs=1e-5)
+        assert [float(line[name]) for name in each] == pytest.approx(shares, abs=1e-5)
 
     labels, answers = ([line[key] for line in lines] for key in ("label", "predicted"))
     expected = classification_report(labels, answers, output_dict=True, zero_division=0)
