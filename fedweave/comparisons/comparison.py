@@ -18,7 +18,7 @@ from fedweave.comparisons.growth import carry_on
 from fedweave.comparisons.options import KEPT, GridOptions
 from fedweave.comparisons.placement import Place, Placer
 from fedweave.comparisons.reports.arrangement import arrange
-from fedweave.comparisons.reports.asked import check_before_runs, check_logged
+from fedweave.comparisons.reports.asked import check_before_runs, check_logged, check_spelling
 from fedweave.comparisons.reports.entries import MANIFEST, Entry, Manifest
 from fedweave.comparisons.reports.names import strategy_of, title_of
 from fedweave.comparisons.reports.options import Display
@@ -128,6 +128,9 @@ def _compare(
     arrange(manifest)  # which refuses a wrong baseline or rows
     task, *more = {TASKS.get(each.task or "") for each in composed}
     check_before_runs(options, options.target, manifest.entries, None if more else task)
+    halves = (half for each in composed for half in (each.strategy.server, each.strategy.client))
+    if all(half.startswith("fedweave.") for half in halves):  # a user's own may log any name
+        check_spelling(options, manifest.entries)
     show(_refusals(runs))
     with holding(out, "comparison"):
         manifest.save(out)
@@ -234,13 +237,13 @@ def _start(runs: list[PlacedCell]) -> list[Job]:
         if place.refusal or folder.path.exists():
             continue
         if reason := carry_on(place.beginnings, place.settings):
-            remarks[f"start again from round 1, since {reason}"] += 1
+            remarks[f"will start again from round 1, since {reason}"] += 1
         elif folder.is_finished():
-            remarks["are copied from another comparison."] += 1
+            remarks["will be copied from another comparison."] += 1
         elif folder.path.exists():
-            remarks["carry on from runs with fewer rounds."] += 1
+            remarks["will carry on from runs with fewer rounds."] += 1
         elif place.not_reused:
-            remarks[f"are run again, since {place.not_reused}."] += 1
+            remarks[f"will be run again, since {place.not_reused}."] += 1
     show([f"{count} of the runs {remark}" for remark, count in remarks.items()])
     return [
         Job(str(cell), place.settings, place.digests, place.refusal, place.split_of)

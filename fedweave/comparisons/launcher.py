@@ -72,7 +72,7 @@ class Launcher:
             if not (left := progress.wait_for_running()):
                 break
             if launch:
-                print(f"{len(left)} did not end, and are handed over once more.", flush=True)
+                print(f"{len(left)} did not end, and will be handed over once more.", flush=True)
             with progress.watching():
                 reason = self._launch(left, folder)
             if reason and not any(ticket.was_taken for ticket in left):

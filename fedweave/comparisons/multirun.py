@@ -11,7 +11,7 @@ from fedweave.comparisons.execution import Execution
 from fedweave.comparisons.kept_defaults import KeptDefaults
 from fedweave.comparisons.marker import Marker
 from fedweave.comparisons.request import Request
-from fedweave.comparisons.sweep import is_finished, telling_of_ends
+from fedweave.comparisons.sweep import announce, is_finished, telling_of_ends
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.description import show
 from fedweave.engines.launch import check_new, execute, prepare_new, prepare_resume
@@ -74,7 +74,7 @@ def _outcomes(runs: list[Settings], labels: list[str], execution: Execution) -> 
     work = {run.out: partial(_error_of, run, execution) for run in runs}
     errors: dict[str, str] = {}
     if execution.launcher and (to_do := [run.out for run in runs if not is_finished(run)]):
-        print(f"{len(runs)} runs, of which {len(to_do)} are to do.", flush=True)
+        announce(len(runs), len(to_do))
         named = {run.out: label for run, label in zip(runs, labels, strict=True)}
         tell = telling_of_ends({out: named[out] for out in to_do})
         errors = execution.launcher.run({out: work.pop(out) for out in to_do}, tell)

@@ -52,7 +52,7 @@ def run_side_by_side(
     failures = {job.settings.out: job.refusal for job in sweep if job.refusal}
     to_do = {job.settings.out: job for job in accepted if not is_finished(job.settings)}
     if sweep:
-        print(f"{len(sweep)} {kind}, of which {len(to_do)} are to do.", flush=True)
+        announce(len(sweep), len(to_do), kind)
     if not to_do:
         return failures
     tell = telling_of_ends({out: job.label for out, job in to_do.items()})
@@ -60,6 +60,16 @@ def run_side_by_side(
         return failures | _run_in_workers(to_do, jobs, later, execution, tell)
     work = {out: partial(_run_in_job, job, execution) for out, job in to_do.items()}
     return failures | execution.launcher.run(work, tell)
+
+
+def announce(total: int, to_do: int, kind: str = "runs") -> None:
+    """Print how many runs there are, and how many of them have not finished."""
+    if total == 1:
+        print(f"1 {kind.removesuffix('s')}, which is {'to do' if to_do else 'done'}.", flush=True)
+    else:
+        print(
+            f"{total} {kind}, of which {to_do} {'is' if to_do == 1 else 'are'} to do.", flush=True
+        )
 
 
 def telling_of_ends(labels: dict[str, str]) -> Callable[..., None]:

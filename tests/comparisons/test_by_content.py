@@ -116,7 +116,7 @@ def test_a_moved_project_resumes_evaluates_and_compares_without_training_again(c
     assert outcome("runs/short")[1] == unbroken[1]
     capsys.readouterr()
     assert list(map(metrics, fedweave.compare(*grid).results.folder)) == [before]  # and seconds
-    assert "of which 0 are to do" in capsys.readouterr().out
+    assert "1 run, which is done." in capsys.readouterr().out
 
 
 def test_other_data_in_the_place_of_a_moved_projects_is_refused(capsys):

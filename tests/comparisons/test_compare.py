@@ -72,7 +72,7 @@ def test_a_comparison_that_is_killed_carries_on_to_the_same_accuracies(compared,
     (first,) = Path("out/runs").glob("fedavg-seed0-*/summary.json")
     written = first.stat().st_mtime_ns
     assert main(["compare", *GRID, "out=out"]) == 0
-    assert re.search("4 runs, of which [123] are to do", capsys.readouterr().out)
+    assert re.search(r"4 runs, of which (1 is|[23] are) to do", capsys.readouterr().out)
     assert first.stat().st_mtime_ns == written
     assert accuracies("out") == accuracies(compared)
 
@@ -164,6 +164,10 @@ def test_axes_and_candidates_span_the_grid():
         ("target=best", "above 0, or baseline"),
         ("target=80", "Write 80% as 0.8"),
         ("metric=acuracy", "Did you mean accuracy?"),
+        ("metric=acuracy better=higher", "metric names acuracy, which no run will have"),
+        ("columns=[bytes_up,macro_f]", "Did you mean macro_f1?"),
+        ("plots=[accuracy:simulated_second]", "Did you mean simulated_seconds?"),
+        ("plots=[partition.alfa] partition.alpha=0.1,1", "Did you mean partition.alpha?"),
         ("columns=[rmse]", "task=classes has accuracy, balanced_accuracy"),
         ("better=lower", "needs metric=NAME"),
         ("names={fedper:Mine}", "names has fedper, which is not among local, fedavg"),

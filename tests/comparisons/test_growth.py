@@ -40,7 +40,7 @@ def test_more_rounds_carry_on_and_give_the_bits_of_a_fresh_run(capsys):
     setting = ("participation=0.75", "eval.every=2")
     words = ("strategies=[fedapa,fedadam]", *setting)
     short, long = (compare(*words, f"rounds={rounds}") for rounds in (3, 6))  # into two folders
-    assert "2 of the runs carry on from runs with fewer rounds" in capsys.readouterr().out
+    assert "2 of the runs will carry on from runs with fewer rounds" in capsys.readouterr().out
     for before, after in zip(short.results.itertuples(), long.results.itertuples(), strict=True):
         assert seconds(after.folder)[:3] == seconds(before.folder)
         fresh = run(after.strategy, f"strategy={after.strategy}", *setting, "rounds=6")
@@ -103,7 +103,7 @@ def test_a_released_comparison_is_reused_and_grows_but_for_a_corrected_strategy(
     local, dbe = fedweave.compare(*RELEASED, "rounds=2", "jobs=1", "out=out").results.folder
     assert (Path(local), Path(dbe) == old_dbe) == (old_local, False)
     printed = capsys.readouterr().out
-    assert "1 of the runs are run again, since fedweave 0.1 scored DBE" in printed
+    assert "1 of the runs will be run again, since fedweave 0.1 scored DBE" in printed
 
     local, _ = fedweave.compare(*RELEASED, "rounds=3", "jobs=1", "out=out").results.folder
     assert metrics(local)[:2] == metrics(old_local)

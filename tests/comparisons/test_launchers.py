@@ -137,7 +137,7 @@ def test_a_killed_job_and_a_pre_empted_one_resume_to_the_bits_of_one_machine(mon
         wait_until(stop_each_in_mid_run, pause=0.05)
         assert process.wait(PATIENCE) == 0, Path("process.log").read_text()
     assert max(stopped_at.values()) < 60
-    assert "1 did not end, and are handed over once more" in Path("process.log").read_text()
+    assert "1 did not end, and will be handed over once more" in Path("process.log").read_text()
     assert any("Requeued job" in log.read_text() for log in Path("out").rglob("*_log.out"))
     assert main([*words, "jobs=1", "out=here"]) == 0
     assert outcomes("out") == outcomes("here")

@@ -93,7 +93,7 @@ def test_runs_without_the_kernels_are_reused_and_share_a_table_with_new_ones(cap
     overrides = ["compare", *SMALL, "rounds=1", "seeds=[0]", "jobs=1", "out=both"]
     assert main([*overrides, "strategies=[fedavg]", "train.native=false"]) == 0
     assert main([*overrides, "strategies=[fedavg,local]"]) == 0
-    assert "2 runs, of which 1 are to do" in capsys.readouterr().out
+    assert "2 runs, of which 1 is to do" in capsys.readouterr().out
     assert main(["report", *map(str, Path("both/runs").iterdir()), "out=joined"]) == 0
     assert (
         Path("joined/results.md").read_text("utf-8").count("The runs differ in train.native") == 1

@@ -92,10 +92,10 @@ def test_a_users_figure_and_title_reach_the_table_and_a_new_title_runs_nothing(c
     halves = f"name: mine\nserver: fedweave.strategies.fedavg.FedAvg\nclient: {__name__}.Logging\n"
     words = "compare", "--config-dir", "conf", *SMALL, "strategies=[mine]", "seeds=[0]", "rounds=1"
     words += "jobs=1", "engine.workers=0", "columns=[train_number]", "out=out"
-    for title, to_do in (("Top-k", 1), ("Ours", 0)):
+    for title, state in (("Top-k", "to do"), ("Ours", "done")):
         (folder / "mine.yaml").write_text(f"{halves}title: {title}\n")
         assert main(list(words)) == 0
-        assert f"of which {to_do} are to do" in capsys.readouterr().out
+        assert f"1 run, which is {state}." in capsys.readouterr().out
         (line,) = read("out/table.csv")
         assert line["name"] == title
         assert 0 < float(line["train_number"]) < 3

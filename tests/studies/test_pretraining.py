@@ -76,7 +76,7 @@ def test_starts_are_ranked_first_and_the_same_command_then_trains_them(capsys):
     assert not (out / "runs").exists()
 
     study("pretraining", out, *SMALL)
-    assert "1 pre-training runs, of which 0 are to do." in capsys.readouterr().out
+    assert "1 pre-training run, which is done." in capsys.readouterr().out
     rows = {(row["start"], row["split"]): row for row in table(out / "results.csv")}
     used = {key: RunFolder(row["folder"]).read_settings() for key, row in rows.items()}
     assert [(run.strategy.name, run.clients, run.partition.name) for run in used.values()] == [

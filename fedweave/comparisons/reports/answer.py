@@ -5,6 +5,7 @@ from statistics import fmean
 
 from fedweave.comparisons.reports.costs import speedup, spent
 from fedweave.comparisons.reports.metrics import SIMULATED, capitalized
+from fedweave.comparisons.reports.names import listed
 from fedweave.comparisons.reports.options import ATTACK
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.rows import Row
@@ -94,7 +95,7 @@ def _lead(scenario: Scenario) -> str:
     best, *close = scenario.leaders
     words = "test " * scenario.metric.is_tested + scenario.metric.words
     gaps = [scenario.difference(row, best, scenario.metric) for row in close]
-    names = ", ".join(row.name for row in close)
+    names = listed(row.name for row in close)
     others = names if len(close) <= MOST_NAMES else f"{len(close)} others"
     if len({scenario.metric.value(row.mean(scenario.metric.key)) for row in scenario.leaders}) == 1:
         return f"In {words}, {best.name} ties with {others}."
@@ -154,8 +155,8 @@ def _sites(scenario: Scenario) -> str:
     for outcome, opening in OF_SITES.items():
         if names := [site.name for site in sites if site.outcome == outcome]:
             opening = "Federating hurts" if outcome == LOSES and not sentences else opening
-            listed = f": {', '.join(names)}" if len(names) <= MOST_NAMES else ""
-            sentences.append(f"{opening} {len(names)} of the {len(sites)} sites{listed}.")
+            which = f": {listed(names)}" if len(names) <= MOST_NAMES else ""
+            sentences.append(f"{opening} {len(names)} of the {len(sites)} sites{which}.")
     if guessing := sum(site.outcome == GAINS and site.guesses_alone for site in sites):
         sentences.append(
             f"Alone, {guessing} of the sites that gain did no better than naming their commonest "

@@ -1,11 +1,13 @@
 """Refuses a key of a report that names what its runs do not have."""
 
 from collections.abc import Collection
+from difflib import get_close_matches
 
 from fedweave.comparisons.reports.entries import Entry
 from fedweave.comparisons.reports.metrics import (
     OTHERS,
     OVER_CLIENTS,
+    SCORE,
     SCORES,
     metric_named,
     scores_of,
@@ -17,6 +19,8 @@ from fedweave.comparisons.reports.variants import numeric_axes
 from fedweave.core.metrics import TASKS, TaskMetrics, metric_of
 from fedweave.core.settings.values import suggest
 from fedweave.errors import UsageError
+
+NEARLY_ALIKE = 0.8
 
 
 def check_before_runs(
@@ -47,6 +51,23 @@ def check_before_runs(
             "For a number that your runs log, add better=higher or better=lower. "
             f"These need neither: {', '.join(known)}."
         )
+
+
+def check_spelling(asked: Display, entries: list[Entry]) -> None:
+    """Refuse a name that is nearly that of a usual number, as no built-in strategy's figure is.
+
+    Any other name may be of a strategy's own figure, which only its runs can show.
+    """
+    usual = [name for task in TASKS.values() for name in scores_of(task)]
+    usual += [f"validation_{name}" for name in SCORES]
+    usual += [*OTHERS, *OVER_CLIENTS, "rounds", *{axis for e in entries for axis in e.axes}]
+    for key, name in (*_numbers(asked), *(("plots", x) for _, x in asked.plotted)):
+        if SCORE.fullmatch(name.removesuffix("_margin")) or name.removeprefix("selected_") in usual:
+            continue
+        if meant := get_close_matches(name, usual, 1, NEARLY_ALIKE):
+            raise UsageError(
+                f"{key} names {name}, which no run will have. Did you mean {meant[0]}?"
+            )
 
 
 def check_logged(asked: Display, scenarios: list[Scenario]) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fedweave.comparisons.reports.names import setting_name
+from fedweave.comparisons.reports.names import listed, setting_name
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.rows import Row
 from fedweave.core.settings.inputs import OWN_SOURCES
@@ -48,10 +48,10 @@ def departures(scenarios: Sequence[Scenario]) -> list[str]:
         names = dict.fromkeys(row.name for _, row in these)
         settings = dict.fromkeys(scenario.name for scenario, _ in these)
         if len(these) == sum(row.name in names for _, row in rows):
-            return f" under {', '.join(names)}"
+            return f" under {listed(names)}"
         if len(these) == sum(scenario.name in settings for scenario, _ in rows):
-            return f" at {'; '.join(settings)}"
-        return " under " + "; ".join(f"{row.name} at {each.name}" for each, row in these)
+            return f" in the setting{'s' * (len(settings) > 1)} {listed(settings)}"
+        return " under " + listed(f"{row.name} ({each.name})" for each, row in these)
 
     return [f"{words}{where(these)}." for words, these in having.items()]
 

@@ -1,7 +1,7 @@
 """Strategies and settings as papers write them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from fedweave.comparisons.reports.variants import UNSET
 from fedweave.core.settings.run import StrategySettings
@@ -70,6 +70,13 @@ AXES = {
     "train.epochs": ("E = {}", "local epochs E"),
     "dataset.train_limit": ("n = {}", "training examples n"),
 }
+
+
+def listed(names: Iterable[str]) -> str:
+    """List names for a sentence, as in "A, B and C". Semicolons part those that hold a comma."""
+    *others, last = names
+    mark = "; " if any("," in name for name in (*others, last)) else ", "
+    return f"{mark.join(others)} and {last}" if others else last
 
 
 def title_of(strategy: StrategySettings) -> str:

@@ -6,12 +6,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from fedweave.comparisons.reports.costs import cost_notes, target_columns, total_columns
 from fedweave.comparisons.reports.departures import departures
 from fedweave.comparisons.reports.entries import OF_WHOLE_RUN
 from fedweave.comparisons.reports.findings import NOTHING, Bold, Table
 from fedweave.comparisons.reports.metrics import capitalized
-from fedweave.comparisons.reports.names import setting_name
+from fedweave.comparisons.reports.names import listed, setting_name
 from fedweave.comparisons.reports.results import Scenario
 from fedweave.comparisons.reports.rows import Columns, Row
 from fedweave.comparisons.reports.statistics import never_zero
@@ -123,7 +125,8 @@ def epsilon_column(scenario: Scenario) -> Columns:
         if row.epsilon is None:
             return NOTHING
         unit = next(entry.settings.privacy.unit for entry in row.entries if entry.finished)
-        return f"{never_zero(row.epsilon, 2)} ({unit})"
+        spent = never_zero(row.epsilon, 2) if row.epsilon < 100 else f"{np.ceil(row.epsilon):,.0f}"
+        return f"{spent} ({unit})"
 
     return {"ε": epsilon} if any(row.epsilon is not None for row in scenario.rows) else {}
 
@@ -216,8 +219,9 @@ def _caption(scenarios: list[Scenario], marks: bool) -> list[str]:
     sentences += marks_explained(scenarios)
     on_global = dict.fromkeys(row.name for row in rows if row.scored == "global")
     if on_global and metric.is_as_scored:
-        who = "all" if all(row.scored == "global" for row in rows) else ", ".join(on_global)
-        sentences.append(f"Scored with one global model: {who}.")
+        is_all = all(row.scored == "global" for row in rows)
+        whose = "All scores" if is_all else f"The scores of {listed(on_global)}"
+        sentences.append(f"{whose} are of a global model.")
     tested = max(
         sum(each.p_holm is not None for each in scenario.contrasts(scenario.metric).values())
         for scenario in scenarios
