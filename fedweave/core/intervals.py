@@ -22,15 +22,22 @@ def wilson_interval(share: float, images: float) -> tuple[float, float]:
     return max(0, (centre - reach) / (1 + weight)), min(1, (centre + reach) / (1 + weight))
 
 
-def describe_size(subject_sizes: Sequence[int], noun: str) -> str:
-    """Word the size of a test set, whose examples `noun` names in the plural."""
+def describe_size(subject_sizes: Sequence[int], noun: str, are_named: bool) -> str:
+    """Word the size of a test set, whose examples `noun` names in the plural.
+
+    Unless subjects `are_named`, the sizes are of copies, or of windows that overlap.
+    """
     examples, subjects = sum(subject_sizes), len(subject_sizes)
     size = f"{examples} test {noun if examples > 1 else noun.removesuffix('s')}"
-    return size + (f" of {subjects} subject{'s' * (subjects > 1)}" if subjects < examples else "")
+    if subjects >= examples:
+        return size
+    plural = "s" * (subjects > 1)
+    groups = f"in {subjects} group{plural} of copies or overlaps"
+    return f"{size} of {subjects} subject{plural}" if are_named else f"{size} {groups}"
 
 
-def describe_luck(accuracy: float, subject_sizes: Sequence[int], noun: str = "images") -> str:
+def describe_luck(accuracy: float, subject_sizes: Sequence[int], noun: str, are_named: bool) -> str:
     """Word the size of a test set, and the interval that it leaves for the accuracy."""
-    size = describe_size(subject_sizes, noun)
+    size = describe_size(subject_sizes, noun, are_named)
     low, high = wilson_interval(accuracy, effective_size(subject_sizes))
     return f"{size}, so its {CONFIDENCE:.0%} interval is {100 * low:.1f}–{high:.1%}"

@@ -110,11 +110,13 @@ def _describe_test_data(
             f"It leaves out {_clients(untested)}, which {why}."
         )
     sizes = [size for at in scored for size in (known[at] if known else [1] * tested[at])]
+    are_named = folder.names_subjects()
     if sizes and "accuracy" in record:
         unless = "" if known else ", and wider if some are of one subject"
-        yield f"The score rests on {describe_luck(record['accuracy'], sizes, noun)}{unless}."
+        luck = describe_luck(record["accuracy"], sizes, noun, are_named)
+        yield f"The score rests on {luck}{unless}."
     elif sizes:
-        yield f"The score rests on {describe_size(sizes, noun)}."
+        yield f"The score rests on {describe_size(sizes, noun, are_named)}."
 
 
 def _describe_outputs(folder: RunFolder, record: RoundRecord, noun: str) -> Iterator[str]:

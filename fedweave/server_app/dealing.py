@@ -7,7 +7,7 @@ import numpy as np
 
 from fedweave.core.settings.run import Settings
 from fedweave.datasets.cache import CachedSet
-from fedweave.datasets.identities import subjects_of
+from fedweave.datasets.identities import identities_of, subjects_of
 from fedweave.datasets.metadata import DataMetadata
 from fedweave.datasets.partitions.class_counts import count_classes
 from fedweave.datasets.partitions.partition import Partition
@@ -59,13 +59,14 @@ def write_holdings(
     if metadata.task == "classes":
         labels = data.train.labels if data else np.empty(0, np.int64)
         counts = count_classes(labels, partition.train, len(metadata.classes)).T.tolist()
-    sizes = []
+    sizes, are_named = [], True
     if data:
         subjects = subjects_of(data.test)
+        are_named = bool(identities_of(data.test)["subject"].any())
         sizes = [list(Counter(subjects[own].tolist()).values()) for own in partition.test]
     positives = None
     if data and metadata.task == "labels":
         positives = [
             np.count_nonzero(data.train.labels[r], axis=0).tolist() for r in partition.train
         ]
-    folder.write_holdings(metadata.classes, counts, sizes, positives)
+    folder.write_holdings(metadata.classes, counts, sizes, positives, are_named)

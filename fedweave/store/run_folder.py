@@ -237,6 +237,10 @@ class RunFolder:
         counts = json.loads(self.holdings.read_bytes()).get("test_subjects")
         return counts and [[int(n) for n in each for _ in range(each[n])] for each in counts]
 
+    def names_subjects(self) -> bool:
+        """Tell whether those are subjects that the data names, and not just copies or overlaps."""
+        return bool(json.loads(self.holdings.read_bytes()).get("names_subjects", True))
+
     def read_positives(self) -> list[list[int]]:
         """Return each client's number of training examples with each label, or of each class."""
         counts = self.read_holdings()[1]
@@ -248,10 +252,12 @@ class RunFolder:
         counts: list[list[int]],
         subject_sizes: Iterable[Iterable[int]] = (),
         positives: list[list[int]] | None = None,
+        names_subjects: bool = True,
     ) -> None:
         subjects = list(map(Counter, subject_sizes))  # how many have each number of images
         content = {"classes": classes, "train": counts, "test_subjects": subjects or None}
         content |= {"positives": positives} if positives else {}
+        content |= {} if names_subjects else {"names_subjects": False}
         write_text(self.holdings, json.dumps(content) + "\n")
 
     def read_fleet(self) -> list[dict[str, float]]:

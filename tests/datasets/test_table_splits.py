@@ -151,6 +151,12 @@ def test_a_limit_takes_its_share_of_each_site_of_a_sorted_table(names_test):
         np.testing.assert_equal(dealt(*words, *again), parts)
 
 
+def test_copies_are_not_called_subjects(capsys):
+    words = save("classes", people(), np.repeat(np.arange(100), 2))
+    run("out", "rounds=1", "clients=1", base=words)
+    assert "rests on 40 test rows in 20 groups of copies" in capsys.readouterr().out
+
+
 def test_the_digest_knows_the_names_of_categories():
     columns, digests = people(), set()
     for west in ("west", "south"):

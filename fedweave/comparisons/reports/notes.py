@@ -101,12 +101,13 @@ def _test_data(scenario: Scenario) -> Iterator[str]:
     if untested := [name for at, (name, images) in tested if not images and at not in unknown]:
         yield f"These sites have no test {scenario.noun}, and are not in it: {some_of(untested)}."
     sizes = [size for client in row.first.scored_subject_sizes for size in client]
+    are_named = row.first.folder.names_subjects()
     if sizes and scenario.has_classes:
         accuracy = row.mean(scenario.main.key)
-        luck = describe_luck(accuracy, sizes, scenario.noun)
+        luck = describe_luck(accuracy, sizes, scenario.noun, are_named)
         yield f"{row.name}'s {accuracy:.1%} rests on {luck}."
     elif sizes:
-        yield f"The scores rest on {describe_size(sizes, scenario.noun)}."
+        yield f"The scores rest on {describe_size(sizes, scenario.noun, are_named)}."
 
 
 def _differences(scenario: Scenario) -> Iterator[str]:
