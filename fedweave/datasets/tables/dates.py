@@ -28,6 +28,7 @@ RUN_TOGETHER = r"^(\d\d?)([A-Za-z]{3})(\d+)|^((?:19|20)\d\d)(\d\d)(\d\d)$"  # 31
 SERIAL = r"[1-6]\d{4}(\.\d+)?"  # a spreadsheet's count of days, from 1927 to 2091
 SERIAL_OF_1970 = 25569
 LAST_SHORT_YEAR = 2035  # so 35 is 2035, and 36 is 1936
+DOUBTFUL_YEARS = 8  # up to that one; births in them are sooner of the last century
 
 
 class Dates(Readings):
@@ -65,9 +66,13 @@ class Dates(Readings):
     @property
     def straddles_centuries(self) -> bool:
         """Whether neighbouring years of two digits would be read a century apart."""
-        last = LAST_SHORT_YEAR % 100
-        near = self.short_years[abs(self.short_years - last - 0.5) < 5]
-        return bool((near <= last).any() and (near > last).any())
+        years, last = np.unique(self.short_years), LAST_SHORT_YEAR % 100
+        late, early = years[years <= last], years[years > last]
+        if not (len(late) and len(early) and late[-1] > last - DOUBTFUL_YEARS):
+            return False
+        # The century turns in a wide gap between the years, if they have one.
+        widest = np.diff([*early, *(late + 100)]).max()
+        return bool(early[0] - late[-1] < max(widest, 10))
 
 
 def _months(texts: Any) -> Floats:

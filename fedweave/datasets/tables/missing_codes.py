@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.datasets.names import some_of
 from fedweave.datasets.notes import doubt
-from fedweave.datasets.tables.cells import Floats, Sheet
+from fedweave.datasets.tables.cells import Cells, Floats, Sheet
 from fedweave.datasets.tables.notation import declared_type, how_to_declare
 from fedweave.datasets.tables.table import column_key
 
@@ -51,9 +51,12 @@ def pattern_of(codes: Iterable[str]) -> str:
 
 def empty_coded_cells(sheet: Sheet, settings: DatasetSettings) -> None:
     for name in (name for name in settings.missing or () if name in sheet):
-        cells = sheet[name]
-        is_code = cells.matches(pattern_of(codes_of(name, settings)))
-        sheet.put(cells.rewritten(cells.name, pc.if_else(is_code, "", cells.texts)))
+        sheet.put(without_codes(sheet[name], settings))
+
+
+def without_codes(cells: Cells, settings: DatasetSettings) -> Cells:
+    is_code = cells.matches(pattern_of(codes_of(cells.name, settings)))
+    return cells.rewritten(cells.name, pc.if_else(is_code, "", cells.texts))
 
 
 def doubt_codes(columns: Mapping[str, Floats], settings: DatasetSettings) -> None:

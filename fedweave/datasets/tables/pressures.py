@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 
 from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.datasets.tables.cells import Cells, Sheet, floats, groups
+from fedweave.datasets.tables.missing_codes import without_codes
 from fedweave.datasets.tables.notation import declared_type
 from fedweave.datasets.tables.table import column_key
 
@@ -36,7 +37,7 @@ def split_pressures(
             for heading, part in parts.items():  # a stray text stays, to be refused as no number
                 if heading not in cells.sheet:
                     texts = pc.if_else(fits, found[part], cells.texts)
-                    cells.sheet.put(cells.rewritten(heading, texts))
+                    cells.sheet.put(without_codes(cells.rewritten(heading, texts), settings))
 
 
 def _are_pressures(stack: Sequence[Cells]) -> bool:

@@ -116,9 +116,9 @@ def read_features(
 def _prepare(
     sheets: Sequence[Sheet], settings: DatasetSettings, features: Collection[str] | None
 ) -> None:
-    split_pressures(sheets, settings, features)
     for sheet in sheets:
         empty_coded_cells(sheet, settings)
+    split_pressures(sheets, settings, features)
 
 
 def _lines(sheets: Sequence[Sheet]) -> Rows:

@@ -18,6 +18,7 @@ from fedweave.datasets.tables.cells import MISSING, Cells, Sheet, number_texts, 
 from fedweave.datasets.tables.files import Origin
 from fedweave.datasets.tables.kinds import RawColumn
 from fedweave.datasets.tables.notation import declared_type
+from fedweave.datasets.tables.pressures import PARTS
 from fedweave.datasets.tables.table import Column, Targets, column_key
 from fedweave.errors import UsageError
 
@@ -74,6 +75,8 @@ class Roles:
             for name in self.absent(names):
                 if Path(name).suffix[1:].isalpha() or name == "blank_subjects":
                     continue  # a file, or a doubt
+                if not self.absent([f"{name} ({PARTS[0]})"]):
+                    continue  # a blood pressure, which has been split
                 if close := get_close_matches(name, self._guessable, n=1, cutoff=0.8):
                     raise UsageError(
                         f"dataset.{key} names {name!r}, and there is no such column. "

@@ -102,6 +102,7 @@ def test_categories_keep_their_names(cells, expected):
         (["2024-01-31", "2024-02-01", "2024-02-30"], "not a date"),
         (["31/01/2024", "01/31/2024"], "Write them all alike"),
         (["31/01/34", "31/01/37"], "either century"),
+        (["31/01/28", "31/01/33", "31/01/45", "31/01/60"], "either century"),
         (["AA", "Aa", "aa"], "exact_names"),
     ],
 )
@@ -158,6 +159,15 @@ def test_a_device_takes_missing_codes_from_its_toml(codes):
         data = load_dataset(for_this_device(own))
         read_back = np.concatenate([data.train.images, data.test.images]).ravel()
         np.testing.assert_array_equal(np.sort(read_back), [1, 2, 3, 4, np.nan, np.nan])
+
+
+@pytest.mark.parametrize("codes", ["{bp:999|999/999}", "{bp (systolic):999,bp (diastolic):999}"])
+def test_missing_codes_reach_both_parts_of_a_blood_pressure(codes):
+    cells = ["999", "999/999", *(f"{110 + n % 7}/{70 + n % 9}" for n in range(20))]
+    table, notes = read_with_notes(as_text(bp=cells), missing=codes)
+    parts = [values(each)[:3] for each in table.columns.values()]
+    assert parts == [[None, None, 110], [None, None, 70]]
+    assert "no such column" not in notes
 
 
 def test_other_columns_and_like_files_settle_a_notation():
