@@ -1,5 +1,7 @@
 import gc
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 from fedweave.core.flower_internals import assume_identity
 from tests.support.processes import flower_environment
+
+LARGE_BYTES = 50_000
 
 settings.register_profile(
     "seeded",
@@ -46,7 +50,14 @@ def _isolated_session(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _own_working_folder(tmp_path, monkeypatch):
+    """Large files go afterwards, as CI keeps them in memory. Imported modules must stay."""
     monkeypatch.chdir(tmp_path)
+    yield
+    for folder, _, names in os.walk(tmp_path):
+        for file in (Path(folder, name) for name in names):
+            with suppress(OSError):
+                if file.lstat().st_size > LARGE_BYTES:
+                    file.unlink()
 
 
 @pytest.fixture
