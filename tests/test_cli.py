@@ -83,14 +83,19 @@ def test_a_mistake_is_named_before_anything_is_written(capsys, overrides, expect
 def test_every_choice_composes(choice):
     Path("split.json").write_text('{"train": [[0]]}')
     np.savez("sites.npz", x=np.zeros((1, 2, 2)), y=[0], client=["north"])
+    np.savez("signals.npz", x=np.zeros((2, 9, 128)), y=[0, 1], client=["north", "south"])
+    Path("heart.csv").write_text("hospital,age,disease,split\na,50,yes,train\nb,61,no,test\n")
     needs = {
+        "experiment=flamby_heart": ["dataset.path=heart.csv"],
+        "experiment=gpfl_har": ["dataset.path=signals.npz"],
         "partition=file": ["partition.path=split.json"],
         "partition=natural": ["dataset=npz", "dataset.path=sites.npz"],
     }.get(choice, [])
     group, name = choice.split("=")
     settings = compose_settings([choice, *needs])
     if group == "experiment":
-        assert settings.train.batch_size == (10 if name == "pfllib" else 64)
+        published = {"pfllib": 10, "gpfl_har": 10, "flamby_heart": 4}
+        assert settings.train.batch_size == published.get(name, 64)
     else:
         assert getattr(settings, group).name == name
 
@@ -122,7 +127,7 @@ def test_cfg_job_prints_the_papers_setting(capsys):
 def test_help_lists_the_choices_and_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "fedweave", "run", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "model=cnn4|lenet5|resnet18|squeezenet" in done.stdout
+    assert "model=cnn1d|cnn4|har_cnn|lenet5|linear|mlp|resnet18|squeezenet" in done.stdout
     assert "torch" not in done.stderr
 
 

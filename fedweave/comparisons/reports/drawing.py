@@ -81,9 +81,10 @@ def wrapped(text: str, inches: float) -> str:
     return textwrap.fill(one_line(text), max(8, int(inches / LETTER)), max_lines=3, placeholder="…")
 
 
-def draw_curve(axes: Axes, curve: Curve, **style: Any) -> None:
+def draw_curve(axes: Axes, curve: Curve, band: bool = True, **style: Any) -> None:
     """Draw the means in their bands."""
     points = [(at, found.mean, *found.band) for at, found in curve]
     along, mean, low, high = np.array(points).reshape(-1, 4).T
     (line,) = axes.plot(along, mean, **style)
-    axes.fill_between(along, low, high, color=line.get_color(), alpha=0.12, lw=0)
+    if band:
+        axes.fill_between(along, low, high, color=line.get_color(), alpha=0.12, lw=0)
