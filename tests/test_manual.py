@@ -160,6 +160,7 @@ def test_the_readmes_command_for_a_table_finds_its_sites():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_commands_for_photos_train_and_export():
     for site in ("north", "south"):
         write_images(f"photos/{site}", ["cat", "dog"], (48, 80))

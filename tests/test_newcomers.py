@@ -117,6 +117,7 @@ def test_rare_classes_may_each_be_in_one_split_if_the_run_knows_them(trained, si
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_closed_form_adds_the_newcomers_prior_without_the_hub_and_exports(sites):
     backbone, _ = write_backbone("timm:test_resnet", "weights")
     folder = run("run", "strategy=closed_form", backbone, base=in_simulation(sites))

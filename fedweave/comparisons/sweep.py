@@ -90,7 +90,8 @@ def _run_in_workers(
     execution: Execution,
     tell: Callable[..., None],
 ) -> dict[str, str]:
-    runs, failures = [job.settings for job in to_do.values()], {}
+    runs = [job.settings for job in to_do.values()]
+    failures: dict[str, str] = {}
     pool, at_a_time, cores = _start_pool(runs, jobs)
     forecast = Forecast([*later, *runs], at_a_time)
     with closing(pool):

@@ -71,7 +71,7 @@ UNWRITTEN_BY_CHOICE: dict[tuple[str, str, str], Content] = {
         "at_least_one": False
     },
 }
-UNWRITTEN_OF_MODELS = {
+UNWRITTEN_OF_MODELS: Content = {
     "task": "classes",
     "encoding": None,
     "reading": {},

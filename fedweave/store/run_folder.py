@@ -255,7 +255,8 @@ class RunFolder:
         names_subjects: bool = True,
     ) -> None:
         subjects = list(map(Counter, subject_sizes))  # how many have each number of images
-        content = {"classes": classes, "train": counts, "test_subjects": subjects or None}
+        content: dict[str, Any] = {"classes": classes, "train": counts}
+        content["test_subjects"] = subjects or None
         content |= {"positives": positives} if positives else {}
         content |= {} if names_subjects else {"names_subjects": False}
         write_text(self.holdings, json.dumps(content) + "\n")

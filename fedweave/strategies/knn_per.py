@@ -83,7 +83,8 @@ def _pooled(votes: Tensor, inputs: Tensor) -> Tensor:
     """Give equal inputs, which tables often have, their mean vote. Then no order counts."""
     _, twin, counts = inputs.flatten(1).cpu().unique(dim=0, return_inverse=True, return_counts=True)
     sums = torch.zeros(len(counts), votes.shape[1]).index_add_(0, twin, votes.cpu().float())
-    return (sums / counts[:, None])[twin].to(votes.device)
+    means: Tensor = sums / counts[:, None]
+    return means[twin].to(votes.device)
 
 
 def with_vote(features: Tensor, scores: Tensor, **memory: Tensor) -> Tensor:

@@ -113,6 +113,7 @@ def test_a_backdoor_needs_classes_and_on_rows_a_trigger_of_ones_own():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_fifth_of_the_clients_plant_a_backdoor_in_fedavg():
     words = "strategy=fedavg", "faults.corrupt=0.2", "eval.every=5", "device=cpu"
     attacked, control = (

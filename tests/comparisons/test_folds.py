@@ -31,6 +31,7 @@ def draw_two_shots_of_each_patient():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_image_is_tested_once_and_the_tables_count_those_answers(capsys):
     draw_two_shots_of_each_patient()
     words = (

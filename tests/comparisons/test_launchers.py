@@ -161,6 +161,7 @@ def test_a_sweep_that_keeps_its_metrics_has_no_tensors_and_is_not_run_again(swee
         assert "keep=metrics has deleted the models" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_models_that_an_earlier_command_kept_stay():
     assert main(["compare", "strategies=[fedavg]", "seeds=[0]", *SMALL, "out=out"]) == 0
     assert main(["compare", *GRID, *SMALL, "keep=metrics", "out=out"]) == 0

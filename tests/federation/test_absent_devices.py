@@ -51,6 +51,7 @@ def trainers(fleet, server_round):
     [((PLAIN, "participation=0.1"), 2, 1), (("participation=0.5",), 3, 3)],
     ids=["plain", "masked"],
 )
+@pytest.mark.exhaustive
 def test_devices_that_are_online_stand_in_for_those_that_are_not(six, words, gone, drawn):
     fleet = Fleet(six, leaving(gone))
     records = metrics(deploy(fleet, *QUICK, *words, "quorum=1", "deadline=0.3"))

@@ -199,6 +199,7 @@ def test_a_processor_that_does_more_than_scale_and_shift_is_refused():
 
 
 @pytest.mark.parametrize("tune", ["head", "all", "lora"])
+@pytest.mark.exhaustive
 def test_a_run_resumes_to_the_same_bits_without_its_backbones_folder(tune):
     override, _ = write_backbone("timm:test_vit", "weights")
     words = (override, f"model.tune={tune}", "strategy=local", "dataset.train_limit=60")

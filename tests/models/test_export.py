@@ -86,6 +86,7 @@ def test_a_folder_gets_a_file_for_each_site_which_resizes_as_predict_does(sites,
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("hf:dinov2", 32), ("timm:test_resnet", 12)])
+@pytest.mark.exhaustive
 def test_a_backbone_is_exported_with_its_size_and_its_adapters(name, size, sites):
     words = (write_backbone(name, ".")[0], "model.tune=lora", f"model.size={size}", "rounds=2")
     folder = run("run", "strategy=fedper", *words, base=in_simulation(sites))

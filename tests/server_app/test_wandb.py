@@ -22,6 +22,7 @@ def env(flower_env):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_offline_mode_records_each_round_once_under_one_id_across_a_resume(env):
     assert fedweave("run", *SMALL, "wandb.mode=offline", "out=run", env=env).returncode == 0
     assert fedweave("resume", "run", "rounds=5", "engine.workers=0", env=env).returncode == 0

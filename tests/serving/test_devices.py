@@ -40,6 +40,7 @@ def models_of(say, client):
 
 
 @pytest.mark.parametrize("targets", [["cost"], ["old", "hurts"]], ids=["rmse", "auroc"])
+@pytest.mark.exhaustive
 def test_an_untrained_model_is_held_back_and_one_as_good_is_not(targets, say):
     fleet = fleet_of(clinics(*targets, rows=160), label := f"[{','.join(targets)}]")
     with_toml(label)
@@ -140,6 +141,7 @@ CASES = {**dict.fromkeys(TARGETS, table_words), "signals": signal_words, "images
 
 
 @pytest.mark.parametrize("case", mostly_exhaustive(CASES, "regression"))
+@pytest.mark.exhaustive
 def test_the_demos_devices_reach_the_scores_of_the_simulation(case):
     words = [*CASES[case](case), "rounds=2", "device=cpu", "train.epochs=1", "eval.per_class=false"]
     settings = compose_settings([*words, "out=demo"])

@@ -51,6 +51,7 @@ class TheirSchema:
     answer: int = 42
 
 
+@pytest.mark.exhaustive
 def test_a_run_inside_a_hydra_app_leaves_it_working(monkeypatch):
     store = ConfigStore.instance()
     monkeypatch.setattr(store, "repo", dict(store.repo))

@@ -108,6 +108,7 @@ def test_the_bound_and_its_fitted_constant(default):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_local_steps_cost_only_misaligned_filters_and_pretraining_aligns_them():
     overrides = ("misaligned=0,1", "h=0", "tau=1,100", "seeds=0,1", "angles=0,180")
     out = study("signal_noise", "<b>out", *overrides)

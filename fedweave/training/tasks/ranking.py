@@ -36,7 +36,7 @@ class Histogram:
         cells = np.flatnonzero(counts)
         return cls(len(counts), cells, counts[cells].astype(np.int64))
 
-    def dense(self) -> Floats:
+    def dense(self) -> NDArray[np.float64]:
         self.add_to(counts := np.zeros(self.size))
         return counts
 
@@ -123,4 +123,5 @@ def exact_auroc(scores: Floats, is_positive: NDArray[np.bool_]) -> Floats:
     positives = hits.sum(axis=1)
     ordered = (ranks * hits).sum(axis=1) - positives * (positives - 1) / 2
     pairs = positives * (count - positives)
-    return np.divide(ordered, pairs, out=np.full(labels, np.nan), where=pairs > 0)
+    np.divide(ordered, pairs, out=(each := np.full(labels, np.nan)), where=pairs > 0)
+    return each

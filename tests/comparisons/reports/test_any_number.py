@@ -93,6 +93,7 @@ def test_no_direction_is_guessed(capsys):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("_drifting")
+@pytest.mark.exhaustive
 def test_any_two_numbers_make_a_plot_with_its_data_and_only_the_reports_figures_go(capsys):
     printed(capsys, "all", "plots=[drift:bytes_up,accuracy:drift]", "out=out")
     assert read("out/figures/captions.csv")[0]["figure"] == "drift-by-bytes_up"

@@ -43,6 +43,7 @@ class WithSlowDevice(Fleet):
     "pacing",
     [("pacing=buffered",), ("pacing.over_select=1.3", "participation=0.67", "secure=false")],
 )
+@pytest.mark.exhaustive
 def test_the_fast_never_wait_for_a_slow_device(sites, capsys, pacing):
     fleet = WithSlowDevice(sites, until=None)
     *during, last = metrics(deploy(fleet, *SHORT, *pacing))

@@ -109,6 +109,7 @@ def test_a_buffer_of_all_clients_is_the_synchronous_round(strategy):
     torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_the_default_strategy_learns_from_very_stale_updates():
     """With all of its own momentum, it stays near a half."""
     words = ("seed=10", "fleet=phones", "train.epochs=2", "train.batch_size=16", "validation=0.25")
@@ -133,6 +134,7 @@ def test_scaffolds_variate_stays_the_mean_of_those_that_were_accepted():
 
 
 @pytest.mark.parametrize("transfer", ["float32", "compressed"])
+@pytest.mark.exhaustive
 def test_a_longer_run_goes_on_with_the_work_in_flight(transfer):
     words = ("strategy=fedprior", *BUFFERED, "faults.dropout=0.1", f"transfer={transfer}")
     words += ("eval.every=2",)
