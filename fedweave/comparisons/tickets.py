@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedweave.core.files import replacing, write_text
+from fedweave.errors import system_fault
 from fedweave.store.run_folder import LOCK_PATIENCE_SECONDS
 
 Work = Callable[[], str]
@@ -40,7 +42,14 @@ class Ticket:
         self._taken.touch()
         with suppress(Timeout), FileLock(self._lock, LOCK_PATIENCE_SECONDS):
             if self.outcome() is None:
-                write_text(self._outcome, self._read_work()())
+                write_text(self._outcome, self._do_work())
+
+    def _do_work(self) -> str:
+        try:
+            return self._read_work()()
+        except Exception as error:  # or the command would take the job for a killed one
+            traceback.print_exc()
+            return system_fault(error) or repr(error)
 
     def _read_work(self) -> Work:
         with self._work.open("rb") as file:

@@ -53,6 +53,8 @@ def test_a_launcher_gives_the_bits_of_this_machine_and_gets_no_finished_run(
     assert outcomes(out) == outcomes("here")
     assert main([*sweep, *SMALL, *own_launcher, f"out={out}"]) == 0
     assert "They go to" not in capsys.readouterr().out
+    assert main(["report", out, "out=report"]) == 0
+    assert "launcher" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("sweep", SWEEPS.values(), ids=SWEEPS)
@@ -81,6 +83,16 @@ def test_a_key_that_would_do_nothing_is_refused(words, message, capsys):
     assert main([*words, "out=out"]) == 2
     assert re.search(message, capsys.readouterr().err)
     assert not Path("out").exists()
+
+
+def test_a_job_that_crashes_tells_its_error_and_is_not_submitted_again(
+    own_launcher, capsys, monkeypatch
+):
+    monkeypatch.setattr("fedweave.comparisons.multirun.execute", lambda plan: 1 / 0)
+    assert main([*SWEEPS["multirun"], *SMALL, *own_launcher, "out=out"]) == 1
+    said = capsys.readouterr().out
+    assert said.count("failed: ZeroDivisionError") == 2
+    assert "once more" not in said
 
 
 def test_without_slurm_nothing_is_trained(capsys, monkeypatch):

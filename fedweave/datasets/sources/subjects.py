@@ -120,7 +120,7 @@ def _doubt_blank_cells(
         doubt(
             f"The column {name!r} names no subject for {blanks} of {len(rows)} {noun}, and looks "
             "as if only a subject's first row had its name, as merged cells are saved. One subject "
-            "would be both trained and tested on. Write the name in every row. If those {noun} "
+            f"would be both trained and tested on. Write the name in every row. If those {noun} "
             f"are all of different subjects, add {how_to_ignore('blank_subjects', settings)}."
         )
 
