@@ -137,7 +137,7 @@ def test_a_run_whose_data_was_misread_reports_the_reason_and_is_run_again(capsys
     words = (*RECIPE.split(), *MASKS.split(), "strategies=[fedavg]", "seeds=[0]", "jobs=1")
     assert folders(*words) != [misread]
     printed = capsys.readouterr().out
-    assert "are run again, since fedweave 0.1 misread its data" in printed
+    assert "will be run again, since fedweave 0.1 misread its data" in printed
     assert "wrong result" not in printed
 
 
@@ -153,7 +153,7 @@ def test_a_run_with_hard_groups_is_marked_and_not_taken_for_one_with_learned_wei
     words += ("strategies=[fedapa_prior]",)
     assert folders(*words) != [old]
     printed = capsys.readouterr().out
-    assert "are run again, since the stored run trained with hard groups" in printed
+    assert "will be run again, since the stored run trained with hard groups" in printed
     assert printed.count("hard groups") == 1
 
 

@@ -64,7 +64,7 @@ def _purged_summary(summary: dict[str, Any], client: int) -> dict[str, Any]:
         if client < len(sizes):
             sizes[client] = 0
     for key, scores in summary.items():
-        if key.startswith("client_baseline_") and client < len(scores):
+        if key.startswith("client_baseline_") and client < len(scores or ()):
             scores[client] = None
     _hide_reason(summary.get("unscored_reasons", {}), client)
     return summary
