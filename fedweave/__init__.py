@@ -5,6 +5,7 @@ other module is internal and may change between releases.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from fedweave.errors import FedweaveError
@@ -33,6 +34,9 @@ __all__ = [
     "run",
 ]
 __version__ = "0.3.0"
+
+# ONNX Runtime reports to its maker from its import on, and other libraries may import it first.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def __getattr__(name: str) -> object:

@@ -61,3 +61,14 @@ def test_flowers_bundle_holds_the_whole_package():
     sources = [*PROJECT.glob("fedweave/**/*.py"), *PROJECT.glob("fedweave/**/*.yaml")]
     with zipfile.ZipFile("app.fab") as bundle:
         assert {file.relative_to(PROJECT).as_posix() for file in sources} <= set(bundle.namelist())
+
+
+@pytest.mark.slow
+def test_onnx_runtime_starts_no_telemetry(tmp_path):
+    """With it, the import stores an identifier in the home folder, and then calls its maker."""
+    home = tmp_path / "home"
+    home.mkdir()
+    script = "import fedweave, onnxruntime"
+    env = {"HOME": str(home), "PYTHONPATH": str(PROJECT)}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True)
+    assert not list(home.rglob("*"))
