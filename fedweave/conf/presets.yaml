@@ -28,7 +28,7 @@ flamby_heart: >
 # Ten times the experiment's rate, which needs far fewer rounds.
 gpfl_har: >
   strategies=[fedavg,gpfl] seeds=[0] experiment=gpfl_har gpfl.mu=1 round=last best_test_round=true
-  train.lr=0.1 rounds=50
+  rounds=120
 
 # FedAvg, FedAPA and this project's methods on all of CIFAR-10, with ResNet18 and SqueezeNet.
 full_size: >
