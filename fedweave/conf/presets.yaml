@@ -25,7 +25,7 @@ flamby_heart: >
   strategies=[fedavg,fedadam] seeds=[42,43,44,45,46] experiment=flamby_heart round=last
   fedadam.train.lr=0.005 fedadam.lr=0.005 fedadam.beta_2=0.999 fedadam.tau=1e-8
   fedadam.bias_correction=false
-# Ten times the experiment's rate, which needs far fewer rounds.
+# Fewer rounds than GPFL needs at this rate.
 gpfl_har: >
   strategies=[fedavg,gpfl] seeds=[0] experiment=gpfl_har gpfl.mu=1 round=last best_test_round=true
   rounds=120
