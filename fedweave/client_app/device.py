@@ -26,7 +26,12 @@ from fedweave.core.tensors import Tensors
 from fedweave.datasets.batches.examples import ClientData
 from fedweave.datasets.batches.resident import examples_on
 from fedweave.datasets.cache import CachedSet
-from fedweave.datasets.device_data import describe_data, for_this_device, with_outputs_of
+from fedweave.datasets.device_data import (
+    describe_data,
+    for_this_device,
+    has_numeric_targets,
+    with_outputs_of,
+)
 from fedweave.datasets.encoded import encoded
 from fedweave.datasets.holdout import seen_in
 from fedweave.datasets.identities import identities_of
@@ -93,9 +98,13 @@ class Device:
         check_strategy(policy, request.strategy)
         check_protection(policy, request.secure, request.privacy)
         check_budget(policy, request.privacy, self._account)
-        described, data = describe_data(self._config.data(self._folder, request.dataset))
+        described, data = describe_data(own := self._config.data(self._folder, request.dataset))
+        # Measurements that only the server takes for classes would be told as their names.
+        is_told = policy.share_scores and not (
+            own.task != self._config.dataset.task and has_numeric_targets(own)
+        )
         # A regression's outputs are named after columns, and show nothing of the cells.
-        classes = list(data.classes) if policy.share_scores or data.task == "regression" else []
+        classes = list(data.classes) if is_told or data.task == "regression" else []
         content, method = (
             ClassList(self._config.client, classes, described).to_content(),
             method_of(request.strategy),

@@ -1,15 +1,17 @@
 """Describes a device's data without its values, and fits it to a run."""
 
+from contextlib import suppress
+
 from fedweave.core.settings.inputs import DatasetSettings
 from fedweave.datasets.cache import CachedSet
 from fedweave.datasets.device_images import DeviceImages, check_pixel_range, describe_images
 from fedweave.datasets.device_metadata import DeviceData
 from fedweave.datasets.encoding.samples import kinds_of
 from fedweave.datasets.for_model import needs_every_output, renumbered
-from fedweave.datasets.loading import load_dataset, with_kind
+from fedweave.datasets.loading import load_dataset, task_in, with_kind
 from fedweave.datasets.names import label_numbers
 from fedweave.datasets.tables.table import column_key
-from fedweave.errors import RefusalError
+from fedweave.errors import RefusalError, UsageError
 
 
 def describe_data(own: DatasetSettings) -> tuple[DeviceData, CachedSet]:
@@ -28,6 +30,13 @@ def describe_data(own: DatasetSettings) -> tuple[DeviceData, CachedSet]:
         is_in_doubt=any(each.is_doubt for each in data.notes),
     )
     return described, data
+
+
+def has_numeric_targets(own: DatasetSettings) -> bool:
+    """Tell whether a device's data makes a regression when no task is asked for."""
+    with suppress(UsageError):  # its targets are ambiguous
+        return task_in(for_this_device(own.model_copy(update={"task": None}))) == "regression"
+    return False
 
 
 def for_this_device(own: DatasetSettings) -> DatasetSettings:

@@ -125,6 +125,15 @@ def test_devices_that_disagree_are_refused_without_their_cells(label, column, va
     assert "cheap" not in told
 
 
+def test_by_default_a_device_names_no_numeric_targets_as_classes():
+    tables = clinics("cost")
+    for table in tables:
+        table["cost"] = [1000.25 + 3.5 * (row % 15) for row in range(60)]
+    with pytest.raises(RunError, match="No device names its classes"):
+        on_devices(fleet_of(tables, "cost"), "task=classes")
+    assert "1000.25" not in Path("device0/sent.jsonl").read_text()
+
+
 def test_a_server_cannot_have_a_sites_numeric_targets_named_as_classes():
     fleet = fleet_of(clinics("cost"), "cost")
     for config in fleet.configs:

@@ -46,7 +46,7 @@ def complete_settings(settings: Settings, nodes: Nodes, is_masked: bool) -> Sett
         named.append(classes_before)  # which a device that has not named its own may hold
     if not (wanted.classes or any(named)):
         raise RunError(
-            "No device names its classes, by share_scores under [policy]. "
+            "No device names its classes, by share_scores under [policy] or as they are numbers. "
             "List them yourself, as in dataset.classes=[cat,dog]."
         )
     classes = wanted.classes or _agree_on_outputs(named, task)
